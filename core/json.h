@@ -1,0 +1,49 @@
+// JSON files of settings, read with errors that name the file and the key.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "core/files.h"
+
+namespace titanite {
+
+// Keeps keys in the order of the file. Look-ups are linear, so very large objects want nlohmann::json instead.
+using Json = nlohmann::ordered_json;
+
+Json read_json(const fs::path& path);  // must hold an object
+void write_json(const fs::path& path, const Json& document);
+
+// One line of JSON. Bytes that are not UTF-8, as in some file names, become U+FFFD.
+std::string json_line(const Json& value);
+
+// A JSON object that knows where it came from. A null value counts as missing.
+class Settings {
+public:
+    explicit Settings(const fs::path& file) : Settings(read_json(file), file.string() + ": ") {}
+    Settings(Json object, std::string place) : object_(std::move(object)), place_(std::move(place)) {}
+
+    const Json& json() const { return object_; }
+    bool has(const std::string& key) const;
+    std::string place(const std::string& key) const { return place_ + key; }  // "dir/config.json: text_config.key"
+    Settings child(const std::string& key) const;
+
+    // T is bool, int64_t, double, std::string, or a vector of int64_t or double.
+    template <class T>
+    T get(const std::string& key) const;
+    template <class T>
+    T get(const std::string& key, T fallback) const {
+        return has(key) ? get<T>(key) : fallback;
+    }
+
+private:
+    const Json& at(const std::string& key) const;
+
+    Json object_;
+    std::string place_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,27 @@
+// Image files (JPEG, PNG and WebP, told apart by their content) as 8-bit RGB, the way transformers loads them.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/files.h"
+
+namespace titanite {
+
+struct ImageSize {
+    int64_t width = 0;
+    int64_t height = 0;
+
+    bool operator==(const ImageSize&) const = default;
+};
+
+struct Image {
+    ImageSize size;
+    std::vector<uint8_t> rgb;  // (height, width, 3)
+};
+
+// Both apply the EXIF orientation, add what they read to `bytes_read`, and throw an InputError that names the file.
+ImageSize read_image_size(const fs::path& path, int64_t& bytes_read);  // decodes no pixels
+Image read_image(const fs::path& path, int64_t& bytes_read);
+
+}  // namespace titanite

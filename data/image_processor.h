@@ -1,0 +1,45 @@
+// From an image to the vision tower's input: choose a size, resize, and cut into patches.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "core/batch_plan.h"
+#include "data/image.h"
+
+namespace titanite {
+
+// Areas, from the command line, that replace the checkpoint's.
+struct PixelLimits {
+    std::optional<int64_t> min_pixels;
+    std::optional<int64_t> max_pixels;
+};
+
+struct ImageProcessor {
+    int64_t patch = 0;   // pixels along a patch's side
+    int64_t merge = 0;   // merge x merge patches make one token
+    int64_t frames = 0;  // in a patch; a still image fills them all
+    int64_t min_pixels = 0;
+    int64_t max_pixels = 0;
+    // The tower's input is byte * scale + shift, by channel. The device computes that, so only bytes are uploaded.
+    std::array<float, 3> scale{};
+    std::array<float, 3> shift{};
+
+    // Reads preprocessor_config.json or processor_config.json.
+    static ImageProcessor load(const fs::path& model_folder, const PixelLimits& limits);
+
+    // Brings the limits in a copy of those files up to date.
+    void save_limits(const fs::path& model_folder) const;
+
+    int64_t patch_bytes() const { return 3 * frames * patch * patch; }
+    int64_t tokens(Grid grid) const { return grid.patches() / (merge * merge); }
+
+    // transformers' smart_resize. An image that cannot be used is an InputError.
+    Grid grid_for(ImageSize size) const;
+
+    // Resizes to `grid` and fills `out`: (patches, patch_bytes). Patches come block by block, merge x merge at a time.
+    void write_patches(const Image& image, Grid grid, std::span<uint8_t> out) const;
+};
+
+}  // namespace titanite

@@ -1,0 +1,36 @@
+// One sample as the model sees it. Its images are measured, but not yet decoded.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "core/batch_plan.h"
+#include "core/files.h"
+
+namespace titanite {
+
+constexpr int32_t no_label = -100;
+
+struct SampleImage {
+    fs::path path;
+    Grid grid;
+    int64_t first_token = 0;  // where its run of image tokens starts
+};
+
+struct Sample {
+    std::vector<int32_t> input_ids;
+    std::vector<int32_t> labels;  // the token itself where it is supervised, else no_label; never the first
+    std::vector<SampleImage> images;
+    bool cut = false;        // by --max-tokens
+    int64_t bytes_read = 0;  // from data and media files, to make this
+
+    SampleShape shape() const {
+        SampleShape shape{
+            std::ssize(input_ids), std::ssize(labels) - std::count(labels.begin(), labels.end(), no_label), {}};
+        for (const SampleImage& image : images) shape.images.push_back(image.grid);
+        return shape;
+    }
+};
+
+}  // namespace titanite
