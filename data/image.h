@@ -8,6 +8,9 @@
 
 namespace titanite {
 
+// 16,384 x 16,384, which a 200-megapixel photo fits in. A larger image is refused before any of it is decoded.
+constexpr int64_t most_image_pixels = int64_t{1} << 28;
+
 struct ImageSize {
     int64_t width = 0;
     int64_t height = 0;

@@ -1,0 +1,204 @@
+#include "data/image_processor.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/json.h"
+#include "data/resize.h"
+
+namespace titanite {
+namespace {
+
+// transformers 5 nests the settings in the first file, and prefers it. Earlier versions wrote the second.
+constexpr const char* nested_file = "processor_config.json";
+constexpr const char* nested_key = "image_processor";
+constexpr const char* plain_file = "preprocessor_config.json";
+
+// A limit has two spellings: `key`, or else `edge` inside "size". Despite its name that is an area too.
+struct LimitKeys {
+    const char* key;
+    const char* edge;
+    const char* flag;
+    int64_t fallback;
+};
+
+// Here and below, a missing setting has the default of transformers' Qwen2VLImageProcessor.
+constexpr LimitKeys min_keys{"min_pixels", "shortest_edge", "--min-pixels", 56 * 56};
+constexpr LimitKeys max_keys{"max_pixels", "longest_edge", "--max-pixels", 28 * 28 * 1280};
+
+struct Limit {
+    int64_t pixels;
+    std::string place;
+};
+
+Settings find_settings(const fs::path& folder) {
+    if (fs::exists(folder / nested_file)) {
+        const Settings processor(folder / nested_file);
+        if (processor.has(nested_key)) return processor.child(nested_key);
+    }
+    if (fs::exists(folder / plain_file)) return Settings(folder / plain_file);
+    throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
+                     folder.string(), plain_file, nested_key, nested_file);
+}
+
+void refuse_unimplemented(const Settings& settings) {
+    const auto type = settings.get<std::string>("image_processor_type", "Qwen");
+    if (!type.starts_with("Qwen")) {
+        throw InputError("{} is {:.60}, but only Qwen2VLImageProcessor is implemented; use the model's own file",
+                         settings.place("image_processor_type"), Json(type).dump());
+    }
+    if (!settings.get<bool>("do_resize", true)) {
+        throw InputError("{} is false, which is not implemented; set it to true", settings.place("do_resize"));
+    }
+    constexpr int64_t bicubic = 3;
+    if (const auto filter = settings.get<int64_t>("resample", bicubic); filter != bicubic) {
+        throw InputError("{} is {}, but only bicubic is implemented; set it to 3", settings.place("resample"), filter);
+    }
+}
+
+int64_t read_count(const Settings& settings, const std::string& key, int64_t fallback, int64_t most) {
+    const auto count = settings.get<int64_t>(key, fallback);
+    if (count < 1 || count > most) throw InputError("{} must be 1 to {}, not {}", settings.place(key), most, count);
+    return count;
+}
+
+Limit read_limit(const Settings& settings, const LimitKeys& keys) {
+    if (settings.has(keys.key) || !settings.has("size")) {
+        return {settings.get<int64_t>(keys.key, keys.fallback), settings.place(keys.key)};
+    }
+    const Settings size = settings.child("size");
+    return {size.get<int64_t>(keys.edge), size.place(keys.edge)};
+}
+
+Limit choose_limit(const Settings& settings, const LimitKeys& keys, std::optional<int64_t> flag) {
+    Limit limit = read_limit(settings, keys);
+    if (flag) limit = {*flag, keys.flag};
+    if (limit.pixels < 1) throw InputError("{} must be 1 or more, not {}", limit.place, limit.pixels);
+    return limit;
+}
+
+void write_limit(Json& settings, const LimitKeys& keys, int64_t pixels) {
+    const auto has = [](const Json& object, const char* key) { return object.contains(key) && !object[key].is_null(); };
+    const bool has_size = settings.contains("size") && settings["size"].is_object();
+    if (has(settings, keys.key) || !has_size) settings[keys.key] = pixels;
+    if (!has_size) return;
+    for (const char* key : {keys.key, keys.edge}) {
+        if (has(settings["size"], key)) settings["size"][key] = pixels;
+    }
+}
+
+// One number for each channel, or one for all.
+std::vector<double> read_channels(const Settings& settings, const std::string& key, std::vector<double> fallback) {
+    if (!settings.has(key)) return fallback;
+    auto values = settings.json()[key].is_number() ? std::vector{settings.get<double>(key)}
+                                                   : settings.get<std::vector<double>>(key);
+    if (values.size() == 1) return {values[0], values[0], values[0]};
+    if (values.size() != 3) throw InputError("{} must have 3 numbers, not {}", settings.place(key), values.size());
+    return values;
+}
+
+void read_normalisation(const Settings& settings, ImageProcessor& processor) {
+    const double rescale = settings.get<bool>("do_rescale", true) ? settings.get("rescale_factor", 1.0 / 255) : 1;
+    std::vector<double> mean{0, 0, 0}, deviation{1, 1, 1};
+    if (settings.get<bool>("do_normalize", true)) {
+        mean = read_channels(settings, "image_mean", {0.48145466, 0.4578275, 0.40821073});
+        deviation = read_channels(settings, "image_std", {0.26862954, 0.26130258, 0.27577711});
+    }
+    for (int c = 0; c < 3; c++) {
+        if (deviation[c] == 0) throw InputError("{} must not hold 0, since it divides", settings.place("image_std"));
+        processor.scale[c] = rescale / deviation[c];
+        processor.shift[c] = -mean[c] / deviation[c];
+    }
+}
+
+// From the image's (y, x, channel) to the patch's (channel, frame, y, x).
+void write_patch(const uint8_t* corner, int64_t row_bytes, int64_t side, int64_t frames, uint8_t* out) {
+    const int64_t area = side * side;
+    for (int64_t c = 0; c < 3; c++, out += frames * area) {
+        for (int64_t y = 0; y < side; y++) {
+#pragma omp simd
+            for (int64_t x = 0; x < side; x++) out[y * side + x] = corner[y * row_bytes + 3 * x + c];
+        }
+        for (int64_t frame = 1; frame < frames; frame++) std::memcpy(out + frame * area, out, area);
+    }
+}
+
+}  // namespace
+
+ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLimits& limits) {
+    const Settings settings = find_settings(model_folder);
+    refuse_unimplemented(settings);
+    const Limit least = choose_limit(settings, min_keys, limits.min_pixels);
+    const Limit most = choose_limit(settings, max_keys, limits.max_pixels);
+    if (least.pixels > most_image_pixels) {
+        throw InputError("{} is {}, over the limit of {} pixels in an image; lower it", least.place, least.pixels,
+                         most_image_pixels);
+    }
+    if (least.pixels > most.pixels) {
+        throw InputError("{} is {}, more than {}, which is {}; add --min-pixels {} or raise --max-pixels", least.place,
+                         least.pixels, most.place, most.pixels, most.pixels);
+    }
+    ImageProcessor processor{.patch = read_count(settings, "patch_size", 14, 256),
+                             .merge = read_count(settings, "merge_size", 2, 16),
+                             .frames = read_count(settings, "temporal_patch_size", 2, 16),
+                             .min_pixels = least.pixels,
+                             .max_pixels = most.pixels};
+    read_normalisation(settings, processor);
+    return processor;
+}
+
+void ImageProcessor::save_limits(const fs::path& model_folder) const {
+    const Settings saved = find_settings(model_folder);
+    if (read_limit(saved, min_keys).pixels == min_pixels && read_limit(saved, max_keys).pixels == max_pixels) return;
+    for (const std::string name : {nested_file, plain_file}) {
+        if (!fs::exists(model_folder / name)) continue;
+        Json document = read_json(model_folder / name);
+        Json& settings = name == nested_file ? document[nested_key] : document;
+        if (!settings.is_object()) continue;
+        write_limit(settings, min_keys, min_pixels);
+        write_limit(settings, max_keys, max_pixels);
+        write_json(model_folder / name, document);
+    }
+}
+
+Grid ImageProcessor::grid_for(ImageSize size) const {
+    constexpr int64_t most_elongated = 200;
+    if (std::max(size.width, size.height) > most_elongated * std::min(size.width, size.height)) {
+        throw InputError("the image is {} x {}, and one side may be at most {} times the other; crop or pad it",
+                         size.width, size.height, most_elongated);
+    }
+    // Counted in tokens. The arithmetic is in transformers' order, since a last bit can decide a row.
+    const double side = patch * merge, height = size.height, width = size.width;
+    double rows = std::nearbyint(height / side), columns = std::nearbyint(width / side);  // ties go to even
+    const double area = rows * columns * side * side;
+    if (area > max_pixels) {
+        const double shrink = std::sqrt(height * width / max_pixels);
+        rows = std::max(1.0, std::floor(height / shrink / side));
+        columns = std::max(1.0, std::floor(width / shrink / side));
+    } else if (area < min_pixels) {
+        const double grow = std::sqrt(min_pixels / (height * width));
+        rows = std::ceil(height * grow / side);
+        columns = std::ceil(width * grow / side);
+    }
+    return {static_cast<int64_t>(rows) * merge, static_cast<int64_t>(columns) * merge};
+}
+
+void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint8_t> out) const {
+    EXPECT(std::ssize(out) == grid.patches() * patch_bytes() && grid.rows % merge == 0 && grid.columns % merge == 0);
+    const ImageSize size{grid.columns * patch, grid.rows * patch};
+    const Image resized = size == image.size ? Image{} : resize(image, size);
+    const uint8_t* pixels = (size == image.size ? image : resized).rgb.data();
+    const int64_t row_bytes = 3 * size.width;
+    uint8_t* next = out.data();
+    for (int64_t top = 0; top < grid.rows; top += merge) {
+        for (int64_t left = 0; left < grid.columns; left += merge) {
+            for (int64_t i = 0; i < merge * merge; i++, next += patch_bytes()) {
+                const int64_t row = top + i / merge, column = left + i % merge;
+                write_patch(pixels + patch * (row * row_bytes + 3 * column), row_bytes, patch, frames, next);
+            }
+        }
+    }
+}
+
+}  // namespace titanite
