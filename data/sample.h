@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "core/batch_plan.h"
@@ -22,8 +23,9 @@ struct Sample {
     std::vector<int32_t> input_ids;
     std::vector<int32_t> labels;  // the token itself where it is supervised, else no_label; never the first
     std::vector<SampleImage> images;
-    bool cut = false;        // by --max-tokens
-    int64_t bytes_read = 0;  // from data and media files, to make this
+    bool cut = false;                   // by --max-tokens
+    int64_t bytes_read = 0;             // from data and media files, to make this
+    std::vector<std::string> warnings;  // what was left out of it, in words that do not depend on the sample
 
     SampleShape shape() const {
         SampleShape shape{

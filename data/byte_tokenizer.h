@@ -1,0 +1,11 @@
+// The tokenizer of a new model: one token a byte, Qwen3-VL's markers, and a chat template that renders as Qwen3-VL's.
+#pragma once
+
+#include "core/files.h"
+
+namespace titanite {
+
+// Writes tokenizer.json and tokenizer_config.json into a folder that exists.
+void write_byte_tokenizer(const fs::path& folder);
+
+}  // namespace titanite

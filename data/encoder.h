@@ -1,0 +1,81 @@
+// From a record, or a prompt, to the tokens and labels that the model sees.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/chat.h"
+#include "data/chat_format.h"
+#include "data/image_processor.h"
+#include "data/record.h"
+#include "data/sample.h"
+#include "data/tokenizer.h"
+
+namespace titanite {
+
+struct EncoderOptions {
+    std::string chat_format;               // empty: recognise it from the template
+    int64_t max_tokens = 0;                // 0: no cut
+    int64_t vocabulary = 0;                // the embedding's rows
+    std::optional<ImageProcessor> images;  // absent for a text model
+
+    // From a vision model's config.json.
+    int32_t image_token = -1;
+    int32_t vision_start_token = -1;
+    int32_t vision_end_token = -1;
+};
+
+// Threads can share one.
+class Encoder {
+public:
+    struct Prompt {
+        std::string text;
+        std::vector<fs::path> images;  // they come before the text
+        std::optional<std::string> system;
+        bool raw = false;       // continue the text, with no chat round it
+        bool no_think = false;  // give a thinking model an empty think block
+    };
+
+    Encoder(const fs::path& model_folder, EncoderOptions options);
+
+    const Tokenizer& tokenizer() const { return tokenizer_; }
+    const EncoderOptions& options() const { return options_; }
+
+    // A bad sample is an InputError that gives the cause, but not the place.
+    Sample encode(const Record& record) const;
+
+    // Has no labels, and is never cut. A model without a template gets the plain text.
+    Sample encode_prompt(const Prompt& prompt) const;
+
+    // The tokens that end an answer.
+    std::vector<int32_t> stop_tokens() const;
+
+private:
+    void check_vision_tokens(const fs::path& model_folder) const;
+    void choose_format(const fs::path& model_folder);
+    const ChatFormat& format() const;
+    void use_format(const ChatFormat& format);
+    void check_takes_images() const;
+    int32_t opening_token(const ChatPiece& piece) const;
+
+    Sample encode_document(const std::string& text) const;
+    Sample encode_plain_prompt(const Prompt& prompt) const;
+    Sample encode_chat(const Record& record, ChatEnding ending) const;
+    void add_piece(const ChatPiece& piece, int32_t next_token, Sample& sample) const;
+    std::vector<int32_t> encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const;
+    void add_image(const fs::path& path, Sample& sample) const;
+    void cut(Sample& sample) const;
+    std::string smaller_images_advice(const Sample& sample) const;
+    void check_ids(const Sample& sample) const;
+
+    Tokenizer tokenizer_;
+    EncoderOptions options_;
+    bool has_template_ = true;
+    std::optional<ChatFormat> format_;
+    std::string why_no_format_;
+    std::vector<int32_t> plain_in_turns_;      // the tokens that give a chat its structure
+    std::vector<int32_t> plain_in_documents_;  // the tokens that stand for pixels
+};
+
+}  // namespace titanite
