@@ -1,0 +1,101 @@
+"""Writes one of the benchmark's workloads: a model with random weights, and chats of set lengths."""
+
+import argparse
+import re
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import torch
+
+from peers.case_recipes import Recipe, new_model, rope, save_model
+from peers.make_images import picture
+from peers.program import Json, exchange, write_lines
+from peers.reference import Encoder
+
+SAMPLES = 64
+IMAGE_SIDE = 256
+IMAGE_CHAT_TOKENS = 512
+
+DECODER = {
+    "vocab_size": 32768,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "rope_parameters": rope(rope_theta=5e6, mrope_section=[12, 10, 10], mrope_interleaved=True),
+}
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+TOWER = {
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "depth": 4,
+    "num_heads": 4,
+    "patch_size": 16,
+    "num_position_embeddings": 48 * 48,
+    "deepstack_visual_indexes": [0, 1, 2],
+}
+# Four layers of Qwen3-0.6B.
+WIDE_DECODER = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_parameters": rope(rope_theta=1e6),
+}
+WORKLOADS = {
+    "dense": Recipe("qwen3_vl", DECODER, TOWER, tied=True),
+    "moe": Recipe("qwen3_vl_moe", DECODER | EXPERTS, TOWER),
+    "wide": Recipe("qwen3", WIDE_DECODER, tied=True),
+}
+
+
+class ChatWriter:
+    """Writes with words that are one token each, so that it can hit a length exactly."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.random = Random(0)
+        self.encoder = Encoder(folder / "model")
+        tokenizer = self.encoder.tokenizer
+        texts = [tokenizer.decode(token) for token in range(len(tokenizer))]
+        self.words = [text for text in texts if re.fullmatch(" [a-z]+", text) and len(tokenizer.encode(text)) == 1]
+
+    def text(self, tokens: int) -> str:
+        return "".join(self.random.choices(self.words, k=tokens))
+
+    def chat(self, tokens: int, question_tokens: int, images: list[str]) -> Json:
+        question = self.text(question_tokens)
+        unanswered = self.encoder.chat(exchange(question, "", images), self.folder)
+        return {"messages": exchange(question, self.text(tokens - len(unanswered.labels)), images)}
+
+    def image_chat(self, number: int) -> Json:
+        picture(np.random.default_rng(number), IMAGE_SIDE, IMAGE_SIDE).save(self.folder / f"{number}.jpg", quality=90)
+        return self.chat(IMAGE_CHAT_TOKENS, 8, [f"{number}.jpg"])
+
+    def text_chat(self) -> Json:
+        """Four fifths of it are supervised. The headers take about 10 tokens of the rest."""
+        tokens = self.random.randint(100, 700)
+        return self.chat(tokens, tokens // 5 - 10, [])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    recipe = WORKLOADS[options.workload]
+    torch.manual_seed(0)
+    save_model(new_model(recipe), recipe, options.folder / "model", most_image_tokens=IMAGE_CHAT_TOKENS)
+    writer = ChatWriter(options.folder)
+    chats = [writer.image_chat(number) if recipe.vision else writer.text_chat() for number in range(SAMPLES)]
+    write_lines(options.folder / "data.jsonl", chats)
+
+
+if __name__ == "__main__":
+    main()
