@@ -52,7 +52,8 @@ LIBRARIES := ompi-c fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdem
 INCLUDES := -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES) 2>/dev/null))
 LDLIBS += $(shell pkg-config --libs $(LIBRARIES) 2>/dev/null) -ldnnl
 LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp -DOMPI_SKIP_MPICXX $(INCLUDES)
-WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+# g++ 12 reports overlaps that are not there in std::string (its bug 105329), hence -Wno-restrict.
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict
 CXXFLAGS ?= -O2
 SANITIZERS := $(if $(SANITIZE),-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(CXXFLAGS) $(SANITIZERS)
@@ -72,7 +73,7 @@ $(PROGRAM) $(BUILD)/run_tests $(BUILD)/fashion_mnist:
 	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $^ $(LDLIBS) -o $@
 
 $(BUILD)/tests/%.o: EXTRA := -O0
-$(BUILD)/kernels/%.o: EXTRA := -O3
+$(BUILD)/kernels/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
 $(BUILD)/%.o: % $(BUILD)/flags
 	@echo "compile $<"
 	@mkdir -p $(@D)

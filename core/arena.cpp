@@ -1,0 +1,76 @@
+#include "core/arena.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/text.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace titanite {
+namespace {
+
+// Under ASan every allocation is followed by a gap, so that an overrun cannot land in its neighbour.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t guard_bytes = Arena::alignment;
+#else
+constexpr int64_t guard_bytes = 0;
+#endif
+
+}  // namespace
+
+Arena::Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity) {
+    gaps_[0] = std::numeric_limits<int64_t>::max();
+}
+
+Arena::~Arena() { set_addressable(0, peak_, true); }
+
+std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
+    EXPECT(bytes >= 0);
+    const int64_t size = round_up(std::max<int64_t>(bytes, 1), alignment) + guard_bytes;
+    const auto gap =
+        std::find_if(gaps_.begin(), gaps_.end(), [&](auto range) { return range.second - range.first >= size; });
+    const auto [start, end] = *gap;
+    if (start + size > capacity_) {
+        throw RunError(
+            "out of memory: this rank needs at least {} and has {}. Lower --micro-tokens, --max-tokens or "
+            "--max-pixels, or use --dtype bf16 or more hosts",
+            format_bytes(start + size), format_bytes(capacity_));
+    }
+    gaps_.erase(gap);
+    if (start + size < end) gaps_[start + size] = end;
+    used_ += size;
+    peak_ = std::max(peak_, start + size);
+    set_addressable(start, size, false);
+    set_addressable(start, bytes, true);
+    return std::allocate_shared<Allocation>(std::pmr::polymorphic_allocator<>(&pool_), *this, start, size);
+}
+
+void Arena::release(int64_t offset, int64_t bytes) {
+    used_ -= bytes;
+    set_addressable(offset, bytes, false);
+    int64_t end = offset + bytes;
+    auto next = gaps_.lower_bound(offset);
+    if (next->first == end) {
+        end = next->second;
+        next = gaps_.erase(next);
+    }
+    if (next != gaps_.begin() && std::prev(next)->second == offset) {
+        std::prev(next)->second = end;
+    } else {
+        gaps_[offset] = end;
+    }
+}
+
+void Arena::set_addressable([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t bytes,
+                            [[maybe_unused]] bool addressable) const {
+#ifdef __SANITIZE_ADDRESS__
+    if (base_ != nullptr)
+        (addressable ? __asan_unpoison_memory_region : __asan_poison_memory_region)(base_ + offset, bytes);
+#endif
+}
+
+}  // namespace titanite

@@ -1,0 +1,57 @@
+// One range of a device's memory, from which every tensor is cut.
+//
+// An allocation takes the first gap that fits. That depends only on the order of sizes asked for, so a dry run that
+// has no memory behind its arena finds the same peak as a real one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <memory_resource>
+
+namespace titanite {
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+class Arena {
+public:
+    static constexpr int64_t alignment = 256;
+
+    // Gives its bytes back when the last tensor that views them is gone.
+    struct Allocation {
+        Allocation(Arena& owner, int64_t start, int64_t size) : arena(owner), offset(start), bytes(size) {}
+        Allocation(const Allocation&) = delete;
+        ~Allocation() { arena.release(offset, bytes); }
+
+        Arena& arena;
+        int64_t offset;
+        int64_t bytes;
+    };
+
+    // `base` is null for a dry run.
+    Arena(std::byte* base, int64_t capacity);
+    Arena(const Arena&) = delete;
+    ~Arena();
+
+    std::shared_ptr<Allocation> allocate(int64_t bytes);
+
+    std::byte* base() const { return base_; }
+    int64_t capacity() const { return capacity_; }
+    int64_t used() const { return used_; }
+    int64_t peak() const { return peak_; }  // the highest offset ever in use, so gaps count
+
+private:
+    void release(int64_t offset, int64_t bytes);
+    void set_addressable(int64_t offset, int64_t bytes, bool addressable) const;
+
+    std::byte* base_;
+    int64_t capacity_;
+    int64_t used_ = 0;
+    int64_t peak_ = 0;
+    std::pmr::unsynchronized_pool_resource pool_;   // recycles the records below, which keeps malloc out of a step
+    std::pmr::map<int64_t, int64_t> gaps_{&pool_};  // start -> end; the last gap has no end
+};
+
+}  // namespace titanite

@@ -1,0 +1,18 @@
+// Notes, warnings and progress, on standard error. In a job of many ranks only one speaks.
+#pragma once
+
+#include <string_view>
+
+namespace titanite::log {
+
+void silence();
+
+void note(std::string_view text);
+void warning(std::string_view text);
+void error(std::string_view text);  // is never silenced
+
+// On a terminal, each of these replaces the one before. Elsewhere it is a line like any other.
+void progress(std::string_view text);
+bool on_terminal();
+
+}  // namespace titanite::log

@@ -1,0 +1,65 @@
+// The MLPs' activation functions.
+#pragma once
+
+#include "kernels/op.h"
+
+namespace titanite {
+
+// out = silu(gate) * up, where silu(g) = g * sigmoid(g)
+struct SwigluForward {
+    Tensor out;      // (T, I)
+    Tensor gate_up;  // (T, 2I), gate first
+
+    OpInfo describe() const {
+        EXPECT(gate_up.has_shape(out.rows(), 2 * out.columns()));
+        return {"swiglu", reads(gate_up), writes(out), 5 * out.size()};
+    }
+    void cpu() const;
+};
+
+// With s = sigmoid(gate):  dgate = dy * up * s * (1 + gate * (1 - s)),  dup = dy * gate * s
+struct SwigluBackward {
+    Tensor dgate_up;  // (T, 2I)
+    Tensor dy;        // (T, I)
+    Tensor gate_up;   // (T, 2I)
+
+    OpInfo describe() const {
+        EXPECT(dgate_up.like(gate_up) && gate_up.has_shape(dy.rows(), 2 * dy.columns()));
+        return {"swiglu_backward", reads(dy, gate_up), writes(dgate_up), 11 * dy.size()};
+    }
+    void cpu() const;
+};
+
+// gelu(x) = x * cdf(x), with the normal distribution's cdf either exact or approximated:
+enum class Gelu {
+    erf,   // cdf(x) = (1 + erf(x / sqrt(2))) / 2
+    tanh,  // cdf(x) = (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x³))) / 2
+};
+
+struct GeluForward {
+    Tensor out;  // (T, I)
+    Tensor x;    // (T, I)
+    Gelu form;
+
+    OpInfo describe() const {
+        EXPECT(out.like(x));
+        return {"gelu", reads(x), writes(out), 8 * x.size()};
+    }
+    void cpu() const;
+};
+
+// dx = dy * (cdf(x) + x * cdf'(x))
+struct GeluBackward {
+    Tensor dx;  // (T, I); may be dy
+    Tensor dy;  // (T, I)
+    Tensor x;   // (T, I)
+    Gelu form;
+
+    OpInfo describe() const {
+        EXPECT(dx.like(x) && dy.like(x));
+        return {"gelu_backward", reads(dy, x), writes(dx), 16 * x.size()};
+    }
+    void cpu() const;
+};
+
+}  // namespace titanite

@@ -1,0 +1,30 @@
+// One matrix product on one thread, by oneDNN. No other file knows that library.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace titanite::cpu {
+
+template <class T>
+struct Operand {
+    const T* data;
+    int64_t stride;   // between stored rows
+    bool transposed;  // the product uses the transpose of what is stored
+};
+
+struct GemmOutput {
+    float* data;  // (m, n)
+    int64_t stride;
+    bool accumulate;
+};
+
+// c = a b or c += a b, where a is (m, k) and b is (k, n), after any transposing. No size may be 0.
+void gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k);
+void gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_t n, int64_t k);
+
+// Without bf16 instructions, bf16 operands are widened first, so they save memory but no time.
+bool has_bf16_instructions();
+
+}  // namespace titanite::cpu

@@ -1,0 +1,65 @@
+#include "kernels/device.h"
+
+#include <malloc.h>
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <exception>
+#include <limits>
+
+#include "core/text.h"
+#include "kernels/elementwise.h"
+
+namespace titanite {
+
+std::unique_ptr<Device> Device::cpu(int64_t memory_bytes, int threads) {
+    omp_set_num_threads(threads);
+
+    // oneDNN takes its packing buffers from malloc in each call. These keep the heap from handing them back to the
+    // system in between, to be faulted in again.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+    // Only address space: a page costs memory when it is first written.
+    void* memory =
+        mmap(nullptr, memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) {
+        throw InputError("cannot reserve {} of address space; lower --max-memory", format_bytes(memory_bytes));
+    }
+    madvise(memory, memory_bytes, MADV_HUGEPAGE);
+    return std::unique_ptr<Device>(new Device(static_cast<std::byte*>(memory), memory_bytes));
+}
+
+std::unique_ptr<Device> Device::null() {
+    return std::unique_ptr<Device>(new Device(nullptr, std::numeric_limits<int64_t>::max()));
+}
+
+Device::~Device() {
+    // After an error, messages may still be on their way into this memory.
+    if (!is_null() && std::uncaught_exceptions() == 0) munmap(arena_.base(), arena_.capacity());
+}
+
+Tensor Device::zeros(DType dtype, int64_t rows, int64_t columns) {
+    Tensor tensor = empty(dtype, rows, columns);
+    run(Zero{tensor});
+    return tensor;
+}
+
+void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
+    if (is_null()) return;
+    EXPECT(to.contiguous() && to.bytes() == bytes);
+    if (bytes > 0) std::memcpy(to.address(), from, bytes);
+}
+
+void Device::download(void* to, const Tensor& from) {
+    EXPECT(from.contiguous());
+    if (from.size() == 0) return;
+    if (is_null()) {
+        std::memset(to, 0, from.bytes());
+    } else {
+        std::memcpy(to, from.address(), from.bytes());
+    }
+}
+
+}  // namespace titanite

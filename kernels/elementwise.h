@@ -1,0 +1,56 @@
+// Clearing, copying and adding.
+#pragma once
+
+#include "kernels/op.h"
+
+namespace titanite {
+
+// out = 0
+struct Zero {
+    Tensor out;
+
+    OpInfo describe() const {
+        EXPECT(out.contiguous());
+        return {"zero", reads(), writes(out), 0};
+    }
+    void cpu() const;
+};
+
+// out = x, converting between fp32 and bf16. Either may be some columns of a wider tensor.
+struct Copy {
+    Tensor out;
+    Tensor x;
+
+    OpInfo describe() const {
+        EXPECT(out.has_shape(x.rows(), x.columns()));
+        return {"copy", reads(x), writes(out), 0};
+    }
+    void cpu() const;
+};
+
+// out = a + b, where out may be a or b
+struct Add {
+    Tensor out;
+    Tensor a;
+    Tensor b;
+
+    OpInfo describe() const {
+        EXPECT(out.like(a) && out.like(b) && out.contiguous() && a.contiguous() && b.contiguous());
+        return {"add", reads(a, b), writes(out), out.size()};
+    }
+    void cpu() const;
+};
+
+// out += the sum of the rows of x, which is the gradient of a bias
+struct AddRowSum {
+    Tensor out;  // (C) fp32
+    Tensor x;    // (T, C)
+
+    OpInfo describe() const {
+        EXPECT(out.size() == x.columns());
+        return {"add_row_sum", reads(out, x), writes(out), x.size()};
+    }
+    void cpu() const;
+};
+
+}  // namespace titanite

@@ -1,0 +1,66 @@
+// Matrix products.
+//
+// A linear layer with weight w: (out, in) needs three, which differ only in what is transposed:
+//     y = x wᵀ        dx = dy w        dw += dyᵀ x
+#pragma once
+
+#include "kernels/op.h"
+
+namespace titanite {
+
+enum class Product {
+    a_bt,  // out = a bᵀ    a: (M, K), b: (N, K)
+    a_b,   // out = a b     a: (M, K), b: (K, N)
+    at_b,  // out += aᵀ b   a: (K, M), b: (K, N); out is fp32
+};
+
+struct Matmul {
+    Tensor out;  // (M, N), in the type of a and b or in fp32
+    Tensor a;
+    Tensor b;
+    Product product;
+    Tensor bias;  // optional (N), added to each row
+
+    int64_t depth() const { return product == Product::at_b ? a.rows() : a.columns(); }
+
+    OpInfo describe() const {
+        const bool accumulates = product == Product::at_b;
+        EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !accumulates)));
+        EXPECT(out.rows() == (accumulates ? a.columns() : a.rows()));
+        EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
+        EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && !accumulates));
+        return {"matmul", accumulates ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth()};
+    }
+    void cpu() const;
+};
+
+// The same three products for E experts at once. Activations are sorted by expert, which owns their rows
+// offsets[e] to offsets[e + 1]. The weights (b, or for at_b out) are E matrices stacked.
+struct GroupedMatmul {
+    Tensor out;
+    Tensor a;
+    Tensor b;
+    Product product;
+    Tensor offsets;  // (E + 1) int32
+
+    int64_t experts() const { return offsets.size() - 1; }
+
+    // Expert e's share, given its rows.
+    Matmul part(int64_t e, int64_t first, int64_t count) const {
+        const auto own_rows = [&](const Tensor& x) { return x.slice_rows(first, count); };
+        const auto own_matrix = [&](const Tensor& w) {
+            return w.slice_rows(e * (w.rows() / experts()), w.rows() / experts());
+        };
+        if (product == Product::at_b) return {own_matrix(out), own_rows(a), own_rows(b), product};
+        return {own_rows(out), own_rows(a), own_matrix(b), product};
+    }
+
+    OpInfo describe() const {
+        const int64_t flops = part(0, 0, a.rows()).describe().flops;
+        return {"grouped_matmul", product == Product::at_b ? reads(a, b, offsets, out) : reads(a, b, offsets),
+                writes(out), flops};
+    }
+    void cpu() const;
+};
+
+}  // namespace titanite

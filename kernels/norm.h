@@ -1,0 +1,49 @@
+// RMSNorm and LayerNorm, each fused with the residual add that comes before it.
+//
+// With n = (x - mean) / sqrt(variance + eps) over a row, out = n * weight + bias.
+// RMSNorm is the form without a bias, and takes the mean to be 0.
+#pragma once
+
+#include "kernels/op.h"
+
+namespace titanite {
+
+struct NormForward {
+    Tensor out;       // (T, C)
+    Tensor x;         // (T, C); with a residual, x += residual first
+    Tensor residual;  // optional (T, C)
+    Tensor weight;    // (C)
+    Tensor bias;      // optional (C)
+    float eps;
+
+    OpInfo describe() const {
+        EXPECT(out.like(x) && weight.size() == x.columns());
+        EXPECT((!residual || residual.like(x)) && (!bias || bias.like(weight)));
+        return {"norm", reads(x, residual, weight, bias), residual ? writes(out, x) : writes(out), 5 * x.size()};
+    }
+    void cpu() const;
+};
+
+// With g = dy * weight, every element of a row moves the mean and the variance too, which gives the last two terms:
+//     dx = (g - mean(g) - n * mean(g * n)) / sqrt(variance + eps)         (RMSNorm has no mean(g))
+// The row's statistics are computed again, which costs less than keeping them.
+struct NormBackward {
+    Tensor dx;       // (T, C)
+    Tensor dweight;  // (C) += dy * n, summed over rows
+    Tensor dbias;    // optional (C) += dy, summed over rows
+    Tensor dy;       // (T, C)
+    Tensor dskip;    // optional (T, C): the gradient that reaches x past the norm, added to dx
+    Tensor x;        // (T, C), with the residual in it
+    Tensor weight;   // (C)
+    float eps;
+
+    OpInfo describe() const {
+        EXPECT(dx.like(x) && dy.like(x) && weight.size() == x.columns() && dweight.size() == x.columns());
+        EXPECT((!dskip || dskip.like(x)) && (!dbias || dbias.like(dweight)));
+        return {"norm_backward", reads(dy, dskip, x, weight, dweight, dbias), writes(dx, dweight, dbias),
+                12 * x.size()};
+    }
+    void cpu() const;
+};
+
+}  // namespace titanite

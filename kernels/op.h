@@ -1,0 +1,27 @@
+// What every operation declares.
+//
+// An operation is a plain struct of tensors and numbers, outputs first. `describe()` checks their shapes and says what
+// is read and written; `cpu()` computes. Activations and weights are all fp32 or all bf16, arithmetic is fp32, and
+// weight gradients are fp32 and are added to. Any tensor may have no rows. T counts tokens.
+#pragma once
+
+#include <array>
+
+#include "core/tensor.h"
+
+namespace titanite {
+
+// Unused places are null, and an optional tensor may be absent.
+using TensorList = std::array<const Tensor*, 8>;
+
+TensorList reads(const auto&... tensors) { return {&tensors...}; }
+TensorList writes(const auto&... tensors) { return {&tensors...}; }
+
+struct OpInfo {
+    const char* name;
+    TensorList reads;
+    TensorList writes;
+    int64_t flops;
+};
+
+}  // namespace titanite

@@ -1,0 +1,50 @@
+// The vision tower's input: pixels, and the table of learned positions stretched over each image. P counts patches.
+#pragma once
+
+#include "kernels/op.h"
+
+namespace titanite {
+
+// out = byte * scale[channel] + shift[channel]
+struct NormalizePixels {
+    Tensor out;     // (P, 3 n): all of one channel, then the next
+    Tensor pixels;  // (P, 3 n) uint8
+    std::array<float, 3> scale;
+    std::array<float, 3> shift;
+
+    OpInfo describe() const {
+        EXPECT(out.has_shape(pixels.rows(), pixels.columns()) && out.columns() % 3 == 0);
+        return {"normalize_pixels", reads(pixels), writes(out), 2 * out.size()};
+    }
+    void cpu() const;
+};
+
+// x += the table, resampled bilinearly with its corners on the image's corner patches.
+struct AddPositions {
+    Tensor x;       // (P, D)
+    Tensor table;   // (side², D)
+    Tensor places;  // (P, 4) int32: the patch's row and column, then its image's rows and columns
+    int64_t side;
+
+    OpInfo describe() const {
+        EXPECT(table.has_shape(side * side, x.columns()) && places.has_shape(x.rows(), 4));
+        return {"add_positions", reads(x, table, places), writes(x), 8 * x.size()};
+    }
+    void cpu() const;
+};
+
+// Each patch gives its gradient to the four table rows that it read, with the same weights.
+struct PositionsBackward {
+    Tensor dtable;  // (side², D) fp32
+    Tensor dy;      // (P, D)
+    Tensor places;  // (P, 4)
+    int64_t side;
+
+    OpInfo describe() const {
+        EXPECT(dtable.has_shape(side * side, dy.columns()) && places.has_shape(dy.rows(), 4));
+        return {"positions_backward", reads(dtable, dy, places), writes(dtable), 8 * dy.size()};
+    }
+    void cpu() const;
+};
+
+}  // namespace titanite
