@@ -1,6 +1,7 @@
 #include "data/bpe.h"
 
 #include <algorithm>
+#include <bit>
 #include <queue>
 
 #include "core/error.h"
@@ -23,6 +24,9 @@ constexpr std::array<int32_t, 256> alphabet = [] {
 
 uint64_t pair_of(int32_t high, int32_t low) { return static_cast<uint64_t>(high) << 32 | static_cast<uint32_t>(low); }
 
+// A power of two, and at most half full, so that a search soon meets an empty slot.
+size_t slots_for(size_t entries) { return std::bit_ceil(2 * entries + 1); }
+
 }  // namespace
 
 std::string spell_bytes(std::string_view bytes) {
@@ -37,7 +41,6 @@ std::string spell_bytes(std::string_view bytes) {
 
 // A word is a linked list, and its possible merges wait in a heap, so n bytes take n log n steps.
 struct Bpe::Scratch {
-    static constexpr int32_t none = -1;
     struct Symbol {
         int32_t id;  // none once it has merged into its left neighbour
         int32_t previous;
@@ -48,33 +51,58 @@ struct Bpe::Scratch {
     std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> candidates;  // (rank, left symbol)
 };
 
-Bpe::Bpe(std::unordered_map<std::string, int32_t> vocabulary, const Options& options)
-    : ids_(std::move(vocabulary)), ignore_merges_(options.ignore_merges), fuse_unknown_(options.fuse_unknown) {
-    int32_t highest = -1;
-    for (const auto& entry : ids_) highest = std::max(highest, entry.second);
-    spellings_.resize(highest + 1);
-    for (const auto& entry : ids_) spellings_[entry.second] = entry.first;
+Bpe::Bpe(std::vector<Token> vocabulary, const std::vector<Rule>& rules, const Options& options)
+    : vocabulary_(std::move(vocabulary)), ignore_merges_(options.ignore_merges), fuse_unknown_(options.fuse_unknown) {
+    if (vocabulary_.empty()) throw InputError("the vocabulary is empty");
+    index_vocabulary();
+    index_merges(rules);
     for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = find(spell_bytes(std::string(1, static_cast<char>(byte))));
     if (options.unknown) unknown_ = find(*options.unknown);
-    merges_.reserve(2 * ids_.size());
 }
 
-void Bpe::add_merge(const std::string& left, const std::string& right) {
-    const auto id_of = [&](const std::string& spelling) {
+void Bpe::index_vocabulary() {
+    by_spelling_.assign(slots_for(vocabulary_.size()), none);
+    for (int32_t place = 0; place < std::ssize(vocabulary_); ++place) {
+        const Token& token = vocabulary_[place];
+        if (token.id >= size()) by_id_.resize(token.id + 1, none);
+        by_id_[token.id] = place;
+        by_spelling_[spelling_slot(token.spelling)] = place;
+    }
+}
+
+void Bpe::index_merges(const std::vector<Rule>& rules) {
+    const auto id_of = [&](std::string_view spelling) {
         if (const auto id = find(spelling)) return *id;
         throw InputError("a merge needs {}, which is not in the vocabulary", excerpt(spelling));
     };
-    merges_[pair_of(id_of(left), id_of(right))] = {next_rank_++, id_of(left + right)};
+    merges_.resize(slots_for(rules.size()));
+    for (int32_t rank = 0; rank < std::ssize(rules); ++rank) {
+        const std::string_view joined = rules[rank].joined;
+        const size_t split = rules[rank].left_bytes;
+        const uint64_t pair = pair_of(id_of(joined.substr(0, split)), id_of(joined.substr(split)));
+        merges_[merge_slot(pair)] = {pair, rank, id_of(joined)};
+    }
 }
 
-std::optional<int32_t> Bpe::find(const std::string& spelling) const {
-    const auto found = ids_.find(spelling);
-    return found == ids_.end() ? std::nullopt : std::optional(found->second);
+// Each gives the slot that holds the key, or else the empty one where it belongs.
+
+size_t Bpe::spelling_slot(std::string_view spelling) const {
+    for (size_t slot = std::hash<std::string_view>()(spelling);; ++slot) {
+        slot &= by_spelling_.size() - 1;
+        if (by_spelling_[slot] == none || vocabulary_[by_spelling_[slot]].spelling == spelling) return slot;
+    }
 }
 
-const Bpe::Merge* Bpe::merge_of(int32_t left, int32_t right) const {
-    const auto found = merges_.find(pair_of(left, right));
-    return found == merges_.end() ? nullptr : &found->second;
+size_t Bpe::merge_slot(uint64_t pair) const {
+    for (size_t slot = pair * 0x9e3779b97f4a7c15 >> 36;; ++slot) {
+        slot &= merges_.size() - 1;
+        if (merges_[slot].rank == none || merges_[slot].pair == pair) return slot;
+    }
+}
+
+std::optional<int32_t> Bpe::find(std::string_view spelling) const {
+    const int32_t place = by_spelling_[spelling_slot(spelling)];
+    return place == none ? std::nullopt : std::optional(vocabulary_[place].id);
 }
 
 void Bpe::start_word(std::string_view word, Scratch& scratch) const {
@@ -89,14 +117,15 @@ void Bpe::start_word(std::string_view word, Scratch& scratch) const {
         }
         after_unknown = !known;
     }
-    if (!symbols.empty()) symbols.back().next = Scratch::none;
+    if (!symbols.empty()) symbols.back().next = none;
 }
 
 void Bpe::merge_word(Scratch& scratch) const {
     auto& symbols = scratch.symbols;
     const auto merge_at = [&](int32_t left) -> const Merge* {
-        if (left == Scratch::none || symbols[left].next == Scratch::none) return nullptr;
-        return merge_of(symbols[left].id, symbols[symbols[left].next].id);
+        if (left == none || symbols[left].next == none) return nullptr;
+        const Merge& merge = merges_[merge_slot(pair_of(symbols[left].id, symbols[symbols[left].next].id))];
+        return merge.rank == none ? nullptr : &merge;
     };
     const auto propose = [&](int32_t left) {
         if (const Merge* merge = merge_at(left)) scratch.candidates.push(pair_of(merge->rank, left));
@@ -111,9 +140,9 @@ void Bpe::merge_word(Scratch& scratch) const {
         if (merge == nullptr || pair_of(merge->rank, left) != candidate) continue;  // a neighbour got there first
         Scratch::Symbol& symbol = symbols[left];
         symbol.id = merge->id;
-        symbols[symbol.next].id = Scratch::none;
+        symbols[symbol.next].id = none;
         symbol.next = symbols[symbol.next].next;
-        if (symbol.next != Scratch::none) symbols[symbol.next].previous = left;
+        if (symbol.next != none) symbols[symbol.next].previous = left;
         propose(symbol.previous);
         propose(left);
     }
@@ -129,18 +158,19 @@ void Bpe::encode(std::span<const std::string_view> words, std::vector<int32_t>& 
         start_word(word, scratch);
         merge_word(scratch);
         for (const Scratch::Symbol& symbol : scratch.symbols) {
-            if (symbol.id != Scratch::none) ids.push_back(symbol.id);
+            if (symbol.id != none) ids.push_back(symbol.id);
         }
     }
 }
 
 std::string Bpe::decode(int32_t id) const {
-    if (id < 0 || id >= size()) return {};
+    if (id < 0 || id >= size() || by_id_[id] == none) return {};
+    const std::string& spelling = vocabulary_[by_id_[id]].spelling;
     std::string bytes;
-    for (std::string_view rest = spellings_[id]; !rest.empty();) {
+    for (std::string_view rest = spelling; !rest.empty();) {
         const int32_t character = first_character(rest);
         const auto* letter = std::find(alphabet.begin(), alphabet.end(), character);
-        if (letter == alphabet.end()) return spellings_[id];  // a token that was added as plain text
+        if (letter == alphabet.end()) return spelling;  // a token that was added as plain text
         bytes += static_cast<char>(letter - alphabet.begin());
         rest.remove_prefix(character < 0x80 ? 1 : 2);
     }

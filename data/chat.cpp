@@ -1,6 +1,7 @@
 #include "data/chat.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "data/unicode.h"
 
@@ -48,7 +49,9 @@ public:
                 close_turn();
             }
         }
-        if (ending != ChatEnding::as_given) open_answer(ending == ChatEnding::open_answer);
+        if (ending != ChatEnding::as_given || format_.always_opens_answer) {
+            open_answer(ending != ChatEnding::open_answer_without_thinking);
+        }
         return std::move(chat_);
     }
 
@@ -94,12 +97,16 @@ private:
     // Returns whether the turn has an answer beside its reasoning.
     bool write_thinking_answer(const Turn& turn, bool after_last_question, bool last) {
         const Content content = content_of(turn);
-        std::string_view answer = format_.trims ? strip(content.text, is_python_space) : content.text;
+        std::string_view answer = content.text;
         std::string_view reasoning = turn.reasoning ? std::string_view(*turn.reasoning) : take_reasoning(answer);
         if (after_last_question && (last || !reasoning.empty())) {
             write("<think>\n");
             reasoning = strip(reasoning, is_newline);
-            turn.reasoning ? write(reasoning) : write(content, reasoning);
+            if (turn.reasoning) {
+                write(reasoning);
+            } else {
+                write(content, reasoning);
+            }
             write("\n</think>\n\n");
             write(content, strip_front(answer, is_newline));
         } else {

@@ -60,6 +60,11 @@ std::optional<std::string> template_in(const fs::path& file) {
 
 bool has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
+bool asks(const TemplateOutline& outline, std::string_view part) {
+    return std::any_of(outline.conditions.begin(), outline.conditions.end(),
+                       [&](const std::string& test) { return has(test, part); });
+}
+
 // Returns whether there were any.
 bool remove_all(std::string& text, std::string_view part) {
     const size_t before = text.size();
@@ -96,16 +101,15 @@ bool drops_later_system(const TemplateOutline& outline) {
     return later_system ? outline.names.contains("continue") : user && assistant;
 }
 
-// Each of these takes the text that it accounts for out of the outline's output.
+// Each of these takes the text that it accounts for out of the outline's output, where \1 is a value from the chat.
 
 void recognise_chatml(TemplateOutline& outline, ChatFormat& format) {
     std::string& output = outline.output;
-    if (std::any_of(outline.conditions.begin(), outline.conditions.end(),
-                    [](const std::string& test) { return has(test, "system"); })) {
+    if (asks(outline, "system"))
         format.default_system = take_fixed_text(output, "<|im_start|>system\n", marker::chatml_end);
-    }
-    // Qwen3 looks back for the last question, which in Jinja takes a namespace.
-    format.thinks = outline.names.contains("namespace") && outline.names.contains("split") &&
+    // Qwen3 compares each answer's place with the last question's, and splits a think block off its content.
+    const bool compares_places = asks(outline, "index0 >") || asks(outline, "< loop . index0");
+    format.thinks = compares_places && outline.names.contains("split") && !format.trims &&
                     remove_all(output, "<think>\n\1\n</think>\n\n");
     if (outline.names.contains("enable_thinking")) remove_all(output, "<think>\n\n</think>\n\n");
     format.prompt_opens_think = output.ends_with("<|im_start|>assistant\n<think>\n");
@@ -116,10 +120,7 @@ void recognise_chatml(TemplateOutline& outline, ChatFormat& format) {
         remove_all(output, "<|vision_start|><|video_pad|><|vision_end|>");
     }
     if (has(outline.strings, tools_opening) && has(outline.strings, tools_closing)) {
-        const bool keeps_strings =
-            std::any_of(outline.conditions.begin(), outline.conditions.end(),
-                        [](const std::string& test) { return has(test, "arguments is string"); });
-        format.tools = keeps_strings ? Tools::qwen3 : Tools::qwen2;
+        format.tools = asks(outline, "arguments is string") ? Tools::qwen3 : Tools::qwen2;
     }
     for (const char* role : {"\1", "system", "user", "assistant"})
         remove_all(output, fmt::format("<|im_start|>{}\n", role));
@@ -129,6 +130,8 @@ void recognise_chatml(TemplateOutline& outline, ChatFormat& format) {
 void recognise_llama(TemplateOutline& outline, ChatFormat& format) {
     std::string& output = outline.output;
     format.markers = Markers::llama;
+    format.always_opens_answer =
+        !outline.names.contains("add_generation_prompt") && output.ends_with("assistant<|end_header_id|>\n\n");
     format.bos |= remove_all(output, "<|begin_of_text|>");
     if (std::optional<std::string> today = take_fixed_text(output, llama_dates, "\n\n")) {
         if (outline.names.contains("strftime_now"))

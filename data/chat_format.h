@@ -26,11 +26,12 @@ struct ChatFormat {
     Markers markers = Markers::chatml;
     Images images = Images::none;
     Tools tools = Tools::none;
-    bool bos = false;                 // the chat opens with the tokenizer's bos_token
-    bool trims = false;               // spaces round a turn's content go
-    bool drops_later_system = false;  // a system turn counts only at the start
-    bool thinks = false;              // answers after the last question have a think block; earlier ones lose theirs
-    bool prompt_opens_think = false;  // the model's answer starts inside a think block
+    bool bos = false;                  // the chat opens with the tokenizer's bos_token
+    bool trims = false;                // spaces round a turn's content go
+    bool drops_later_system = false;   // a system turn counts only at the start
+    bool thinks = false;               // answers after the last question have a think block; earlier ones lose theirs
+    bool prompt_opens_think = false;   // the model's answer starts inside a think block
+    bool always_opens_answer = false;  // even a finished chat ends with the header of another answer
     std::optional<std::string> default_system;  // for a chat that has no system turn
     std::string system_preamble;                // opens the system turn
 };

@@ -56,7 +56,8 @@ Word take_word(std::string_view& source) {
 // A minus inside a tag's bracket strips the white space outside it. transformers also has Jinja drop the indent
 // before a statement or a comment, and the newline after.
 Tag take_text(std::string_view& source, bool at_line_start) {
-    const size_t end = std::min({source.find("{{"), source.find("{%"), source.find("{#")});
+    const auto opens_tag = [](char a, char b) { return a == '{' && (b == '{' || b == '%' || b == '#'); };
+    const size_t end = std::adjacent_find(source.begin(), source.end(), opens_tag) - source.begin();
     std::string_view text = take(source, end);
     if (source.size() > 2 && source[2] == '-') {
         text = text.substr(0, text.find_last_not_of(spaces) + 1);

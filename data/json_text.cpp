@@ -1,6 +1,5 @@
 #include "data/json_text.h"
 
-#include <limits>
 #include <vector>
 
 #include "core/json.h"
@@ -9,11 +8,11 @@ namespace titanite {
 namespace {
 
 constexpr size_t deepest_nesting = 200;  // copying and printing recurse
-constexpr int64_t most_ordered_keys = 10'000;
+constexpr size_t most_keys = 10'000;     // objects keep their order, so they are searched linearly
 
 // One quick pass before parsing. Whether the text is valid is the parser's business.
-void check_limits(std::string_view text, int64_t most_keys) {
-    std::vector<int64_t> keys;  // so far, in each open bracket
+void scan_brackets(std::string_view text) {
+    std::vector<size_t> keys;  // so far, in each open bracket
     bool in_string = false;
     for (size_t at = 0; at < text.size(); ++at) {
         const char letter = text[at];
@@ -23,41 +22,40 @@ void check_limits(std::string_view text, int64_t most_keys) {
             at += letter == '\\' ? 1 : 0;
         } else if (letter == '{' || letter == '[') {
             keys.push_back(0);
-            if (keys.size() > deepest_nesting) throw InputError("the JSON is nested over {} deep", deepest_nesting);
+            check_json_limits(keys.size(), 0);
         } else if ((letter == '}' || letter == ']') && !keys.empty()) {
             keys.pop_back();
-        } else if (letter == ':' && !keys.empty() && ++keys.back() > most_keys) {
-            throw InputError("a JSON object has over {} keys", most_keys);
+        } else if (letter == ':' && !keys.empty()) {
+            check_json_limits(keys.size(), ++keys.back());
         }
-    }
-}
-
-template <class Document>
-Document parse(std::string_view text, int64_t most_keys) {
-    check_limits(text, most_keys);
-    // The parser would take a zero byte for the end, and ignore what follows.
-    if (const size_t zero = text.find('\0'); zero != text.npos) {
-        throw InputError("not valid JSON at byte {}: a zero byte", zero + 1);
-    }
-    try {
-        return Document::parse(text);
-    } catch (const Json::parse_error& error) {
-        // "... while parsing value - CAUSE; last read: 'RAW DATA'"
-        std::string_view cause = error.what();
-        cause = cause.substr(0, cause.find("; last read"));
-        if (const size_t dash = cause.find(" - "); dash != cause.npos) cause.remove_prefix(dash + 3);
-        throw InputError("not valid JSON at byte {}: {}", error.byte, cause);
-    } catch (const Json::out_of_range&) {
-        throw InputError("not valid JSON: a number is too large");
     }
 }
 
 }  // namespace
 
-Json parse_ordered_json(std::string_view text) { return parse<Json>(text, most_ordered_keys); }
+void check_json_limits(size_t depth, size_t keys_in_object) {
+    if (depth > deepest_nesting) throw InputError("the JSON is nested over {} deep", deepest_nesting);
+    if (keys_in_object > most_keys) throw InputError("a JSON object has over {} keys", most_keys);
+}
 
-nlohmann::json parse_large_json(std::string_view text) {
-    return parse<nlohmann::json>(text, std::numeric_limits<int64_t>::max());
+// The message reads "... while parsing value - CAUSE; last read: 'RAW DATA'".
+InputError json_error(size_t byte, std::string_view parser_message) {
+    std::string_view cause = parser_message.substr(0, parser_message.find("; last read"));
+    if (const size_t dash = cause.find(" - "); dash != cause.npos) cause.remove_prefix(dash + 3);
+    return InputError("not valid JSON at byte {}: {:.200}", byte, cause);
+}
+
+Json parse_json(std::string_view text) {
+    scan_brackets(text);
+    // The parser would take a zero byte for the end, and ignore what follows.
+    if (const size_t zero = text.find('\0'); zero != text.npos) throw json_error(zero + 1, "a zero byte");
+    try {
+        return Json::parse(text);
+    } catch (const Json::parse_error& error) {
+        throw json_error(error.byte, error.what());
+    } catch (const Json::out_of_range&) {
+        throw InputError("not valid JSON: a number is too large");
+    }
 }
 
 std::string python_json(const Json& value) {

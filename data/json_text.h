@@ -5,11 +5,14 @@
 #include <string>
 #include <string_view>
 
+#include "core/error.h"
+
 namespace titanite {
 
-// Both throw an InputError without a place. The ordered kind of object is searched linearly, so its keys are limited.
-nlohmann::ordered_json parse_ordered_json(std::string_view text);
-nlohmann::json parse_large_json(std::string_view text);
+// The errors of these three give no place.
+nlohmann::ordered_json parse_json(std::string_view text);
+void check_json_limits(size_t depth, size_t keys_in_object);
+InputError json_error(size_t byte, std::string_view parser_message);
 
 // What a chat template's `tojson` gives.
 std::string python_json(const nlohmann::ordered_json& value);

@@ -176,7 +176,7 @@ Record read_chat(const Json& object, const fs::path& media_folder) {
 
 Json parse_line(std::string_view json) {
     try {
-        return parse_ordered_json(json);
+        return parse_json(json);
     } catch (const InputError& error) {
         throw InputError("{}. Each record must be UTF-8 JSON on a line of its own", error.what());
     }

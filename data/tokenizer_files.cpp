@@ -4,12 +4,11 @@
 
 #include "core/json.h"
 #include "data/json_text.h"
+#include "data/tokenizer_json.h"
 #include "data/unicode.h"
 
 namespace titanite {
 namespace {
-
-constexpr int64_t most_tokens = 1 << 24;
 
 constexpr std::string_view gpt2_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -53,32 +52,6 @@ std::vector<Settings> steps_of(const Settings& file, const std::string& stage, c
 }
 
 // --- The vocabulary
-
-std::unordered_map<std::string, int32_t> read_vocabulary(const nlohmann::json& vocab) {
-    if (!vocab.is_object() || vocab.empty()) throw InputError("vocab must map tokens to their ids");
-    std::unordered_map<std::string, int32_t> ids(vocab.size());
-    for (auto entry = vocab.begin(); entry != vocab.end(); ++entry) {
-        if (!entry->is_number_unsigned() || entry->get<uint64_t>() >= most_tokens) {
-            throw InputError("the id of {} must be a whole number below {}", excerpt(entry.key()), most_tokens);
-        }
-        ids.emplace(entry.key(), entry->get<int32_t>());
-    }
-    return ids;
-}
-
-void add_merges(const nlohmann::json& merges, Bpe& bpe) {
-    if (!merges.is_array()) throw InputError("merges must be a list");
-    for (const nlohmann::json& merge : merges) {
-        if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
-            bpe.add_merge(merge[0].get_ref<const std::string&>(), merge[1].get_ref<const std::string&>());
-            continue;
-        }
-        const std::string pair = merge.is_string() ? merge.get<std::string>() : "";
-        const size_t space = pair.find(' ');
-        if (space == pair.npos) throw InputError("the merge {} is not a pair of tokens", excerpt(merge.dump()));
-        bpe.add_merge(pair.substr(0, space), pair.substr(space + 1));
-    }
-}
 
 Bpe::Options read_bpe_options(const Settings& model) {
     if (model.get<std::string>("type", "BPE") != "BPE") refuse(model, "type");
@@ -235,7 +208,7 @@ Settings read_config(const fs::path& folder) {
 
 std::optional<int32_t> TokenizerParts::find(std::string_view token) const {
     const auto found = added_ids.find(token);
-    return found != added_ids.end() ? found->second : bpe.find(std::string(token));
+    return found != added_ids.end() ? found->second : bpe.find(token);
 }
 
 int64_t TokenizerParts::size() const {
@@ -251,19 +224,15 @@ TokenizerParts read_tokenizer(const fs::path& model_folder) {
             path);
     }
     const std::string text = read_file(path);
-    nlohmann::json document = at_place(path, [&] { return parse_large_json(text); });
-    if (!document.is_object() || !document["model"].is_object()) throw InputError("{}: model is missing", path);
-    const nlohmann::json vocab = std::move(document["model"]["vocab"]);  // both too large for Settings
-    const nlohmann::json merges = std::move(document["model"]["merges"]);
-    const Settings file(document, path + ": ");
+    TokenizerJson json = at_place(path, [&] { return parse_tokenizer_json(text); });
+    const Settings file(std::move(json.rest), path + ": ");
     const Settings config = read_config(model_folder);
 
     const Bpe::Options file_options = read_bpe_options(file.child("model"));
     const TextSteps file_steps = read_text_steps(file);
     const std::optional<TextSteps> class_steps = steps_of_class(config);
     TokenizerParts parts = at_place(path, [&] {
-        Bpe bpe(read_vocabulary(vocab), class_steps ? Bpe::Options{} : file_options);
-        add_merges(merges, bpe);
+        Bpe bpe(std::move(json.vocabulary), json.merges, class_steps ? Bpe::Options{} : file_options);
         return TokenizerParts{std::move(bpe), class_steps.value_or(file_steps)};
     });
 

@@ -29,7 +29,7 @@ int combining_class(int32_t character) {
 
 std::vector<int32_t> decompose(std::string_view text) {
     std::vector<int32_t> characters;
-    characters.reserve(text.size() + 1);
+    characters.reserve(text.size());
     while (!text.empty()) {
         int32_t character = 0;
         text.remove_prefix(read_character(text, character));
@@ -52,6 +52,15 @@ void sort_accents(std::vector<int32_t>& characters) {
     }
 }
 
+std::string compose(std::vector<int32_t> characters) {
+    const int64_t count = std::ssize(characters);
+    characters.push_back(0);  // the UTF-8 is written in place, with a zero after it
+    const auto options = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    const int64_t bytes = utf8proc_reencode(characters.data(), count, options);
+    EXPECT(bytes >= 0);
+    return {reinterpret_cast<const char*>(characters.data()), static_cast<size_t>(bytes)};
+}
+
 }  // namespace
 
 void check_utf8(std::string_view text) {
@@ -68,12 +77,14 @@ std::string to_nfc(std::string_view text) {
     if (std::all_of(text.begin(), text.end(), [](uint8_t byte) { return byte < 0xcc; })) return std::string(text);
     std::vector<int32_t> characters = decompose(text);
     sort_accents(characters);
-    const int64_t count = std::ssize(characters);
-    characters.push_back(0);  // the UTF-8 is written in place, with a zero after it
-    const int64_t bytes =
-        utf8proc_reencode(characters.data(), count, utf8proc_option_t(UTF8PROC_COMPOSE | UTF8PROC_STABLE));
-    EXPECT(bytes >= 0);
-    return {reinterpret_cast<const char*>(characters.data()), static_cast<size_t>(bytes)};
+    // utf8proc 2.8 loses the Hangul vowel U+11A7 after a syllable. It joins with nothing, so start afresh there.
+    std::string normal;
+    for (auto start = characters.begin(); start != characters.end();) {
+        const auto end = std::find(start + 1, characters.end(), 0x11a7);
+        normal += compose({start, end});
+        start = end;
+    }
+    return normal;
 }
 
 int32_t first_character(std::string_view text) {
