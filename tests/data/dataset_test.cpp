@@ -1,0 +1,128 @@
+#include "data/dataset.h"
+
+#include "tests/support/scratch.h"
+
+namespace titanite::test {
+namespace {
+
+using namespace std::string_literals;
+
+void check_refused(const std::string& line, std::initializer_list<std::string> parts) {
+    check_mentions(input_error([&] { parse_record(line, ""); }), parts);
+}
+
+std::string chat_of(const std::string& message) { return R"({"messages": [)" + message + "]}"; }
+std::string user_says(const std::string& part) { return chat_of(R"({"role": "user", "content": [)" + part + "]}"); }
+
+}  // namespace
+
+TEST_CASE("dataset: a BOM, CRLF, blank lines and a missing last newline change nothing") {
+    const Scratch scratch;
+    const std::string long_text(3'000'000, 'x');
+    const fs::path first = scratch.write("a.jsonl", "\xef\xbb\xbf{\"text\": \"a\"}\r\n\r\n \t\n{\"text\": \"b\"}");
+    const fs::path second = scratch.write("b.txt", "\n{\"text\": \"" + long_text + "\"}\n{\"text\": \"c\"}\n\n");
+    const Dataset dataset({first, second}, "");
+    REQUIRE(dataset.size() == 4);
+    CHECK(dataset.read(0).text == "a");
+    CHECK(dataset.read(1).text == "b");
+    CHECK(dataset.read(2).text == long_text);
+    CHECK(dataset.read(3).text == "c");
+    CHECK(dataset.read(3).bytes_read == 13);
+    CHECK(dataset.place(1).text() == first.string() + ":4");
+    CHECK(dataset.place(2).text() == second.string() + ":2");
+    CHECK(dataset.bytes_indexed() == fs::file_size(first) + fs::file_size(second));
+}
+
+TEST_CASE("dataset: image paths start from the file, or from the media root") {
+    const Scratch scratch;
+    const fs::path file =
+        scratch.write("set/a.jsonl", user_says(R"({"type": "image", "image": "a.png", "text": null}, )"
+                                               R"({"type": "image", "path": "/b.png"}, )"
+                                               R"({"type": "image", "url": "c.png"})"));
+    const std::vector<Part> parts = Dataset({file}, "").read(0).turns[0].parts;
+    CHECK(parts[0].image == scratch / "set/a.png");
+    CHECK(parts[1].image == "/b.png");
+    CHECK(Dataset({file}, "/media").read(0).turns[0].parts[2].image == "/media/c.png");
+}
+
+TEST_CASE("dataset: other kinds of file are named") {
+    const Scratch scratch;
+    const auto refused = [&](const std::string& content, const std::string& cause) {
+        check_mentions(input_error([&] { Dataset({scratch.write("data", content)}, ""); }), {scratch / "data", cause});
+    };
+    refused("", "empty");
+    refused("\xef\xbb\xbf\r\n\n", "empty");
+    refused(" [{\"text\": \"a\"}]", "JSON array");
+    refused("{\n  \"text\": \"a\"\n}\n", "indented");
+    refused("\xff\xfe{\0"s, "UTF-16");
+    refused("{\0\"\0"s, "UTF-16");
+    refused("PAR1", "Parquet");
+    refused("\x1f\x8b\x08", "gzip");
+    check_mentions(input_error([&] { Dataset({scratch / "absent"}, ""); }), {"absent", "cannot open"});
+}
+
+TEST_CASE("dataset: a bad line spoils only itself") {
+    const Scratch scratch;
+    const Dataset dataset({scratch.write("a.jsonl", "{\"text\": \"a\n{\"text\": \"b\"}\n")}, "");
+    check_mentions(input_error([&] { dataset.read(0); }), {"not valid JSON", "closing quote"});
+    CHECK(dataset.read(1).text == "b");
+}
+
+TEST_CASE("record: harmless keys and empty columns pass") {
+    const Record record = parse_record(
+        R"({"id": 7, "prompt": "p", "images": [], "text": null, "system": "", "tools": null, "messages": [
+            {"role": "assistant", "content": "<image>", "name": "n", "weight": 1, "tool_calls": null}]})",
+        "");
+    CHECK(record.turns[0].parts[0].text == "<image>");
+    CHECK(parse_record(R"({"text": "a", "label": 3, "url": "u"})", "").text == "a");
+}
+
+TEST_CASE("record: tools are written as Python writes JSON") {
+    const Record record = parse_record(
+        R"({"tools": [{"z":[1,2.0,1e15,1e16,0.00001,true,null],"a":{"\u00e9":"\n/"},"e":{}}],
+            "messages": [{"role": "user", "content": ""}]})",
+        "");
+    CHECK(record.tools[0] ==
+          R"({"z": [1, 2.0, 1000000000000000.0, 1e+16, 1e-05, true, null], "a": {"é": "\n/"}, "e": {}})");
+}
+
+TEST_CASE("record: other shapes say what was found and what is accepted") {
+    check_refused(R"({"conversations": [{"from": "human"}]})", {"\"conversations\"", "\"messages\"", "\"text\""});
+    check_refused("3", {"number", "\"messages\""});
+    check_refused(R"({"text": ["a"]})", {"\"text\" must be a string", "array"});
+    check_refused(R"({"messages": "hello"})", {"must be a list"});
+    check_refused(chat_of(""), {"empty"});
+    check_refused(chat_of(R"({"role": "user", "content": "a"}, {"role": "gpt", "content": "b"})"),
+                  {"message 2", "\"gpt\"", "assistant"});
+    check_refused(chat_of(R"({"role": "user"})"), {"no \"content\""});
+    check_refused(chat_of(R"({"role": "user", "content": 5})"), {"\"content\" must be"});
+    check_refused(user_says(R"({"type": "video", "video": "a.mp4"})"), {"\"video\"", "\"image\""});
+    check_refused(user_says(R"({"type": "image"})"), {"no path"});
+    check_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "save it"});
+    check_refused(user_says(R"({"type": "image", "image": "a\u0000.png"})"), {"not a file's path"});
+}
+
+TEST_CASE("record: keys that change the meaning are not ignored") {
+    for (const std::string key : {"rejected", "loss_scale", "audios", "videos", "images", "system", "text"}) {
+        check_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
+                      {"\"" + key + "\""});
+    }
+    check_refused(R"({"messages": [{"role": "user", "content": "<image>"}], "images": ["a.png"]})", {"<image> marker"});
+    check_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": false})"), {"\"loss\""});
+    check_refused(user_says(R"({"type": "image", "image": "a.png", "max_pixels": 9})"), {"--max-pixels"});
+}
+
+TEST_CASE("record: broken and outsized JSON is refused, and never echoed raw") {
+    check_refused("{\"text\": \"caf\xe9\"}", {"UTF-8"});
+    check_refused("{\"text\": \"a\"}\0{}"s, {"zero byte"});
+    check_refused(R"({"text": "a"}{"text": "b"})", {"a line of its own"});
+    check_refused(R"({"text": "a", "n": 1e999})", {"too large"});
+    check_refused("{\"a\": " + std::string(1'000'000, '['), {"nested over 200"});
+    std::string keys = "{";
+    for (int key = 0; key < 20'000; ++key) keys += "\"" + std::to_string(key) + "\": 0, ";
+    check_refused(keys, {"over 10000 keys"});
+    CHECK(parse_record(R"({"text": "\")" + std::string(1000, '[') + "\"}", "").text->size() == 1001);
+    check_refused(chat_of(R"({"role": "\u001b[2J\u009b", "content": ""})"), {R"("\u001b[2J\u009b")"});
+}
+
+}  // namespace titanite::test
