@@ -59,8 +59,8 @@ void write_byte_tokenizer(const fs::path& folder) {
     write_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"},
                                                   {"eos_token", marker::chatml_end},
                                                   {"pad_token", end_of_text},
-                                                  {"clean_up_tokenization_spaces", false},
-                                                  {"chat_template", chat_template}});
+                                                  {"clean_up_tokenization_spaces", false}});
+    write_file(folder / "chat_template.jinja", chat_template);  // a vision model's processor ignores the config's
 }
 
 }  // namespace titanite

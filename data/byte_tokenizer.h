@@ -5,7 +5,7 @@
 
 namespace titanite {
 
-// Writes tokenizer.json and tokenizer_config.json into a folder that exists.
+// Writes tokenizer.json, tokenizer_config.json and chat_template.jinja into a folder that exists.
 void write_byte_tokenizer(const fs::path& folder);
 
 }  // namespace titanite

@@ -21,6 +21,8 @@ const Json* field(const Json& object, const char* key) {
     return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
+bool is_empty_string(const Json& value) { return value.is_string() && value.get_ref<const std::string&>().empty(); }
+
 const std::string& text_of(const Json& value, std::string_view what) {
     if (!value.is_string()) throw InputError("{} must be a string, but is of type {}", what, value.type_name());
     return value.get_ref<const std::string&>();
@@ -45,7 +47,7 @@ const Json& required(const Json& object, const char* key, std::string_view owner
 void refuse_keys(const Json& object, Keys keys, std::string_view advice) {
     for (const char* key : keys) {
         const Json* value = field(object, key);
-        if (value == nullptr || value->empty() || *value == "") continue;
+        if (value == nullptr || value->empty() || is_empty_string(*value)) continue;
         throw InputError("\"{}\" is not read, and ignoring it would change the meaning; {}", key, advice);
     }
 }
@@ -102,7 +104,7 @@ Part read_part(const Json& part, const fs::path& media_folder) {
 }
 
 std::vector<Part> read_content(const Json& content, const fs::path& media_folder) {
-    if (content == "") return {};
+    if (is_empty_string(content)) return {};
     if (content.is_string()) return {{.text = content.get<std::string>()}};
     if (!content.is_array()) {
         throw InputError("\"content\" must be a string or a list of parts, but is of type {}", content.type_name());
@@ -167,7 +169,7 @@ Record read_chat(const Json& object, const fs::path& media_folder) {
         }
     }
     if (record.turns.empty()) throw InputError("\"messages\" is empty; remove the line");
-    if (const Json* tools = field(object, "tools"); tools != nullptr && *tools != "") {
+    if (const Json* tools = field(object, "tools"); tools != nullptr && !is_empty_string(*tools)) {
         for (const Json& tool : list_of(*tools, "\"tools\""))
             record.tools.push_back(python_json(object_of(tool, "a tool")));
     }

@@ -13,7 +13,7 @@ namespace titanite {
 struct TokenizerJson {
     std::vector<Bpe::Token> vocabulary;
     std::vector<Bpe::Rule> merges;
-    Json rest;
+    Json rest = Json::object();
 };
 
 // An InputError gives the cause, but not the file.
