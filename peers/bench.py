@@ -26,6 +26,7 @@ FLAGS = {
     "weight-decay": 0.1,
     "grad-clip": 1,
 }
+WARM_UP_STEPS = 2  # PyTorch makes AdamW's state at the end of the first, so its heap still grows in the second
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}  # relative
 # Otherwise glibc hands each large tensor back to the system, and page faults nearly halve PyTorch's speed in bf16.
 PYTORCH_ENVIRONMENT = {
@@ -59,7 +60,7 @@ class Side:
         shutil.rmtree(self.out)
 
     def tokens_per_second(self) -> float:
-        timed = [step for steps in self.runs for step in steps[1:]]  # the first step warms up
+        timed = [step for steps in self.runs for step in steps[WARM_UP_STEPS:]]
         return float(sum(step["tokens"] for step in timed) / sum(step["seconds"] for step in timed))
 
 
@@ -86,7 +87,7 @@ def compare(workload: str, dtype: str, options: argparse.Namespace) -> str:
     """Returns a row of the table."""
     folder, out = WORK / workload, WORK / "run"
     flags = {**FLAGS, "model": folder / "model", "data": folder / "data.jsonl", "out": out}
-    flags |= {"dtype": dtype, "steps": 1 + options.steps, "threads": options.threads}
+    flags |= {"dtype": dtype, "steps": WARM_UP_STEPS + options.steps, "threads": options.threads}
     ours = Side(train_command(options.binary, flags), {}, out)
     pytorch = [sys.executable, "-m", "peers.bench_pytorch", json.dumps(flags, default=str)]
     theirs = Side(pytorch, PYTORCH_ENVIRONMENT, out)
@@ -106,8 +107,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--binary", type=Path, default=Path("titanite"), help="the program")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="see bench_workloads.py")
     parser.add_argument("--dtypes", nargs="+", choices=LOSS_TOLERANCE, default=native_dtypes(), help="arithmetic")
-    parser.add_argument("--steps", type=int, default=2, help="timed in each run, after one to warm up")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each side")
+    parser.add_argument("--steps", type=int, default=3, help="timed in each run, after the warm-up")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each side")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for each side")
     options = parser.parse_args()
     if min(options.steps, options.rounds, options.threads) < 1:

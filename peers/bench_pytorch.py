@@ -1,8 +1,8 @@
 """The benchmark's other side: transformers in eager PyTorch, tuned. It takes titanite's flags and writes its metrics.
 
 A step's samples are packed without padding, and logits are computed for supervised tokens only. Attention is sdpa,
-experts are grouped_mm, and AdamW is fused. In bf16 the model is a bf16 copy of float32 masters, which is faster than
-autocast. Tokenizing and decoding images are not timed, as if a loader had cores of its own.
+experts are grouped_mm, and AdamW is fused. In bf16 the model is a bf16 copy of float32 masters, which is as fast as
+autocast, and covers the experts too. Tokenizing and decoding images are not timed, as if a loader had cores of its own.
 """
 
 import argparse
