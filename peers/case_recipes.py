@@ -125,7 +125,8 @@ def random_decoder(random: Random, family: str) -> Json:
     return text
 
 
-def random_tower(random: Random) -> Json:
+def random_tower(random: Random, decoder_layers: int) -> Json:
+    """A DeepStack tap that joined after the last layer would get no gradient, and so no update to compare."""
     heads, depth = random.randint(1, 3), random.randint(2, 4)
     return {
         "hidden_size": heads * random.choice([8, 12, 20, 72 // heads // 4 * 4]),
@@ -134,15 +135,16 @@ def random_tower(random: Random) -> Json:
         "intermediate_size": random.randint(9, 90),
         "patch_size": random.choice([4, 7, 14, 16]),
         "num_position_embeddings": random.randint(2, 9) ** 2,
-        "deepstack_visual_indexes": sorted(random.sample(range(depth), random.randint(0, 2))),
+        "deepstack_visual_indexes": sorted(random.sample(range(depth), random.randrange(min(3, decoder_layers)))),
     }
 
 
 def random_recipe(random: Random, family: str) -> Recipe:
+    text = random_decoder(random, family)
     return Recipe(
         family,
-        text=random_decoder(random, family),
-        vision=random_tower(random) if "vl" in family else None,
+        text=text,
+        vision=random_tower(random, text["num_hidden_layers"]) if "vl" in family else None,
         tied=random.random() < 0.5,
         dtype=random.choice([torch.float32, torch.bfloat16]),
         published_experts=family == "qwen3_vl_moe" and random.random() < 0.5,
