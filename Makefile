@@ -49,7 +49,7 @@ clean:
 # --- Compiling
 
 LIBRARIES := ompi-c fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdemux libexif zlib
-INCLUDES := -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES) 2>/dev/null))
+INCLUDES := -I. $(CPPFLAGS) $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES) 2>/dev/null))
 LDLIBS += $(shell pkg-config --libs $(LIBRARIES) 2>/dev/null) -ldnnl
 LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp -DOMPI_SKIP_MPICXX $(INCLUDES)
 # g++ 12 reports overlaps that are not there in std::string (its bug 105329), hence -Wno-restrict.
@@ -77,7 +77,7 @@ $(BUILD)/kernels/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
 $(BUILD)/%.o: % $(BUILD)/flags
 	@echo "compile $<"
 	@mkdir -p $(@D)
-	@$(COMPILE) $(EXTRA) -MMD -MP -x c++ -c $< -o $@
+	@$(COMPILE) $(EXTRA) -MMD -MP -x c++ -c $< -o $@ 2> $@.warnings; status=$$?; cat $@.warnings >&2; exit $$status
 
 # Changes when the flags or the processor do, which rebuilds everything.
 $(BUILD)/flags: FORCE
@@ -102,11 +102,11 @@ lint-python: build/lint-venv/installed
 	build/lint-venv/bin/ruff format --no-cache --check peers
 	build/lint-venv/bin/mypy --cache-dir build/mypy peers
 
-# A stamp depends on the file's object, and so on every header that the file includes.
+# A stamp depends on the file's object, and so on every header that it includes. The compiler's warnings fail it too.
 lint-tidy: $(patsubst %,$(BUILD)/%.tidy,$(SOURCES))
 $(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
 	@echo "lint $*"
-	@$(COMPILE) -Werror -fsyntax-only -x c++ $*
+	@! grep . $<.warnings
 	@clang-tidy --quiet $* -- -x c++ $(LANGUAGE) > $@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
 .SECONDARY: $(call objects,$(SOURCES))

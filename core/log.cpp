@@ -18,7 +18,8 @@ bool line_open = false;  // a progress line is waiting to be replaced
 void print(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
 void print_line(std::string_view prefix, std::string_view text) {
-    print((std::exchange(line_open, false) ? "\n" : "") + std::string(prefix) + printable(text) + "\n");
+    end_progress();
+    print(std::string(prefix) + printable(text) + "\n");
 }
 
 }  // namespace
@@ -41,6 +42,10 @@ void progress(std::string_view text) {
     if (ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 1) text = text.substr(0, window.ws_col - 1);
     print("\r" + std::string(text) + "\033[K");
     line_open = true;
+}
+
+void end_progress() {
+    if (std::exchange(line_open, false)) print("\n");
 }
 
 bool on_terminal() { return isatty(STDERR_FILENO) != 0; }

@@ -13,6 +13,7 @@ void error(std::string_view text);  // is never silenced
 
 // On a terminal, each of these replaces the one before. Elsewhere it is a line like any other.
 void progress(std::string_view text);
+void end_progress();  // so that other output starts on a fresh line
 bool on_terminal();
 
 }  // namespace titanite::log

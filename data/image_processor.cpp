@@ -32,14 +32,25 @@ struct Limit {
     std::string place;
 };
 
-Settings find_settings(const fs::path& folder) {
+std::optional<Settings> find_settings(const fs::path& folder) {
     if (fs::exists(folder / nested_file)) {
         const Settings processor(folder / nested_file);
         if (processor.has(nested_key)) return processor.child(nested_key);
     }
     if (fs::exists(folder / plain_file)) return Settings(folder / plain_file);
-    throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
-                     folder.string(), plain_file, nested_key, nested_file);
+    return std::nullopt;
+}
+
+// The published models' settings, for patches of this shape.
+Json usual_settings(const ImageProcessor& shape) {
+    return {{"size", {{min_keys.edge, shape.min_pixels}, {max_keys.edge, shape.max_pixels}}},
+            {"patch_size", shape.patch},
+            {"temporal_patch_size", shape.frames},
+            {"merge_size", shape.merge},
+            {"image_mean", {0.5, 0.5, 0.5}},
+            {"image_std", {0.5, 0.5, 0.5}},
+            {"processor_class", "Qwen3VLProcessor"},
+            {"image_processor_type", "Qwen2VLImageProcessorFast"}};
 }
 
 void refuse_unimplemented(const Settings& settings) {
@@ -126,11 +137,20 @@ void write_patch(const uint8_t* corner, int64_t row_bytes, int64_t side, int64_t
 
 }  // namespace
 
-ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLimits& limits) {
-    const Settings settings = find_settings(model_folder);
+ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLimits& limits,
+                                    const std::optional<ImageProcessor>& fallback) {
+    const std::optional<Settings> found = find_settings(model_folder);
+    if (!found && !fallback) {
+        throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
+                         model_folder.string(), plain_file, nested_key, nested_file);
+    }
+    const Settings settings = found ? *found : Settings(usual_settings(*fallback), "the default ");
     refuse_unimplemented(settings);
-    const Limit least = choose_limit(settings, min_keys, limits.min_pixels);
-    const Limit most = choose_limit(settings, max_keys, limits.max_pixels);
+    Limit least = choose_limit(settings, min_keys, limits.min_pixels);
+    Limit most = choose_limit(settings, max_keys, limits.max_pixels);
+    // A flag moves the file's other limit out of its way.
+    if (limits.max_pixels && !limits.min_pixels) least.pixels = std::min(least.pixels, most.pixels);
+    if (limits.min_pixels && !limits.max_pixels) most.pixels = std::max(least.pixels, most.pixels);
     if (least.pixels > most_image_pixels) {
         throw InputError("{} is {}, over the limit of {} pixels in an image; lower it", least.place, least.pixels,
                          most_image_pixels);
@@ -149,8 +169,9 @@ ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLim
 }
 
 void ImageProcessor::save_limits(const fs::path& model_folder) const {
-    const Settings saved = find_settings(model_folder);
-    if (read_limit(saved, min_keys).pixels == min_pixels && read_limit(saved, max_keys).pixels == max_pixels) return;
+    const std::optional<Settings> saved = find_settings(model_folder);
+    if (!saved) return write_json(model_folder / plain_file, usual_settings(*this));
+    if (read_limit(*saved, min_keys).pixels == min_pixels && read_limit(*saved, max_keys).pixels == max_pixels) return;
     for (const std::string name : {nested_file, plain_file}) {
         if (!fs::exists(model_folder / name)) continue;
         Json document = read_json(model_folder / name);

@@ -26,10 +26,12 @@ struct ImageProcessor {
     std::array<float, 3> scale{};
     std::array<float, 3> shift{};
 
-    // Reads preprocessor_config.json or processor_config.json.
-    static ImageProcessor load(const fs::path& model_folder, const PixelLimits& limits);
+    // Reads preprocessor_config.json or processor_config.json. Where there is neither, `fallback` can give the sizes,
+    // and colours are then scaled as in the published models.
+    static ImageProcessor load(const fs::path& model_folder, const PixelLimits& limits,
+                               const std::optional<ImageProcessor>& fallback = {});
 
-    // Brings the limits in a copy of those files up to date.
+    // Brings the limits in a copy of those files up to date, or writes such a file if there is none.
     void save_limits(const fs::path& model_folder) const;
 
     int64_t patch_bytes() const { return 3 * frames * patch * patch; }

@@ -67,7 +67,8 @@ TEST_CASE("image processor: what cannot be followed is refused by name") {
         const std::string text = fmt::format(R"({{"{}": {}}})", setting.first, setting.second);
         check_mentions(input_error([&] { load(text); }), {"preprocessor_config.json: " + setting.first});
     }
-    check_mentions(input_error([] { load(R"({"min_pixels": 900})", {.max_pixels = 800}); }), {"--min-pixels 800"});
+    check_mentions(input_error([] { load("{}", {900, 800}); }), {"--min-pixels 800"});
+    CHECK(load(R"({"min_pixels": 900})", {.max_pixels = 800}).min_pixels == 800);
     check_mentions(input_error([] { load("{}", {1'000'000'000, 2'000'000'000}); }), {"--min-pixels", "limit"});
     check_mentions(input_error([] { ImageProcessor::load(fixture("qwen3/model"), {}); }), {"preprocessor_config.json"});
 }

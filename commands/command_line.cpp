@@ -1,0 +1,135 @@
+#include "commands/command_line.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <set>
+
+#include "commands/config_file.h"
+#include "core/error.h"
+
+namespace titanite {
+namespace {
+
+constexpr const char* version = "titanite 0.1.0 (CPU)\n";
+
+struct CommandInfo {
+    Command command;
+    std::string name;
+    std::string job;
+    std::string example;
+    std::vector<std::string> required;
+};
+
+const std::vector<CommandInfo> commands{
+    {Command::train,
+     "train",
+     "Fine-tune or pre-train, alone or under mpirun",
+     "mpirun -np 2 titanite train --model Qwen/Qwen3-VL-2B-Instruct --data chats.jsonl --out runs/first",
+     {"model", "data", "out"}},
+    {Command::eval,
+     "eval",
+     "Loss, perplexity and exact match on a data set",
+     "titanite eval --model runs/first/model --data test.jsonl --json",
+     {"model", "data"}},
+    {Command::generate,
+     "generate",
+     "Answer a prompt",
+     "titanite generate --model runs/first/model --image photo.jpg --prompt 'What is this?'",
+     {"model", "prompt"}},
+    {Command::inspect,
+     "inspect",
+     "Show samples as the model will see them; needs no weights",
+     "titanite inspect --model Qwen/Qwen3-0.6B --data chats.jsonl --json",
+     {"model", "data"}},
+    {Command::new_model,
+     "new",
+     "Write a folder without weights, for --init scratch",
+     "titanite new --model tiny-vl --out models/tiny",
+     {"model", "out"}},
+};
+
+void declare(CLI::App& parser, const Flag& flag) {
+    CLI::Option* option = nullptr;
+    if (flag.is_switch()) {
+        option = parser.add_flag("--" + flag.name);
+        option->description(flag.help);
+    } else {
+        const std::vector<std::string> usual = flag.words();
+        std::string help = usual.empty() ? flag.help : flag.help + ". Default: " + usual[0];
+        option = parser.add_option("--" + flag.name)->description(help);
+        option->type_name(flag.choices.empty() ? flag.value_name : fmt::to_string(fmt::join(flag.choices, "|")));
+        if (flag.is_list()) option->expected(1, -1)->allow_extra_args();
+    }
+    option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.group);
+}
+
+// The command line wins. Keys of other commands are passed over, so that one file can serve several.
+void apply_config(const std::string& path, const std::vector<Flag>& flags, Command command,
+                  std::set<std::string> given) {
+    if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
+    for (const ConfigEntry& entry : read_config_file(path)) {
+        if (std::none_of(flags.begin(), flags.end(), [&](const Flag& flag) { return flag.name == entry.name; })) {
+            throw InputError("{} is not a flag; `titanite COMMAND --help` lists them", entry.place);
+        }
+        for (const Flag& flag : flags) {
+            if (flag.name == entry.name && flag.belongs_to(command) && !given.contains(flag.name))
+                flag.set(entry.words, entry.place);
+        }
+    }
+}
+
+Options read_options(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
+    Options options{.command = info.command};
+    const std::vector<Flag> flags = flags_of(options);
+    std::set<std::string> given;
+    for (const Flag& flag : flags) {
+        if (!flag.belongs_to(info.command) || parser.count("--" + flag.name) == 0) continue;
+        const std::vector<std::string>& words = parser.get_option("--" + flag.name)->results();
+        flag.set(flag.is_list() ? words : std::vector{words.back()}, "--" + flag.name);
+        given.insert(flag.name);
+    }
+    if (!config.empty()) apply_config(config, flags, info.command, given);
+    for (const Flag& flag : flags) {
+        if (std::count(info.required.begin(), info.required.end(), flag.name) > 0 && flag.words().empty()) {
+            throw InputError("{} needs --{}. For example:\n  {}", info.name, flag.name, info.example);
+        }
+    }
+    if (options.steps && options.epochs) throw InputError("--steps and --epochs both set the run's length; give one");
+    return options;
+}
+
+}  // namespace
+
+CommandLine parse_command_line(int argc, const char* const* argv) {
+    CLI::App app("Trains Qwen3-VL, Qwen3 and Llama, from Hugging Face checkpoints or from scratch.", "titanite");
+    app.set_version_flag("--version", version);
+    app.footer("Each command has its own --help.")->require_subcommand(0, 1);
+    app.get_formatter()->column_width(32);
+    Options defaults;
+    std::string config;
+    for (const CommandInfo& info : commands) {
+        CLI::App& parser = *app.add_subcommand(info.name, info.job)->footer("Example:\n  " + info.example);
+        parser.add_option("--config", config, "A TOML file of flags, such as `batch-size = 8`")->type_name("FILE");
+        for (const Flag& flag : flags_of(defaults)) {
+            if (flag.belongs_to(info.command)) declare(parser, flag);
+        }
+    }
+    try {
+        app.parse(argc, argv);
+    } catch (const CLI::CallForHelp&) {
+        return {.answer = app.help()};
+    } catch (const CLI::CallForVersion&) {
+        return {.answer = version};
+    } catch (const CLI::ParseError& error) {
+        const auto chosen = app.get_subcommands();
+        throw InputError("{}\nSee `titanite {}--help`", error.what(),
+                         chosen.empty() ? "" : chosen[0]->get_name() + " ");
+    }
+    for (const CommandInfo& info : commands) {
+        if (app.got_subcommand(info.name)) return {read_options(*app.get_subcommand(info.name), info, config)};
+    }
+    throw InputError("a command is needed\n\n{}", app.help());
+}
+
+}  // namespace titanite

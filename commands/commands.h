@@ -1,0 +1,17 @@
+// The commands other than `train`, which is in train.cu. Results go to standard output, from rank 0.
+#pragma once
+
+#include "commands/options.h"
+#include "parallel/world.h"
+
+namespace titanite {
+
+// Every rank takes part.
+void run_eval(const Options& options, World& world);
+void run_generate(const Options& options, World& world);
+
+// One rank is enough.
+void run_inspect(const Options& options);
+void run_new(const Options& options);
+
+}  // namespace titanite

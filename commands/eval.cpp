@@ -1,0 +1,53 @@
+// titanite eval: one pass over the data, with no gradients.
+#include <cmath>
+
+#include "commands/commands.h"
+#include "commands/setup.h"
+#include "core/json.h"
+#include "core/log.h"
+#include "core/stopwatch.h"
+#include "core/text.h"
+#include "model/step.h"
+
+namespace titanite {
+
+void run_eval(const Options& options, World& world) {
+    const ModelSource source(options);
+    Machine machine(options, world);
+    DataFeed data(options, source, machine, world);
+    const auto model = build_model(options, source, machine.group);
+
+    Scores mine;
+    int64_t done = 0;
+    Stopwatch shown;
+    while (const std::optional<Batch> batch = data.loader.next()) {
+        mine += run_batch(*model, batch->plan, batch->packs);
+        done += std::ssize(batch->plan.samples);
+        if (shown.seconds() < 2) continue;
+        log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
+        shown = {};
+    }
+    Scores all;
+    for (const Scores& scores : world.all_gather_values(mine)) all += scores;
+    log::end_progress();
+    data.report();
+
+    const double loss = all.loss / static_cast<double>(all.labels);
+    const double exact = static_cast<double>(all.exact_samples) / static_cast<double>(all.labelled_samples);
+    if (!std::isfinite(loss))
+        throw RunError("the loss is not finite, so the model's weights are damaged or have diverged");
+    if (world.rank() != 0) return;
+    if (options.json) {
+        fmt::print("{}", json_line({{"loss", loss},
+                                    {"perplexity", std::exp(loss)},
+                                    {"samples", all.samples},
+                                    {"label_tokens", all.labels},
+                                    {"exact_match", exact},
+                                    {"skipped", data.loader.tally().skipped.size()}}));
+    } else {
+        fmt::print("loss {:.4f}, perplexity {:.4f}, exact match {:.1f}%, on {} with {}\n", loss, std::exp(loss),
+                   100 * exact, count_of(all.samples, "sample"), count_of(all.labels, "supervised token"));
+    }
+}
+
+}  // namespace titanite

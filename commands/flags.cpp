@@ -1,0 +1,165 @@
+#include "commands/flags.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "core/error.h"
+#include "data/chat_format.h"
+#include "model/presets.h"
+
+namespace titanite {
+namespace {
+
+template <class T>
+constexpr bool is_optional = false;
+template <class T>
+constexpr bool is_optional<std::optional<T>> = true;
+
+template <class T>
+T parse(const Flag& flag, const std::string& word, const std::string& place) {
+    if constexpr (std::is_same_v<T, bool>) {
+        if (word != "true" && word != "false")
+            throw InputError("{} must be true or false, not \"{:.80}\"", place, word);
+        return word == "true";
+    } else if constexpr (std::is_same_v<T, std::string>) {
+        if (!flag.choices.empty() && std::find(flag.choices.begin(), flag.choices.end(), word) == flag.choices.end()) {
+            throw InputError("{} must be one of {}, not \"{:.80}\"", place, fmt::join(flag.choices, ", "), word);
+        }
+        return word;
+    } else {
+        T value{};
+        const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+        if (error != std::errc() || end != word.data() + word.size() ||
+            !(value >= flag.range.least && value <= flag.range.most)) {
+            throw InputError("{} must be a {}number from {} to {}, not \"{:.80}\"", place,
+                             std::is_integral_v<T> ? "whole " : "", flag.range.least, flag.range.most, word);
+        }
+        return value;
+    }
+}
+
+}  // namespace
+
+bool Flag::belongs_to(Command command) const {
+    return std::find(commands.begin(), commands.end(), command) != commands.end();
+}
+
+void Flag::set(const std::vector<std::string>& words, const std::string& place) const {
+    if (!is_list() && words.size() != 1) throw InputError("{} takes one value, not a list", place);
+    std::visit(
+        [&]<class T>(T* target) {
+            if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+                *target = words;
+            } else if constexpr (is_optional<T>) {
+                *target = parse<typename T::value_type>(*this, words[0], place);
+            } else {
+                *target = parse<T>(*this, words[0], place);
+            }
+        },
+        field);
+}
+
+std::vector<std::string> Flag::words() const {
+    return std::visit(
+        []<class T>(const T* value) -> std::vector<std::string> {
+            if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+                return *value;
+            } else if constexpr (is_optional<T>) {
+                if (!*value) return {};
+                return {fmt::to_string(**value)};
+            } else {
+                const std::string word = fmt::to_string(*value);
+                if (word.empty()) return {};
+                return {word};
+            }
+        },
+        field);
+}
+
+std::vector<Flag> flags_of(Options& options) {
+    using enum Command;
+    std::vector<Flag> table;
+    const auto add = [&](const std::string& group, const std::vector<Command>& commands,
+                         const std::vector<Flag>& flags) {
+        for (Flag flag : flags) {
+            flag.group = group;
+            flag.commands = commands;
+            table.push_back(std::move(flag));
+        }
+    };
+    const Flag::Range positive{1, 1e9};
+    const Flag::Range count{0, 1e9};
+    const Flag::Range beta{0, 0.99999999};
+    const std::string presets = fmt::format("Presets: {}", fmt::join(preset_names(), ", "));
+    Options& o = options;
+
+    // clang-format off
+    add("Model", {train, eval, generate, inspect}, {
+        {"model", &o.model, "DIR", "A Hugging Face folder, or the name of a model in the local hub cache"},
+        {"init", &o.init, "", "scratch: random weights, ignoring any in the folder", {}, {"pretrained", "scratch"}},
+    });
+    add("Model", {new_model}, {
+        {"model", &o.model, "PRESET", presets},
+        {"tokenizer", &o.tokenizer, "DIR", "A folder whose tokenizer to copy. Default: one token a byte"},
+        {"out", &o.out, "DIR", "The folder to write"},
+    });
+    add("Data", {train, eval, generate, inspect}, {
+        {"data", &o.data, "FILE", "JSONL files of `messages` or `text` records"},
+        {"media-root", &o.media_root, "DIR", "Where image paths start. Default: each data file's folder"},
+        {"chat-format", &o.chat_format, "", "Default: recognised from the template", {}, chat_format_names()},
+        {"max-tokens", &o.max_tokens, "N", "Cut longer samples. Default: no cut", {2, 1e9}},
+        {"max-pixels", &o.max_pixels, "N", "Shrink larger images to this area. Default: the model's", positive},
+        {"min-pixels", &o.min_pixels, "N", "Enlarge smaller images to this area. Default: the model's", positive},
+        {"bad-samples", &o.bad_samples, "", "Whether an unusable sample stops the run", {}, {"stop", "skip"}},
+    });
+    add("Training", {train}, {
+        {"out", &o.out, "DIR", "The run's folder"},
+        {"steps", &o.steps, "N", "The run's length; the data repeats as needed", positive},
+        {"epochs", &o.epochs, "N", "The run's length in passes over the data. Default: 1", {1, 1e6}},
+        {"lr", &o.lr, "X", "Peak learning rate. Default: 1e-5; from scratch, 0.5 / width up to 1e-3", count},
+        {"lr-schedule", &o.lr_schedule, "", "After the warm-up", {}, {"constant", "linear", "cosine", "wsd"}},
+        {"min-lr", &o.min_lr, "X", "Where the decay ends", count},
+        {"warmup-steps", &o.warmup_steps, "N", "Default: 3% of the steps; from scratch, 5%", count},
+        {"decay-steps", &o.decay_steps, "N", "The length of wsd's decay. Default: 20% of the steps", count},
+        {"beta1", &o.beta1, "X", "AdamW's first moment", beta},
+        {"beta2", &o.beta2, "X", "AdamW's second moment. Default: 0.999; from scratch, 0.95", beta},
+        {"adam-eps", &o.adam_eps, "X", "Added after the square root", {1e-30, 1}},
+        {"weight-decay", &o.weight_decay, "X", "Of matrices only. Default: 0; from scratch, 0.1", count},
+        {"grad-clip", &o.grad_clip, "X", "The largest gradient norm; 0 for no clipping", {0, 1e38}},
+        {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: as the input", {}, {"fp32", "bf16"}},
+    });
+    add("Batches", {train, eval}, {
+        {"batch-size", &o.batch_size, "N", "Samples in one step, over all ranks", {1, 1e6}},
+        {"micro-tokens", &o.micro_tokens, "N", "Tokens in a packed micro-batch. Default: 2048, or what fits", positive},
+        {"no-shuffle", &o.no_shuffle, "", "Take the samples in file order"},
+        {"fsdp", &o.fsdp, "N", "Ranks that share the parameters: all of them", positive},
+    });
+    add("Prompt", {generate}, {
+        {"prompt", &o.prompt, "TEXT", "The user's turn"},
+        {"image", &o.images, "FILE", "Images to put before the text"},
+        {"system", &o.system, "TEXT", "A system turn"},
+        {"raw", &o.raw, "", "Continue the text, with no chat round it"},
+        {"no-think", &o.no_think, "", "Give a thinking model an empty think block"},
+        {"max-new-tokens", &o.max_new_tokens, "N", "The longest answer", {1, 1e7}},
+        {"temperature", &o.temperature, "X", "0 always takes the likeliest token", {0, 100}},
+        {"top-k", &o.top_k, "N", "Draw from this many tokens; 0 for all", count},
+        {"top-p", &o.top_p, "X", "Draw from the likeliest tokens that have this much probability", {0, 1}},
+    });
+    add("Machine", {train, eval, generate}, {
+        {"device", &o.device, "", "Where to compute", {}, {"auto", "cpu", "cuda"}},
+        {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},
+        {"threads", &o.threads, "N", "For each rank. Default: its share of the host's cores", {1, 1024}},
+        {"max-memory", &o.max_memory, "GIB", "For each rank's tensors. Default: its share of the host's", {1e-4, 1e5}},
+        {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
+        {"deterministic", &o.deterministic, "", "Repeat bit for bit, as the CPU always does"},
+    });
+    add("Output", {eval, inspect}, {
+        {"json", &o.json, "", "Print JSON"},
+    });
+    // clang-format on
+    return table;
+}
+
+}  // namespace titanite

@@ -1,0 +1,54 @@
+// titanite new: a model folder with everything but weights.
+#include <fmt/format.h>
+
+#include "commands/commands.h"
+#include "core/log.h"
+#include "data/byte_tokenizer.h"
+#include "data/tokenizer.h"
+#include "model/folder.h"
+#include "model/presets.h"
+
+namespace titanite {
+namespace {
+
+void copy_tokenizer(const fs::path& from, const fs::path& to) {
+    const Tokenizer usable(from);  // so that an error names the original
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                             "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"}) {
+        if (fs::exists(from / name)) write_file(to / name, read_file(from / name));
+    }
+}
+
+void write_folder(const Options& options, const fs::path& folder) {
+    if (options.tokenizer.empty()) {
+        write_byte_tokenizer(folder);
+    } else {
+        copy_tokenizer(find_model_folder(options.tokenizer), folder);
+    }
+    write_preset(options.model, Tokenizer(folder), folder);
+}
+
+}  // namespace
+
+void run_new(const Options& options) {
+    if (!is_preset(options.model)) {
+        throw InputError("--model {:.80} is not a preset; they are {}", options.model, fmt::join(preset_names(), ", "));
+    }
+    const fs::path folder = options.out;
+    std::error_code error;
+    fs::create_directories(folder, error);
+    if (error) throw InputError("--out {}: cannot create it: {}", options.out, error.message());
+    if (!fs::is_empty(folder)) throw InputError("--out {} already holds files; choose a new folder", options.out);
+    try {
+        write_folder(options, folder);
+    } catch (...) {  // half a folder would block the next try
+        for (const fs::directory_entry& written : fs::directory_iterator(folder)) fs::remove(written);
+        throw;
+    }
+    log::note(
+        fmt::format("wrote {0}. Edit its config.json if you like, then:\n  titanite train --model {0} --init scratch "
+                    "--data FILE --out DIR",
+                    options.out));
+}
+
+}  // namespace titanite

@@ -1,0 +1,73 @@
+// What the user asked for. commands/flags.cpp gives each field its flag, its limits and its line of help.
+// An empty optional or string leaves the choice to the command.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace titanite {
+
+enum class Command { train, eval, generate, inspect, new_model };
+
+struct Options {
+    Command command = Command::train;
+
+    // Model and data
+    std::string model;
+    std::string init = "pretrained";
+    std::string tokenizer;
+    std::vector<std::string> data;
+    std::string media_root;
+    std::string chat_format;
+    std::optional<int64_t> max_tokens;
+    std::optional<int64_t> max_pixels;
+    std::optional<int64_t> min_pixels;
+    std::string bad_samples = "stop";
+
+    // Training
+    std::string out;
+    int64_t batch_size = 32;
+    std::optional<int64_t> steps;
+    std::optional<int64_t> epochs;
+    std::optional<double> lr;
+    std::string lr_schedule = "cosine";
+    double min_lr = 0;
+    std::optional<int64_t> warmup_steps;
+    std::optional<int64_t> decay_steps;
+    double beta1 = 0.9;
+    std::optional<double> beta2;
+    double adam_eps = 1e-8;
+    std::optional<double> weight_decay;
+    double grad_clip = 1;
+    int64_t seed = 0;
+    bool no_shuffle = false;
+    std::string save_dtype;
+
+    // Machine
+    std::string device = "auto";
+    std::string dtype = "fp32";
+    std::optional<int64_t> threads;
+    std::optional<int64_t> micro_tokens;
+    std::optional<int64_t> fsdp;
+    std::optional<double> max_memory;  // GiB
+    bool deterministic = false;
+
+    // Generating
+    std::optional<std::string> prompt;
+    std::vector<std::string> images;
+    std::optional<std::string> system;
+    bool raw = false;
+    bool no_think = false;
+    int64_t max_new_tokens = 256;
+    double temperature = 0;
+    int64_t top_k = 0;
+    double top_p = 1;
+
+    bool json = false;
+
+    bool from_scratch() const { return init == "scratch"; }
+};
+
+}  // namespace titanite

@@ -1,0 +1,107 @@
+#include "commands/run_log.h"
+
+#include <unistd.h>
+
+#include "commands/config_file.h"
+#include "core/json.h"
+#include "core/log.h"
+#include "core/text.h"
+
+namespace titanite {
+namespace {
+
+fs::path created(const fs::path& folder) {
+    std::error_code error;
+    fs::create_directories(folder, error);
+    if (error) throw InputError("--out {}: cannot create it: {}", folder.string(), error.message());
+    return folder;
+}
+
+// No peak is known for a CPU, so `mfu` is null.
+Json to_json(const StepMetrics& step) {
+    Json ranks = Json::array();
+    for (const RankMetrics& rank : step.ranks) {
+        ranks.push_back({{"rank", ranks.size()},
+                         {"role", "all"},
+                         {"tokens", rank.tokens},
+                         {"compute_seconds", rank.compute_seconds},
+                         {"wait_seconds", rank.wait_seconds},
+                         {"data_seconds", rank.data_seconds},
+                         {"mfu", nullptr},
+                         {"peak_bytes", rank.peak_bytes},
+                         {"parameter_bytes", rank.parameter_bytes},
+                         {"data_bytes", rank.data_bytes}});
+    }
+    return {{"step", step.step},
+            {"loss", step.loss},
+            {"grad_norm", step.grad_norm},
+            {"lr", step.lr},
+            {"tokens", step.tokens},
+            {"label_tokens", step.label_tokens},
+            {"seconds", step.seconds},
+            {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
+            {"mfu", nullptr},
+            {"ranks", ranks}};
+}
+
+}  // namespace
+
+void check_run_folder_is_free(const fs::path& out) {
+    std::error_code unreadable;
+    for (const char* name : {"metrics.jsonl", "model", "config.toml"}) {
+        if (fs::exists(out / name, unreadable)) {
+            throw InputError("--out {} already holds a run (it has {}); choose another folder, or delete that one",
+                             out.string(), name);
+        }
+    }
+    fs::path existing = fs::absolute(out);
+    while (!fs::exists(existing, unreadable)) existing = existing.parent_path();
+    if (!fs::is_directory(existing))
+        throw InputError("--out {}: {} is a file, not a folder", out.string(), existing.string());
+    if (access(existing.c_str(), W_OK) != 0)
+        throw InputError("--out {}: {} is not writable", out.string(), existing.string());
+}
+
+void RunLog::LineFile::append(const std::string& line) {
+    file_.write(end_, line.data(), std::ssize(line));
+    end_ += std::ssize(line);
+}
+
+RunLog::RunLog(const Options& options, int64_t steps)
+    : folder_(created(options.out)), steps_(steps), metrics_(folder_ / "metrics.jsonl") {
+    write_file(folder_ / "config.toml", config_file_text(options));
+    if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
+}
+
+void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
+    list_skipped(tally);
+    metrics_.append(json_line(to_json(metrics)));
+    show_progress(metrics);
+}
+
+void RunLog::list_skipped(const DataTally& tally) {
+    for (; listed_ < tally.skipped.size(); listed_++) {
+        const auto& [place, problem] = tally.skipped[listed_];
+        skipped_->append(json_line({{"file", place.file.string()}, {"line", place.line}, {"reason", problem}}));
+    }
+}
+
+// The loss and the speed are those of all the steps since the line before.
+void RunLog::show_progress(const StepMetrics& metrics) {
+    loss_ += metrics.loss * static_cast<double>(metrics.label_tokens);
+    labels_ += metrics.label_tokens;
+    tokens_ += metrics.tokens;
+    const bool due = shown_.seconds() >= (log::on_terminal() ? 0.25 : 2);
+    if (!due && metrics.step != 1 && metrics.step != steps_) return;
+    const double left =
+        clock_.seconds() / static_cast<double>(metrics.step) * static_cast<double>(steps_ - metrics.step);
+    log::progress(fmt::format("step {}/{}  loss {:.4f}  lr {:.2e}  {} tokens/s  {} left", metrics.step, steps_,
+                              loss_ / static_cast<double>(labels_), metrics.lr,
+                              format_count(static_cast<int64_t>(static_cast<double>(tokens_) / shown_.seconds())),
+                              format_duration(left)));
+    shown_ = {};
+    loss_ = 0;
+    labels_ = tokens_ = 0;
+}
+
+}  // namespace titanite

@@ -1,0 +1,71 @@
+// What a training run tells of itself: config.toml, metrics.jsonl and skipped.jsonl in its folder, and the progress
+// line.
+#pragma once
+
+#include <optional>
+
+#include "commands/options.h"
+#include "core/stopwatch.h"
+#include "data/loader.h"
+
+namespace titanite {
+
+struct RankMetrics {
+    int64_t tokens = 0;
+    double data_seconds = 0;
+    double wait_seconds = 0;
+    double compute_seconds = 0;
+    int64_t peak_bytes = 0;
+    int64_t parameter_bytes = 0;
+    int64_t data_bytes = 0;
+};
+
+struct StepMetrics {
+    int64_t step = 0;
+    double loss = 0;
+    double grad_norm = 0;
+    double lr = 0;
+    int64_t tokens = 0;
+    int64_t label_tokens = 0;
+    double seconds = 0;
+    std::vector<RankMetrics> ranks;
+};
+
+// An InputError if `out` holds a run already, or cannot be a folder.
+void check_run_folder_is_free(const fs::path& out);
+
+// Only one rank has one.
+class RunLog {
+public:
+    RunLog(const Options& options, int64_t steps);
+
+    void add(const StepMetrics& metrics, const DataTally& tally);
+    void list_skipped(const DataTally& tally);  // those that are new
+
+private:
+    class LineFile {
+    public:
+        explicit LineFile(const fs::path& path) : file_(File::create(path)) {}
+        void append(const std::string& line);
+
+    private:
+        File file_;
+        int64_t end_ = 0;
+    };
+
+    void show_progress(const StepMetrics& metrics);
+
+    fs::path folder_;
+    int64_t steps_;
+    LineFile metrics_;
+    std::optional<LineFile> skipped_;
+    size_t listed_ = 0;
+    Stopwatch clock_;
+    // Since the last progress line.
+    Stopwatch shown_;
+    double loss_ = 0;
+    int64_t labels_ = 0;
+    int64_t tokens_ = 0;
+};
+
+}  // namespace titanite

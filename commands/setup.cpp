@@ -1,0 +1,149 @@
+#include "commands/setup.h"
+
+#include <cstdlib>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "kernels/cpu/gemm.h"
+#include "model/folder.h"
+#include "model/memory.h"
+#include "model/weights.h"
+#include "parallel/host_share.h"
+
+namespace titanite {
+namespace {
+
+// More would cost memory, and gain no speed on a CPU.
+constexpr int64_t usual_micro_tokens = 2048;
+
+ImageProcessor read_image_processor(const Options& options, const fs::path& folder, const VisionConfig& vision) {
+    // From scratch a config is enough. The limits are then the published ones: 64 to 16,384 tokens an image.
+    const int64_t token_area = vision.patch * vision.merge * vision.patch * vision.merge;
+    const ImageProcessor usual{vision.patch, vision.merge, vision.frames, 64 * token_area, 16384 * token_area};
+    const ImageProcessor images = ImageProcessor::load(folder, {options.min_pixels, options.max_pixels},
+                                                       options.from_scratch() ? std::optional(usual) : std::nullopt);
+    if (images.patch != vision.patch || images.merge != vision.merge || images.frames != vision.frames) {
+        throw InputError(
+            "{}: patch_size, merge_size and temporal_patch_size are {}, {} and {} in the image processor's file, but "
+            "{}, {} and {} in config.json; make them agree",
+            folder.string(), images.patch, images.merge, images.frames, vision.patch, vision.merge, vision.frames);
+    }
+    return images;
+}
+
+ModelSpec read_spec(const Options& options, const fs::path& folder) {
+    ModelSpec spec{ModelConfig::load(folder)};
+    spec.expert_layout = usual_expert_layout(spec.config);
+    if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
+    spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
+    spec.trained = options.command == Command::train;
+    return spec;
+}
+
+EncoderOptions encoder_options(const Options& options, const ModelSpec& spec) {
+    EncoderOptions encoder{options.chat_format, options.max_tokens.value_or(0), spec.config.decoder.vocabulary,
+                           spec.images};
+    if (const auto& vision = spec.config.vision) {
+        encoder.image_token = vision->image_token;
+        encoder.vision_start_token = vision->start_token;
+        encoder.vision_end_token = vision->end_token;
+    }
+    return encoder;
+}
+
+int choose_threads(const Options& options, const HostShare& share) {
+    if (options.threads) return static_cast<int>(*options.threads);
+    const char* asked = std::getenv("OMP_NUM_THREADS");
+    return asked != nullptr && std::atoi(asked) > 0 ? std::atoi(asked) : share.threads;
+}
+
+std::unique_ptr<Device> open_device(const Options& options, const World& world) {
+    if (options.device == "cuda") throw InputError("--device cuda: this build has no CUDA back end; use --device cpu");
+    if (options.fsdp.value_or(world.size()) != world.size()) {
+        throw InputError("--fsdp {0} needs {0} ranks, and this job has {1}; leave it out, or use `mpirun -np {0}`",
+                         *options.fsdp, world.size());
+    }
+    const HostShare share = find_host_share(world);
+    const int threads = choose_threads(options, share);
+    // The least of any rank, so that all come to the same plan. An eighth is left to the system and the data.
+    const std::vector<int64_t> memories = world.all_gather_values(share.memory_bytes / 8 * 7);
+    const int64_t memory = options.max_memory ? static_cast<int64_t>(*options.max_memory * 0x1p30)
+                                              : *std::min_element(memories.begin(), memories.end());
+
+    log::note(fmt::format("device: cpu{}, {}, {} of {}",
+                          options.device == "auto" ? " (this build has no CUDA back end)" : "", options.dtype,
+                          count_of(world.size(), "rank"), count_of(threads, "thread")));
+    if (share.idle_cores > 0 && world.size() > 1) {
+        log::warning(fmt::format("the launcher's pinning leaves {} of this host idle; try `mpirun --bind-to none`",
+                                 count_of(share.idle_cores, "core")));
+    }
+    if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
+        log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
+    }
+    return Device::cpu(memory, threads);
+}
+
+LoaderOptions loader_options(const Options& options, const MemoryLimit& limit, const World& world) {
+    const bool training = options.command == Command::train;
+    const auto fitting = static_cast<int64_t>(static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    return {.batch_size = options.batch_size,
+            .micro_tokens = options.micro_tokens.value_or(std::clamp<int64_t>(fitting, 1, usual_micro_tokens)),
+            .batches = options.steps,
+            .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
+            .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
+            .skip_bad_samples = options.bad_samples == "skip",
+            .need_labels = training,
+            .rank = world.rank(),
+            .ranks = world.size(),
+            .all_gather = [&world](std::string_view mine) { return world.all_gather(mine); }};
+}
+
+}  // namespace
+
+ModelSource::ModelSource(const Options& options)
+    : folder(find_model_folder(options.model)),
+      spec(read_spec(options, folder)),
+      encoder(folder, encoder_options(options, spec)) {
+    if (options.command == Command::inspect || options.from_scratch()) return;
+    checkpoint = std::make_unique<Checkpoint>(folder);
+    spec.expert_layout = checkpoint->expert_layout(spec.config);
+}
+
+Machine::Machine(const Options& options, World& world)
+    : device(open_device(options, world)), group(Group::of_all(*device, &world, world.size(), world.rank())) {}
+
+std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group) {
+    auto model = std::make_unique<Model>(source.spec, group);
+    if (source.checkpoint) {
+        load_weights(*model, *source.checkpoint);
+    } else {
+        randomize_weights(*model, options.seed);
+    }
+    return model;
+}
+
+Dataset open_dataset(const Options& options) {
+    return {{options.data.begin(), options.data.end()}, options.media_root};
+}
+
+DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
+    : dataset(open_dataset(options)),
+      limit(find_memory_limit(source.spec, world.size(), machine.device->arena().capacity())),
+      reader(dataset, source.encoder, limit),
+      loader(reader, loader_options(options, limit, world)) {
+    loader.check_opening_samples();
+}
+
+void DataFeed::report() const {
+    const DataTally& tally = loader.tally();
+    if (tally.cut > 0) log::warning(fmt::format("--max-tokens cut {}", count_of(tally.cut, "sample")));
+    if (!tally.skipped.empty())
+        log::warning(fmt::format("skipped {}", count_of(std::ssize(tally.skipped), "bad sample")));
+    if (tally.unlabelled > 0)
+        log::warning(fmt::format("{} had no supervised token", count_of(tally.unlabelled, "sample")));
+    if (tally.unlabelled_batches > 0) {
+        log::warning(fmt::format("batches left out for having no supervised token: {}", tally.unlabelled_batches));
+    }
+}
+
+}  // namespace titanite

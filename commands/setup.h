@@ -1,0 +1,50 @@
+// What the commands build from their options before they start: the machine, the model and the data.
+#pragma once
+
+#include <memory>
+
+#include "commands/options.h"
+#include "data/loader.h"
+#include "model/checkpoint.h"
+#include "model/model.h"
+#include "parallel/world.h"
+
+namespace titanite {
+
+// A model's folder, read and checked but for the weights' values.
+struct ModelSource {
+    explicit ModelSource(const Options& options);
+
+    fs::path folder;
+    ModelSpec spec;
+    Encoder encoder;
+    std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect`
+};
+
+// This rank's device, and the ranks that share the parameters. Every rank must make one.
+struct Machine {
+    Machine(const Options& options, World& world);
+
+    std::unique_ptr<Device> device;
+    Group group;
+};
+
+// Allocates the model, and loads or draws its weights.
+std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group);
+
+Dataset open_dataset(const Options& options);
+
+// The data set as batches that fit this model in this machine's memory. Every rank must make one.
+struct DataFeed {
+    DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world);
+
+    // Tells the user what was cut, skipped or without labels.
+    void report() const;
+
+    Dataset dataset;
+    MemoryLimit limit;
+    SampleReader reader;
+    Loader loader;
+};
+
+}  // namespace titanite

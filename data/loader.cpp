@@ -1,0 +1,177 @@
+#include "data/loader.h"
+
+#include "core/error.h"
+#include "core/log.h"
+
+namespace titanite {
+namespace {
+
+// What each rank reads, at most, before the run starts.
+constexpr int64_t opening_samples = 2000;
+constexpr int64_t opening_bytes = 4 << 20;
+constexpr int64_t opening_patches = 100'000;
+
+constexpr size_t most_warnings = 10;
+
+}  // namespace
+
+void stop_unless_skippable(const SampleReport& report, const Place& place, bool skip_bad_samples) {
+    if (report.fatal) throw BadSampleError("{}: {}", place.text(), report.problem);
+    if (!skip_bad_samples)
+        throw BadSampleError("{}: {}\nTo leave such samples out, pass --bad-samples skip", place.text(),
+                             report.problem);
+}
+
+Loader::Loader(const SampleReader& reader, LoaderOptions options)
+    : reader_(reader),
+      options_(std::move(options)),
+      order_(reader.dataset().size(), options_.shuffle_seed),
+      bytes_read_(reader.dataset().bytes_indexed()),
+      noted_(reader.dataset().size()) {}
+
+void Loader::check_opening_samples() {
+    if (options_.skip_bad_samples) return;
+    const int64_t count = std::min(reader_.dataset().size(), opening_samples * options_.ranks);
+    // Where that is all of them, file order finds the first bad line.
+    const auto index_at = [&](int64_t place) { return count == reader_.dataset().size() ? place : order_.at(place); };
+    Work work;
+    int64_t patches = 0;
+    for (int64_t place = options_.rank; place < count && work.reports.empty(); place += options_.ranks) {
+        if (work.bytes_read > opening_bytes || patches > opening_patches) break;
+        SampleReport report{place, index_at(place)};
+        PackedSamples pack;
+        reader_.read(report, &pack, work.bytes_read);
+        patches += report.shape.patches();
+        if (!report.problem.empty()) work.reports.push_back(report);
+    }
+    for (const SampleReport& report : exchange(work)) reject(report);
+}
+
+std::optional<Batch> Loader::next() {
+    while (batches_done_ != options_.batches) {
+        if (!loading_.valid()) start_loading();
+        Work work = loading_.get();
+        const std::vector<SampleReport> failures = exchange(work);
+        for (const SampleReport& failure : failures) {
+            reject(failure);
+            std::erase_if(queue_, [&](const SampleReport& report) { return report.index == failure.index; });
+        }
+        if (!failures.empty()) continue;  // and plan the batch again without them
+
+        const BatchPlan& plan = work.batch.plan;
+        for (size_t i = 0; i < plan.samples.size(); i++, queue_.pop_front()) take_note(queue_.front());
+        check_some_are_useful();
+        if (plan.samples.empty()) break;
+        if (plan.labels == 0 && options_.need_labels) {
+            tally_.unlabelled_batches++;
+            continue;
+        }
+        if (++batches_done_ != options_.batches) start_loading();
+        return std::move(work.batch);
+    }
+    return std::nullopt;
+}
+
+// Hands out the next batch_size places. If the run has none left, `measuring_` stays empty.
+void Loader::start_measuring() {
+    const int64_t last =
+        options_.epochs ? *options_.epochs * reader_.dataset().size() : std::numeric_limits<int64_t>::max();
+    const int64_t end = std::min(last, next_place_ + options_.batch_size);
+    if (next_place_ == end) return;
+    Work work;
+    for (; next_place_ < end; next_place_++) {
+        if (next_place_ % options_.ranks == options_.rank)
+            work.reports.push_back({next_place_, order_.at(next_place_)});
+    }
+    measuring_ = std::async(std::launch::async, [&reader = reader_, work = std::move(work)]() mutable {
+        for (SampleReport& report : work.reports) reader.read(report, nullptr, work.bytes_read);
+        return std::move(work);
+    });
+}
+
+// Unless they are to be skipped, bad samples join the queue too: they stop the run only when their batch comes up.
+void Loader::fill_queue() {
+    while (std::ssize(queue_) < options_.batch_size) {
+        if (!measuring_.valid()) start_measuring();
+        if (!measuring_.valid()) return;
+        for (SampleReport& report : exchange(measuring_.get())) {
+            if (!report.problem.empty() && !report.fatal && options_.skip_bad_samples) reject(report);
+            if (!bad_.contains(report.index)) queue_.push_back(std::move(report));
+        }
+        check_some_are_useful();
+    }
+}
+
+void Loader::start_loading() {
+    fill_queue();
+    if (!measuring_.valid()) start_measuring();
+    std::vector<SampleReport> samples(queue_.begin(),
+                                      queue_.begin() + std::min(std::ssize(queue_), options_.batch_size));
+    loading_ = std::async(std::launch::async, [this, samples = std::move(samples)] { return load(samples); });
+}
+
+// Its reports are of the samples that failed.
+Loader::Work Loader::load(const std::vector<SampleReport>& samples) const {
+    Work work;
+    std::vector<SampleShape> shapes;
+    for (const SampleReport& sample : samples) {
+        shapes.push_back(sample.shape);
+        if (!sample.problem.empty()) work.reports.push_back(sample);
+    }
+    if (!work.reports.empty()) return work;
+    work.batch.plan = plan_batch(std::move(shapes), options_.ranks, options_.micro_tokens);
+    for (const Pack& pack : work.batch.plan.packs[options_.rank]) {
+        PackedSamples& packed = work.batch.packs.emplace_back();
+        for (const int sample : pack.samples) {
+            SampleReport report = samples[sample];
+            reader_.read(report, &packed, work.bytes_read);
+            if (report.problem.empty() && report.shape != samples[sample].shape)
+                report.problem = "it changed while it was being read";
+            if (!report.problem.empty()) work.reports.push_back(report);
+        }
+    }
+    return work;
+}
+
+std::vector<SampleReport> Loader::exchange(const Work& work) {
+    bytes_read_ += work.bytes_read;
+    return merge_reports(options_.all_gather(serialize(work.reports)));
+}
+
+void Loader::take_note(const SampleReport& report) {
+    if (noted_[report.index]) return;
+    noted_[report.index] = true;
+    tally_.cut += report.cut ? 1 : 0;
+    tally_.unlabelled += report.shape.labels == 0 ? 1 : 0;
+    const auto warn_once = [&](const std::string& warning) {
+        if (warned_.size() < most_warnings && warned_.insert(warning).second) {
+            log::warning(reader_.dataset().place(report.index).text() + ": " + warning);
+        }
+    };
+    for (const std::string& warning : report.warnings) warn_once(warning);
+    if (report.shape.labels == 0) warn_once("this sample has no supervised token; a chat needs an assistant turn");
+}
+
+void Loader::reject(const SampleReport& report) {
+    const Place place = reader_.dataset().place(report.index);
+    stop_unless_skippable(report, place, options_.skip_bad_samples);
+    if (!bad_.insert(report.index).second) return;
+    tally_.skipped.push_back({place, report.problem});
+    if (tally_.skipped.size() <= most_warnings)
+        log::warning(fmt::format("skipping {}: {}", place.text(), report.problem));
+}
+
+// Otherwise a run of so many steps would go round the data for ever.
+void Loader::check_some_are_useful() const {
+    const Dataset& dataset = reader_.dataset();
+    if (std::ssize(bad_) == dataset.size()) {
+        throw InputError("every sample is bad. The first is {}: {}", tally_.skipped[0].place.text(),
+                         tally_.skipped[0].problem);
+    }
+    if (std::ssize(bad_) + tally_.unlabelled >= dataset.size()) {
+        throw InputError("{}: no sample has a supervised token, so there is no loss. A chat needs an assistant turn",
+                         dataset.place(0).file.string());
+    }
+}
+
+}  // namespace titanite

@@ -1,0 +1,101 @@
+// Turns the data set into batches, ahead of the step that needs them.
+//
+// Each batch takes two rounds, both on background threads. First the ranks share out the samples and measure them.
+// They exchange the shapes, so all make the same plan. Then each rank loads the samples that the plan gives it.
+// Only the calling thread communicates.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <future>
+#include <set>
+
+#include "core/error.h"
+#include "data/sample_order.h"
+#include "data/sample_reader.h"
+
+namespace titanite {
+
+struct LoaderOptions {
+    int64_t batch_size = 1;
+    int64_t micro_tokens = 1;
+    std::optional<int64_t> batches;  // the run ends after this many,
+    std::optional<int64_t> epochs;   // or after this many passes, of which the last batch may be short
+    std::optional<uint64_t> shuffle_seed;
+    bool skip_bad_samples = false;  // the samples after a bad one then move up, as if it were not in the file
+    bool need_labels = false;       // leave out a batch that has none
+
+    int rank = 0;
+    int ranks = 1;
+    std::function<std::vector<std::string>(std::string_view)> all_gather;
+};
+
+// A sample stopped the run. Every rank throws this at the same step.
+class BadSampleError : public InputError {
+    using InputError::InputError;
+};
+
+void stop_unless_skippable(const SampleReport& report, const Place& place, bool skip_bad_samples);
+
+struct Batch {
+    BatchPlan plan;
+    std::vector<PackedSamples> packs;  // this rank's
+};
+
+// What the loader has met so far, the same on every rank. Each sample counts once, in however many epochs.
+struct DataTally {
+    struct Skipped {
+        Place place;
+        std::string problem;
+    };
+    std::vector<Skipped> skipped;
+    int64_t cut = 0;
+    int64_t unlabelled = 0;
+    int64_t unlabelled_batches = 0;
+};
+
+class Loader {
+public:
+    Loader(const SampleReader& reader, LoaderOptions options);
+
+    // Reads the first samples in full, as many as takes a moment, so that most bad data stops a run before it starts.
+    void check_opening_samples();
+
+    // Nothing at the end. Every rank must call it.
+    std::optional<Batch> next();
+
+    const DataTally& tally() const { return tally_; }
+    int64_t bytes_read() const { return bytes_read_; }
+
+private:
+    struct Work {
+        std::vector<SampleReport> reports;
+        int64_t bytes_read = 0;
+        Batch batch;
+    };
+
+    void start_measuring();
+    void fill_queue();
+    void start_loading();
+    Work load(const std::vector<SampleReport>& samples) const;
+    std::vector<SampleReport> exchange(const Work& work);
+    void take_note(const SampleReport& report);
+    void reject(const SampleReport& report);
+    void check_some_are_useful() const;
+
+    const SampleReader& reader_;
+    LoaderOptions options_;
+    SampleOrder order_;
+    int64_t next_place_ = 0;  // the first that has not been handed out for measuring
+    int64_t batches_done_ = 0;
+    int64_t bytes_read_ = 0;
+    std::deque<SampleReport> queue_;  // measured, and not yet trained on
+    DataTally tally_;
+    std::vector<bool> noted_;
+    std::set<int64_t> bad_;
+    std::set<std::string> warned_;
+    std::future<Work> measuring_;
+    std::future<Work> loading_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,67 @@
+#include "data/packing.h"
+
+#include "core/error.h"
+
+namespace titanite {
+namespace {
+
+// An image that starts at position p gives the token in row r and column c the positions (p, p + r, p + c).
+void append_image_tokens(PackedSamples& pack, int32_t position, int32_t rows, int32_t columns) {
+    for (int32_t row = 0; row < rows; row++) {
+        for (int32_t column = 0; column < columns; column++) {
+            pack.image_rows.push_back(static_cast<int32_t>(pack.ids.size()));
+            pack.ids.push_back(-1);
+            pack.positions.insert(pack.positions.end(), {position, position + row, position + column});
+        }
+    }
+}
+
+// The patches of one token come together, in the order in which ImageProcessor writes their pixels.
+void append_patch_places(PackedSamples& pack, Grid grid, int32_t merge) {
+    const auto rows = static_cast<int32_t>(grid.rows);
+    const auto columns = static_cast<int32_t>(grid.columns);
+    for (int32_t top = 0; top < rows; top += merge) {
+        for (int32_t left = 0; left < columns; left += merge) {
+            for (int32_t inside = 0; inside < merge * merge; inside++) {
+                pack.patch_places.insert(pack.patch_places.end(),
+                                         {top + inside / merge, left + inside % merge, rows, columns});
+            }
+        }
+    }
+    pack.image_offsets.push_back(pack.image_offsets.back() + rows * columns);
+}
+
+}  // namespace
+
+void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read) {
+    EXPECT(processor != nullptr || sample.images.empty());
+    const int32_t start = sample_offsets.back();
+    int32_t position = 0;
+    auto image = sample.images.begin();
+    for (int64_t token = 0; token < std::ssize(sample.input_ids); token = std::ssize(ids) - start) {
+        if (image == sample.images.end() || image->first_token != token) {
+            ids.push_back(sample.input_ids[token]);
+            positions.insert(positions.end(), 3, position++);
+            continue;
+        }
+        const auto merge = static_cast<int32_t>(processor->merge);
+        const auto rows = static_cast<int32_t>(image->grid.rows / merge);
+        const auto columns = static_cast<int32_t>(image->grid.columns / merge);
+        append_image_tokens(*this, position, rows, columns);
+        position += std::max(rows, columns);
+        append_patch_places(*this, image->grid, merge);
+        const int64_t bytes = image->grid.patches() * processor->patch_bytes();
+        pixels.resize(pixels.size() + bytes);
+        processor->write_patches(read_image(image->path, bytes_read), image->grid, std::span(pixels).last(bytes));
+        ++image;
+    }
+    sample_offsets.push_back(static_cast<int32_t>(ids.size()));
+
+    for (int32_t token = 1; token < std::ssize(sample.labels); token++) {
+        if (sample.labels[token] == no_label) continue;
+        target_rows.push_back(start + token - 1);
+        targets.push_back(sample.labels[token]);
+    }
+}
+
+}  // namespace titanite

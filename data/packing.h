@@ -1,0 +1,34 @@
+// A micro-batch as flat arrays, ready to upload: samples end to end, with no padding.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "data/image_processor.h"
+#include "data/sample.h"
+
+namespace titanite {
+
+struct PackedSamples {
+    // One entry for each token.
+    std::vector<int32_t> ids;        // -1 for an image token, whose row comes from the vision tower
+    std::vector<int32_t> positions;  // three each: time, row and column
+    // One for each sample, and one more.
+    std::vector<int32_t> sample_offsets{0};
+    // One for each label.
+    std::vector<int32_t> target_rows;  // the token before it, whose output must predict it
+    std::vector<int32_t> targets;
+    // One for each image token.
+    std::vector<int32_t> image_rows;
+    // One for each image, and one more.
+    std::vector<int32_t> image_offsets{0};
+    // One for each patch.
+    std::vector<int32_t> patch_places;  // four each: its row and column, then its image's rows and columns
+    std::vector<uint8_t> pixels;        // patch_bytes each
+
+    // Decodes the sample's images, and adds what it reads to `bytes_read`. After an InputError the arrays are not
+    // whole. `processor` may be null if the sample has no image.
+    void append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read);
+};
+
+}  // namespace titanite

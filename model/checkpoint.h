@@ -1,0 +1,43 @@
+// The weights in a Hugging Face folder: one safetensors file, or several and their index.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/safetensors.h"
+#include "model/config.h"
+#include "model/experts.h"
+
+namespace titanite {
+
+inline const std::string single_weights_file = "model.safetensors";
+inline const std::string weights_index_file = "model.safetensors.index.json";
+
+class Checkpoint {
+public:
+    // Reads and checks every header, but no weights.
+    explicit Checkpoint(const fs::path& folder);
+    Checkpoint(const Checkpoint&) = delete;
+
+    const fs::path& folder() const { return folder_; }
+    std::vector<std::string> names() const;
+    bool has(const std::string& name) const { return file_of_.contains(name); }
+    const SafetensorsFile& file_of(const std::string& name) const;
+    const StoredTensor& tensor(const std::string& name) const { return file_of(name).tensors().at(name); }
+
+    ExpertLayout expert_layout(const ModelConfig& config) const;
+
+private:
+    void open_shards();
+    void add_file(const std::string& name);
+
+    fs::path folder_;
+    std::map<std::string, SafetensorsFile> files_;
+    std::map<std::string, const SafetensorsFile*> file_of_;
+};
+
+// The layout in which a model from scratch is saved.
+ExpertLayout usual_expert_layout(const ModelConfig& config);
+
+}  // namespace titanite

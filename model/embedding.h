@@ -1,0 +1,39 @@
+// The decoder's input: a row of the table for each text token, and the vision tower's features for each image token.
+#pragma once
+
+#include "model/config.h"
+#include "model/image_tokens.h"
+#include "model/scope.h"
+
+namespace titanite {
+
+class Embedding final : public Block {
+public:
+    // `merger` is null in a text model.
+    Embedding(const Scope::Tower& tower, std::string name, const Block* merger, const DecoderConfig& config)
+        : Block(std::move(name), {merger}),
+          scope_(tower, *this),
+          table_(scope_.random({scope_.weight({config.vocabulary, config.width})})),
+          padding_id_(config.padding_id) {}
+
+    const Param& table() const { return table_; }
+
+    Tensor forward(const Pass& pass, std::any& /*saved*/, const Inputs& inputs) const override {
+        Tensor x = pass.empty(pass.batch.ids.size(), table_.columns);
+        pass.run(GatherRows{x, table_.weight(), pass.batch.ids});  // leaves zeros at image tokens
+        if (inputs[0]) add_at_image_tokens(pass, x, inputs[0]);
+        return x;
+    }
+
+    Inputs backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const override {
+        pass.run(EmbeddingBackward{table_.gradient(), dy, pass.batch.ids, padding_id_});
+        return {sources()[0] != nullptr ? take_image_tokens(pass, dy) : Tensor()};
+    }
+
+private:
+    Scope scope_;
+    const Param& table_;
+    int32_t padding_id_;
+};
+
+}  // namespace titanite

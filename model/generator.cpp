@@ -1,0 +1,40 @@
+#include "model/generator.h"
+
+namespace titanite {
+
+Generator::Generator(Model& model, int64_t capacity) : model_(model) {
+    const DecoderConfig& config = model.spec().config.decoder;
+    for (int64_t layer = 0; layer < config.layers; layer++) {
+        cache_.layers.push_back(
+            model.device().empty(model.spec().dtype, capacity, 2 * config.key_heads * config.head_size));
+    }
+}
+
+std::vector<float> Generator::next_logits(Sample tokens) {
+    const ModelSpec& spec = model_.spec();
+    Device& device = model_.device();
+    const auto count = static_cast<int32_t>(tokens.input_ids.size());
+    tokens.labels.assign(count, no_label);
+
+    PackedSamples packed;
+    int64_t bytes_read = 0;
+    packed.append(tokens, spec.images ? &*spec.images : nullptr, bytes_read);
+    for (int32_t& position : packed.positions) position += next_position_;
+    const BatchPlan plan = plan_batch({tokens.shape()}, 1, count);
+
+    const auto batch = std::make_shared<MicroBatch>(upload_micro_batch(model_, plan, plan.packs[0][0], packed));
+    batch->target_rows = device.upload(std::vector{count - 1}, 1);
+    batch->logits = device.empty(DType::fp32, 1, spec.config.decoder.vocabulary);
+    batch->decoder.cache = &cache_;
+    Sequences& sequences = batch->decoder.sequences;
+    sequences.longest += cache_.length;
+    sequences.pairs += cache_.length * count;
+    sequences.key_offsets = device.upload(std::vector{0, static_cast<int32_t>(sequences.longest)}, 2);
+    model_.runner().run(1, false, [&](int) { return batch; });
+
+    cache_.length += count;
+    next_position_ = *std::max_element(packed.positions.begin(), packed.positions.end()) + 1;
+    return device.download<float>(batch->logits);
+}
+
+}  // namespace titanite

@@ -1,0 +1,30 @@
+// The final norm, the logits and the loss, for the supervised rows only.
+//
+// Logits are by far the widest activation, so they exist for one chunk of rows at a time. A chunk's backward follows
+// its forward at once, which in training moves all that work into backward().
+#pragma once
+
+#include "model/config.h"
+#include "model/linear.h"
+#include "model/norm.h"
+
+namespace titanite {
+
+class Head final : public Block {
+public:
+    // `tied_table` is the embedding's, or null if the head has a matrix of its own.
+    Head(const Scope::Tower& tower, const Block* source, const ModelConfig& config, const Param* tied_table);
+
+    Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
+    Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+
+private:
+    // Fills the micro-batch's scores. In training, also returns the gradient of `normed`.
+    Tensor score(const Pass& pass, const Tensor& normed) const;
+
+    Scope scope_;
+    Norm norm_;
+    Linear output_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,15 @@
+// How much memory a step takes, found by running it on the null device.
+#pragma once
+
+#include "data/sample_reader.h"
+#include "model/model.h"
+
+namespace titanite {
+
+// The arena's high-water mark on one rank, once the model is built and has run a step with this plan.
+int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank);
+
+// The most that one micro-batch can hold. If not even a short sample fits, that is an InputError.
+MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, int64_t memory_bytes);
+
+}  // namespace titanite

@@ -1,0 +1,44 @@
+// The part of a layer that works on each token alone.
+#pragma once
+
+#include "kernels/activation.h"
+#include "model/linear.h"
+
+namespace titanite {
+
+class FeedForward {
+public:
+    virtual ~FeedForward() = default;
+    virtual Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const = 0;
+    virtual Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const = 0;
+};
+
+// down(silu(gate(x)) * up(x)), in the decoder
+class SwigluMlp final : public FeedForward {
+public:
+    SwigluMlp(const Scope& scope, int64_t width, int64_t inner);
+    Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const override;
+
+private:
+    Linear gate_up_;
+    Linear down_;
+};
+
+// fc2(gelu(fc1(x))), in the ViT and its mergers
+class GeluMlp final : public FeedForward {
+public:
+    GeluMlp(const Scope& scope, int64_t in, int64_t inner, int64_t out, Gelu form);
+    Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const override;
+
+private:
+    Linear fc1_;
+    Linear fc2_;
+    Gelu form_;
+};
+
+Tensor swiglu(const Pass& pass, const Tensor& gate_up);
+Tensor swiglu_backward(const Pass& pass, const Tensor& gate_up, const Tensor& dy);
+
+}  // namespace titanite

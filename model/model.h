@@ -1,0 +1,46 @@
+// A model is its blocks, wired together, and their parameters. The runner in parallel/ drives them.
+//
+//     patches -> ViT block -> ViT block -> ... -> merger -> embedding -> layer 0 -> layer 1 -> ... -> head
+//                    |            '-> DeepStack merger 1 -------------------|----------^
+//                    '-> DeepStack merger 0 --------------------------------^
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "data/image_processor.h"
+#include "model/config.h"
+#include "model/experts.h"
+#include "parallel/runner.h"
+
+namespace titanite {
+
+// All that decides which tensors a model has, and how it reads pixels.
+struct ModelSpec {
+    ModelConfig config;
+    ExpertLayout expert_layout = ExpertLayout::fused;
+    std::optional<ImageProcessor> images;
+    DType dtype = DType::fp32;
+    bool trained = true;
+};
+
+class Model {
+public:
+    // Allocates this rank's shard of the parameters, filled with zeros. model/weights.h gives them their values.
+    Model(ModelSpec spec, Group& group);
+    Model(const Model&) = delete;
+
+    const ModelSpec& spec() const { return spec_; }
+    Device& device() const { return parameters_.group().device(); }
+    Parameters& parameters() { return parameters_; }
+    Runner& runner() { return runner_; }
+
+private:
+    ModelSpec spec_;
+    Parameters parameters_;
+    std::vector<std::unique_ptr<Block>> blocks_;
+    Runner runner_;
+};
+
+}  // namespace titanite

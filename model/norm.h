@@ -1,0 +1,37 @@
+// The decoder's RMSNorm and the ViT's LayerNorm.
+#pragma once
+
+#include "kernels/norm.h"
+#include "model/scope.h"
+
+namespace titanite {
+
+class Norm {
+public:
+    static Norm rms(const Scope& scope, int64_t width, float eps) { return {scope.ones(width), nullptr, eps}; }
+    static Norm layer(const Scope& scope, int64_t width) { return {scope.ones(width), &scope.bias(width), 1e-6F}; }
+
+    // With a residual, x += residual first.
+    Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual = {}) const {
+        Tensor y = pass.empty(x.rows(), x.columns());
+        pass.run(NormForward{y, x, residual, weight_.weight(), bias_ != nullptr ? bias_->weight() : Tensor(), eps_});
+        return y;
+    }
+
+    // `dskip` is the gradient that reaches x along the residual stream.
+    Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& dskip = {}) const {
+        Tensor dx = pass.empty(x.rows(), x.columns());
+        const Tensor dbias = bias_ != nullptr ? bias_->gradient() : Tensor();
+        pass.run(NormBackward{dx, weight_.gradient(), dbias, dy, dskip, x, weight_.weight(), eps_});
+        return dx;
+    }
+
+private:
+    Norm(const Param& weight, const Param* bias, float eps) : weight_(weight), bias_(bias), eps_(eps) {}
+
+    const Param& weight_;
+    const Param* bias_;
+    float eps_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,20 @@
+// Ready-made architectures: the published sizes, and two tiny ones to learn with.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace titanite {
+
+class Tokenizer;
+
+std::vector<std::string> preset_names();
+bool is_preset(const std::string& name);
+
+// Writes config.json, generation_config.json and, for a vision model, the image settings.
+// The special tokens' ids come from the tokenizer, and the vocabulary is large enough for it.
+void write_preset(const std::string& name, const Tokenizer& tokenizer, const fs::path& folder);
+
+}  // namespace titanite

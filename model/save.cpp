@@ -1,0 +1,145 @@
+#include "model/save.h"
+
+#include "core/json.h"
+#include "model/folder.h"
+#include "model/pieces.h"
+
+namespace titanite {
+namespace {
+
+constexpr int64_t largest_file = 5'000'000'000;
+
+// The same types as the flags, config.json and safetensors spell them.
+struct TypeNames {
+    std::string flag, config, file;
+};
+const std::array<TypeNames, 3> type_names{
+    {{"fp32", "float32", "F32"}, {"bf16", "bfloat16", "BF16"}, {"fp16", "float16", "F16"}}};
+
+// fp32 if none has that spelling.
+const TypeNames& type_spelt(std::string TypeNames::*spelling, const std::string& name) {
+    const auto* found = std::find_if(type_names.begin(), type_names.end(),
+                                     [&](const TypeNames& type) { return type.*spelling == name; });
+    return found == type_names.end() ? type_names[0] : *found;
+}
+
+// The output's safetensors files, with their headers written.
+class WeightFiles {
+public:
+    WeightFiles(Model& model, const SaveSource& source, const fs::path& folder) {
+        std::vector<SafetensorsFile::Tensors> contents(1);
+        int64_t bytes_in_file = 0;
+        for (const ParamBuffer& buffer : model.parameters().buffers()) {
+            for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
+                for (const std::string& name : stored_names(piece, model.spec().config, source.checkpoint)) {
+                    const StoredTensor tensor{choose_type(model, source, name), stored_shape(piece)};
+                    if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > largest_file) {
+                        contents.emplace_back();
+                        bytes_in_file = 0;
+                    }
+                    contents.back()[name] = tensor;
+                    file_of_[name] = contents.size() - 1;
+                    bytes_in_file += tensor.bytes();
+                    bytes_by_type_[tensor.dtype] += tensor.bytes();
+                }
+            });
+        }
+        for (SafetensorsFile::Tensors& tensors : contents) {
+            const std::string shard =
+                fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, contents.size());
+            files_.push_back(SafetensorsFile::create(folder / (contents.size() > 1 ? shard : single_weights_file),
+                                                     std::move(tensors)));
+        }
+        if (files_.size() > 1) write_index(folder);
+    }
+
+    const SafetensorsFile& file_of(const std::string& name) const { return files_[file_of_.at(name)]; }
+
+    const TypeNames& main_type() const {
+        const auto most = std::max_element(bytes_by_type_.begin(), bytes_by_type_.end(),
+                                           [](const auto& a, const auto& b) { return a.second < b.second; });
+        return type_spelt(&TypeNames::file, most->first);
+    }
+
+    void sync() const {
+        for (const SafetensorsFile& file : files_) file.file().sync();
+    }
+
+private:
+    static std::string choose_type(const Model& model, const SaveSource& source, const std::string& name) {
+        if (!source.dtype.empty()) return type_spelt(&TypeNames::flag, source.dtype).file;
+        if (source.checkpoint != nullptr) return source.checkpoint->tensor(name).dtype;
+        return type_spelt(&TypeNames::config, model.spec().config.stored_dtype).file;
+    }
+
+    void write_index(const fs::path& folder) const {
+        nlohmann::json index;
+        int64_t total = 0;
+        for (const auto& [type, bytes] : bytes_by_type_) total += bytes;
+        index["metadata"]["total_size"] = total;
+        for (const auto& [name, file] : file_of_) index["weight_map"][name] = files_[file].file().path().filename();
+        write_file(folder / weights_index_file, index.dump(2) + "\n");
+    }
+
+    std::vector<SafetensorsFile> files_;
+    std::map<std::string, size_t> file_of_;
+    std::map<std::string, int64_t> bytes_by_type_;
+};
+
+std::vector<float> transposed(const std::vector<float>& matrix, int64_t rows, int64_t columns) {
+    std::vector<float> result(matrix.size());
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t column = 0; column < columns; column++)
+            result[column * rows + row] = matrix[row * columns + column];
+    }
+    return result;
+}
+
+// transformers loads the weights in the type that the config names.
+void update_config_type(const fs::path& path, const std::string& type) {
+    Json config = read_json(path);
+    const auto update = [&](Json& object) {
+        for (const char* key : {"dtype", "torch_dtype"}) {
+            if (object.contains(key)) object[key] = type;
+        }
+    };
+    update(config);
+    for (const char* part : {"text_config", "vision_config"}) {
+        if (config.contains(part)) update(config[part]);
+    }
+    write_json(path, config);
+}
+
+}  // namespace
+
+void save_model(Model& model, const SaveSource& source, const fs::path& folder) {
+    const bool writer = model.parameters().group().index() == 0;
+    const fs::path partial = folder.string() + ".partial";
+    std::optional<WeightFiles> files;
+    if (writer) {
+        fs::remove_all(partial);
+        fs::create_directories(partial);
+        files.emplace(model, source, partial);
+    }
+    for (ParamBuffer& buffer : model.parameters().buffers()) {
+        const Tensor whole = buffer.gather_master();
+        if (!files) continue;
+        for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent place) {
+            const std::vector<std::string> names = stored_names(piece, model.spec().config, source.checkpoint);
+            for_each_chunk(piece, {0, place.count}, [&](Extent chunk) {
+                std::vector<float> values =
+                    model.device().download<float>(whole.slice_rows(place.first + chunk.first, chunk.count));
+                if (piece.transposed) values = transposed(values, piece.shape[1], piece.shape[2]);
+                for (const std::string& name : names) files->file_of(name).write(name, chunk.first, values);
+            });
+        });
+    }
+    if (!files) return;
+    files->sync();
+    copy_model_files(source.folder, partial);
+    update_config_type(partial / "config.json", files->main_type().config);
+    if (model.spec().images) model.spec().images->save_limits(partial);
+    fs::rename(partial, folder);
+}
+
+}  // namespace titanite

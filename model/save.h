@@ -1,0 +1,19 @@
+// Writes a trained model as a complete Hugging Face folder.
+#pragma once
+
+#include "model/checkpoint.h"
+#include "model/model.h"
+
+namespace titanite {
+
+struct SaveSource {
+    fs::path folder;               // whose other files are copied
+    const Checkpoint* checkpoint;  // whose names and types are kept; null for a model from scratch
+    std::string dtype;             // fp32 or bf16; empty: as the input
+};
+
+// Every rank must call this. They gather one buffer at a time, and the group's first rank writes it.
+// The folder appears under its name only when it is whole.
+void save_model(Model& model, const SaveSource& source, const fs::path& folder);
+
+}  // namespace titanite

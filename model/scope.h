@@ -1,0 +1,45 @@
+// Where a layer declares its parameters: under a name in the checkpoint, on behalf of a block.
+#pragma once
+
+#include <string>
+
+#include "parallel/block.h"
+
+namespace titanite {
+
+class Scope {
+public:
+    // Random weights start with this `deviation`.
+    struct Tower {
+        Parameters& parameters;
+        float deviation;
+    };
+
+    Scope(const Tower& tower, Block& block) : tower_(tower), block_(block), name_(block.name()) {}
+
+    // (scope / "mlp").name() is "model.layers.0.mlp".
+    Scope operator/(const std::string& child) const { return at(name_ + "." + child); }
+    Scope at(std::string name) const {
+        Scope scope = *this;
+        scope.name_ = std::move(name);
+        return scope;
+    }
+
+    const std::string& name() const { return name_; }
+    Piece weight(std::vector<int64_t> shape) const { return {name_ + ".weight", std::move(shape)}; }
+
+    const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, tower_.deviation}); }
+    const Param& ones(int64_t size) const { return add({weight({size})}, {1, 0}); }
+    const Param& bias(int64_t size) const { return add({{name_ + ".bias", {size}}}, {0, 0}); }
+
+private:
+    const Param& add(std::vector<Piece> pieces, Init init) const {
+        return block_.use(tower_.parameters.add(block_.name(), std::move(pieces), init));
+    }
+
+    Tower tower_;
+    Block& block_;
+    std::string name_;
+};
+
+}  // namespace titanite

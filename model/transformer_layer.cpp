@@ -1,0 +1,62 @@
+#include "model/transformer_layer.h"
+
+#include "model/image_tokens.h"
+
+namespace titanite {
+namespace {
+
+struct Saved {
+    Tensor x;
+    Attention::Saved attention;
+    Tensor middle;
+    std::any mlp;
+};
+
+std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig& config, int64_t index,
+                                         ExpertLayout layout) {
+    if (config.experts && config.experts->in_layer[index])
+        return std::make_unique<Experts>(scope, config.width, *config.experts, layout);
+    return std::make_unique<SwigluMlp>(scope, config.width, config.mlp_width);
+}
+
+}  // namespace
+
+TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, Sources sources,
+                                   const DecoderConfig& config, int64_t index, ExpertLayout layout)
+    : Block(std::move(name), sources),
+      scope_(tower, *this),
+      norm1_(Norm::rms(scope_ / "input_layernorm", config.width, config.norm_eps)),
+      attention_(scope_ / "self_attn", config, index),
+      norm2_(Norm::rms(scope_ / "post_attention_layernorm", config.width, config.norm_eps)),
+      mlp_(decoder_mlp(scope_ / "mlp", config, index, layout)) {}
+
+TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, const Block* source,
+                                   const VisionConfig& config)
+    : Block(std::move(name), {source}),
+      scope_(tower, *this),
+      norm1_(Norm::layer(scope_ / "norm1", config.width)),
+      attention_(scope_ / "attn", config),
+      norm2_(Norm::layer(scope_ / "norm2", config.width)),
+      mlp_(std::make_unique<GeluMlp>(scope_ / "mlp", config.width, config.mlp_width, config.width,
+                                     config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
+
+Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
+    auto& [x, attention, middle, mlp] = saved.emplace<Saved>();
+    x = inputs[0];  // (T, H)
+    middle = attention_.forward(pass, attention, norm1_.forward(pass, x));
+    const Tensor normed = norm2_.forward(pass, middle, x);  // which also adds x to middle
+    Tensor y = mlp_->forward(pass, mlp, normed);
+    pass.run(Add{y, y, middle});
+    if (inputs[1]) add_at_image_tokens(pass, y, inputs[1]);
+    return y;
+}
+
+Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
+    const auto& [x, attention, middle, mlp] = std::any_cast<const Saved&>(saved);
+    const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
+    const Tensor dmiddle = norm2_.backward(pass, middle, mlp_->backward(pass, mlp, dy), dy);
+    const Tensor dx = norm1_.backward(pass, x, attention_.backward(pass, attention, dmiddle), dmiddle);
+    return {dx, dfeatures};
+}
+
+}  // namespace titanite

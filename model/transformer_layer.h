@@ -1,0 +1,32 @@
+// A pre-norm transformer layer. Decoder layers and ViT blocks differ only in the parts that they are given.
+//
+//     middle = x + attention(norm1(x))
+//     y = middle + mlp(norm2(middle))
+//
+// The first few decoder layers have a second input, DeepStack's image features, which they add to y at image tokens.
+#pragma once
+
+#include "model/attention.h"
+#include "model/experts.h"
+#include "model/norm.h"
+
+namespace titanite {
+
+class TransformerLayer final : public Block {
+public:
+    TransformerLayer(const Scope::Tower& tower, std::string name, Sources sources, const DecoderConfig& config,
+                     int64_t index, ExpertLayout layout);
+    TransformerLayer(const Scope::Tower& tower, std::string name, const Block* source, const VisionConfig& config);
+
+    Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
+    Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+
+private:
+    Scope scope_;
+    Norm norm1_;
+    Attention attention_;
+    Norm norm2_;
+    std::unique_ptr<FeedForward> mlp_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,66 @@
+#include "model/vision.h"
+
+#include "kernels/patches.h"
+#include "model/micro_batch.h"
+
+namespace titanite {
+namespace {
+
+struct MergerSaved {
+    Tensor x;
+    std::any mlp;
+};
+
+Tensor with_width(const Tensor& x, int64_t width) { return x.reshape(x.size() / width, width); }
+
+Linear patch_projection(const Scope& scope, const VisionConfig& config) {
+    const Param& kernel = scope.random({scope.weight({config.width, 3, config.frames, config.patch, config.patch})});
+    return Linear(kernel, &scope.bias(config.width));
+}
+
+}  // namespace
+
+PatchEmbedding::PatchEmbedding(const Scope::Tower& tower, const VisionConfig& config)
+    : Block("model.visual.patch_embed", {}),
+      scope_(tower, *this),
+      projection_(patch_projection(scope_ / "proj", config)),
+      positions_(scope_.random(
+          {scope_.at("model.visual.pos_embed").weight({config.table_side * config.table_side, config.width})})),
+      table_side_(config.table_side) {}
+
+Tensor PatchEmbedding::forward(const Pass& pass, std::any& /*saved*/, const Inputs& /*inputs*/) const {
+    Tensor x = projection_.forward(pass, pass.batch.patches);  // (P, D)
+    pass.run(AddPositions{x, positions_.weight(), pass.batch.patch_places, table_side_});
+    return x;
+}
+
+Block::Inputs PatchEmbedding::backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const {
+    pass.run(PositionsBackward{positions_.gradient(), dy, pass.batch.patch_places, table_side_});
+    projection_.add_gradients(pass, pass.batch.patches, dy);  // pixels need no gradient
+    return {};
+}
+
+Merger::Merger(const Scope::Tower& tower, std::string name, const Block* source, const ModelConfig& config,
+               NormOver over)
+    : Block(std::move(name), {source}),
+      scope_(tower, *this),
+      token_width_(config.vision->merge * config.vision->merge * config.vision->width),
+      norm_width_(over == NormOver::token ? token_width_ : config.vision->width),
+      norm_(Norm::layer(scope_ / "norm", norm_width_)),
+      mlp_(scope_, token_width_, token_width_, config.decoder.width, Gelu::erf) {}
+
+Tensor Merger::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
+    auto& [x, mlp] = saved.emplace<MergerSaved>();
+    x = inputs[0];  // (P, D)
+    const Tensor normed = norm_.forward(pass, with_width(x, norm_width_));
+    return mlp_.forward(pass, mlp, with_width(normed, token_width_));  // (P / 4, H)
+}
+
+Block::Inputs Merger::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
+    const auto& [x, mlp] = std::any_cast<const MergerSaved&>(saved);
+    const Tensor dnormed = mlp_.backward(pass, mlp, dy);
+    const Tensor dx = norm_.backward(pass, with_width(x, norm_width_), with_width(dnormed, norm_width_));
+    return {with_width(dx, x.columns())};
+}
+
+}  // namespace titanite

@@ -1,0 +1,64 @@
+// The unit that the runner schedules: the embedding, a ViT block, a merger, a decoder layer or the head.
+//
+// A block says which blocks feed it and which parameters it uses. It knows nothing of ranks: when it is called its
+// weights are there, and in the backward pass so is a place for their gradients.
+#pragma once
+
+#include <algorithm>
+#include <any>
+#include <array>
+
+#include "parallel/param.h"
+
+namespace titanite {
+
+struct MicroBatch;  // the model defines it; the runner only hands it on
+
+// One trip of one micro-batch through the blocks.
+struct Pass {
+    Device& device;
+    DType dtype;    // of activations
+    bool training;  // a backward pass will follow
+    const MicroBatch& batch;
+
+    Tensor empty(int64_t rows, int64_t columns) const { return device.empty(dtype, rows, columns); }
+
+    template <class Op>
+    void run(const Op& op) const {
+        device.run(op);
+    }
+};
+
+class Block {
+public:
+    // The main input, and for some decoder layers image features. Either may be absent.
+    using Inputs = std::array<Tensor, 2>;
+    using Sources = std::array<const Block*, 2>;
+
+    Block(std::string name, Sources sources) : name_(std::move(name)), sources_(sources) {}
+    virtual ~Block() = default;
+
+    // Neither may change a tensor that it is given. What forward puts in `saved`, backward gets back.
+    virtual Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const = 0;
+    virtual Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const = 0;
+
+    const std::string& name() const { return name_; }
+    const Sources& sources() const { return sources_; }
+    const std::vector<ParamBuffer*>& buffers() const { return buffers_; }
+    bool uses(const ParamBuffer* buffer) const {
+        return std::find(buffers_.begin(), buffers_.end(), buffer) != buffers_.end();
+    }
+
+    // Declares that this block computes with `param`, which may belong to another block.
+    const Param& use(const Param& param) {
+        if (!uses(param.buffer)) buffers_.push_back(param.buffer);
+        return param;
+    }
+
+private:
+    std::string name_;
+    Sources sources_;
+    std::vector<ParamBuffer*> buffers_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,19 @@
+// This rank's fair share of its host's cores and memory.
+#pragma once
+
+#include <cstdint>
+
+#include "parallel/world.h"
+
+namespace titanite {
+
+struct HostShare {
+    int threads;
+    int64_t memory_bytes;
+    int idle_cores;  // on this host: cores that the job may use but that no rank is allowed onto
+};
+
+// Every rank must call this.
+HostShare find_host_share(const World& world);
+
+}  // namespace titanite

@@ -1,0 +1,46 @@
+// All the processes of a job. This is the only code that calls MPI, and a lone process never starts it.
+#pragma once
+
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "parallel/transport.h"
+
+namespace titanite {
+
+class World final : public Transport {
+public:
+    World();
+    World(const World&) = delete;
+    ~World() override;
+
+    int rank() const { return rank_; }
+    int size() const { return size_; }
+
+    std::unique_ptr<Transfer> start(const std::vector<Message>& sends, const std::vector<Message>& receives) override;
+
+    // For plans, metrics and other small things on the host. Every rank gets every rank's, in order of rank.
+    std::vector<std::string> all_gather(std::string_view mine) const;
+
+    template <class Plain>
+    std::vector<Plain> all_gather_values(const Plain& mine) const {
+        static_assert(std::is_trivially_copyable_v<Plain>);
+        std::vector<Plain> values;
+        for (const std::string& bytes : all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
+            std::memcpy(&values.emplace_back(), bytes.data(), sizeof mine);
+        }
+        return values;
+    }
+
+    // Ends the whole job. If several ranks fail at about the same time, only the lowest prints its message.
+    [[noreturn]] void fail(int status, std::string_view message) const;
+
+private:
+    bool uses_mpi_ = false;
+    int rank_ = 0;
+    int size_ = 1;
+};
+
+}  // namespace titanite

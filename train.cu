@@ -1,0 +1,160 @@
+// titanite's entry point and its training loop. Start reading here; docs/architecture.md is the map.
+#include <cmath>
+#include <cstdio>
+
+#include "commands/command_line.h"
+#include "commands/commands.h"
+#include "commands/run_log.h"
+#include "commands/setup.h"
+#include "commands/training_defaults.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "model/save.h"
+#include "model/step.h"
+#include "parallel/optimizer.h"
+
+namespace titanite {
+namespace {
+
+// Every rank runs all of this, on its own samples and its own shard of the parameters.
+class Trainer {
+public:
+    Trainer(Options options, World& world)
+        : options_(std::move(options)),
+          world_(world),
+          source_(options_),
+          machine_(options_, world),
+          data_(options_, source_, machine_, world),
+          schedule_(apply_training_defaults(options_, source_.spec.config.decoder.width, data_.dataset.size())),
+          model_(build_model(options_, source_, machine_.group)),
+          optimizer_(model_->parameters(),
+                     {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}) {
+    }
+
+    void train() {
+        introduce();
+        const Stopwatch run_clock;
+        for (int64_t step = 1;; step++) {
+            const Stopwatch clock;
+            const std::optional<Batch> batch = next_batch(step);
+            if (!batch) break;
+            if (step == 1 && world_.rank() == 0) log_.emplace(options_, schedule_.steps);  // bad input leaves no folder
+            const StepMetrics metrics = take_step(step, *batch, clock);
+            if (log_) log_->add(metrics, data_.loader.tally());
+        }
+        data_.report();
+        log::note(
+            fmt::format("trained in {}; the model is in {}", format_duration(run_clock.seconds()), save("model")));
+    }
+
+private:
+    StepMetrics take_step(int64_t step, const Batch& batch, const Stopwatch& clock) {
+        RankMetrics mine{.data_seconds = clock.seconds(), .wait_seconds = -machine_.group.wait_seconds()};
+
+        // Forward and backward. Afterwards each rank has its shard of the gradient of the whole batch's mean loss.
+        const Scores scores = run_batch(*model_, batch.plan, batch.packs);
+        const GradientNorm norm = optimizer_.gradient_norm();
+
+        double loss = 0;
+        for (const double part : world_.all_gather_values(scores.loss))
+            loss += part / static_cast<double>(batch.plan.labels);
+        if (!std::isfinite(loss) || !std::isfinite(norm.value)) {
+            throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
+                           std::isfinite(loss) ? "gradient of " + norm.first_fault : "loss",
+                           step == 1 ? "Check the model's weights" : "Try a lower --lr");
+        }
+
+        const double lr = schedule_.at(step);
+        optimizer_.update(step, lr, norm.value);
+
+        measure(mine, batch.plan, clock);
+        std::vector<RankMetrics> ranks = world_.all_gather_values(mine);
+        return {step, loss, norm.value, lr, batch.plan.tokens, batch.plan.labels, clock.seconds(), std::move(ranks)};
+    }
+
+    void measure(RankMetrics& mine, const BatchPlan& plan, const Stopwatch& clock) const {
+        for (const Pack& pack : plan.packs[machine_.group.index()]) mine.tokens += pack.tokens;
+        mine.wait_seconds += machine_.group.wait_seconds();
+        mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
+        mine.peak_bytes = machine_.device->arena().peak();
+        mine.parameter_bytes = 4 * model_->parameters().kept_elements();
+        mine.data_bytes = data_.loader.bytes_read();
+    }
+
+    // A bad sample far into the data must not cost the steps before it.
+    std::optional<Batch> next_batch(int64_t step) {
+        try {
+            std::optional<Batch> batch = data_.loader.next();
+            if (!batch && log_) log_->list_skipped(data_.loader.tally());
+            return batch;
+        } catch (const BadSampleError& error) {
+            if (step == 1) throw;
+            throw InputError("{}\nThe weights so far are in {}", error.what(),
+                             save(fmt::format("model-after-step-{}", step - 1)));
+        }
+    }
+
+    std::string save(const std::string& name) {
+        const fs::path folder = fs::path(options_.out) / name;
+        save_model(*model_, {source_.folder, source_.checkpoint.get(), options_.save_dtype}, folder);
+        return folder;
+    }
+
+    void introduce() const {
+        log::note(fmt::format("model: {}, {}, {}", source_.spec.config.type,
+                              count_of(model_->parameters().count(), "parameter"),
+                              options_.from_scratch() ? "from scratch" : "from " + options_.model));
+        log::note(fmt::format("run: {} of {} from {}, lr {} ({}, {} of warm-up)", count_of(schedule_.steps, "step"),
+                              count_of(options_.batch_size, "sample"), format_count(data_.dataset.size()),
+                              schedule_.peak, schedule_.shape, count_of(schedule_.warmup_steps, "step")));
+    }
+
+    Options options_;
+    World& world_;
+    ModelSource source_;
+    Machine machine_;
+    DataFeed data_;
+    LrSchedule schedule_;
+    std::unique_ptr<Model> model_;
+    Optimizer optimizer_;
+    std::optional<RunLog> log_;
+};
+
+void run(const CommandLine& line, World& world) {
+    const Options& options = line.options;
+    const bool first = world.rank() == 0;
+    if (!line.answer.empty()) {
+        if (first) fmt::print("{}", line.answer);
+        return;
+    }
+    switch (options.command) {
+        case Command::train:
+            if (first) check_run_folder_is_free(options.out);
+            return Trainer(options, world).train();
+        case Command::eval:
+            return run_eval(options, world);
+        case Command::generate:
+            return run_generate(options, world);
+        case Command::inspect:
+            return first ? run_inspect(options) : void();
+        case Command::new_model:
+            return first ? run_new(options) : void();
+    }
+}
+
+}  // namespace
+}  // namespace titanite
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the handlers do not return
+    using namespace titanite;
+    World world;
+    try {
+        run(parse_command_line(argc, argv), world);
+        if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
+    } catch (const InputError& error) {
+        world.fail(2, error.what());
+    } catch (const std::exception& error) {
+        world.fail(1, error.what());
+    }
+    return 0;
+}
