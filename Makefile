@@ -17,16 +17,16 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 .PHONY: all demo test lint format parity bench clean
 all:
 	@scripts/packages build
-	@$(MAKE) $(PROGRAM)
+	@$(MAKE) --silent $(PROGRAM)
 
 demo:
 	@scripts/packages build demo
-	@$(MAKE) $(PROGRAM) $(BUILD)/fashion_mnist
+	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist
 	@scripts/demo $(PROGRAM) $(BUILD)
 
 test:
 	@scripts/packages build test
-	@$(MAKE) $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests
+	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests
 	TITANITE=$(PROGRAM) $(BUILD)/run_tests $(if $(TESTS),--test-case='$(TESTS)')
 
 lint:
@@ -40,7 +40,7 @@ format:
 PEERS_VENV ?= build/peers-venv
 parity bench:
 	@scripts/packages build python
-	@$(MAKE) $(PROGRAM) $(PEERS_VENV)/installed
+	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$@ --binary $(PROGRAM) $(ARGS)
 
 clean:

@@ -148,8 +148,8 @@ ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLim
     refuse_unimplemented(settings);
     Limit least = choose_limit(settings, min_keys, limits.min_pixels);
     Limit most = choose_limit(settings, max_keys, limits.max_pixels);
-    // A flag moves the file's other limit out of its way.
-    if (limits.max_pixels && !limits.min_pixels) least.pixels = std::min(least.pixels, most.pixels);
+    // A flag moves the file's other limit out of its way. Enlarging rounds up, so the minimum goes well below.
+    if (limits.max_pixels && !limits.min_pixels && least.pixels > most.pixels) least.pixels = (most.pixels + 3) / 4;
     if (limits.min_pixels && !limits.max_pixels) most.pixels = std::max(least.pixels, most.pixels);
     if (least.pixels > most_image_pixels) {
         throw InputError("{} is {}, over the limit of {} pixels in an image; lower it", least.place, least.pixels,

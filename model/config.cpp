@@ -139,7 +139,9 @@ void refuse_unimplemented(const Settings& text) {
     allow_only(text, "mlp_bias", {false});
     allow_only(text, "attention_dropout", {0});
     allow_only(text, "is_causal", {true});
-    if (text.has("sliding_window")) allow_only(text, "use_sliding_window", {false});
+    // The window has a default, so only a null one turns this switch off.
+    if (text.has("sliding_window") || !text.json().contains("sliding_window"))
+        allow_only(text, "use_sliding_window", {false});
     if (!text.has("layer_types")) return;
     for (const Json& type : text.json()["layer_types"])
         allow_only({{{"layer_types", type}}, text.place("")}, "layer_types", {"full_attention"});

@@ -68,7 +68,7 @@ TEST_CASE("image processor: what cannot be followed is refused by name") {
         check_mentions(input_error([&] { load(text); }), {"preprocessor_config.json: " + setting.first});
     }
     check_mentions(input_error([] { load("{}", {900, 800}); }), {"--min-pixels 800"});
-    CHECK(load(R"({"min_pixels": 900})", {.max_pixels = 800}).min_pixels == 800);
+    CHECK(load(R"({"min_pixels": 900})", {.max_pixels = 800}).min_pixels == 200);
     check_mentions(input_error([] { load("{}", {1'000'000'000, 2'000'000'000}); }), {"--min-pixels", "limit"});
     check_mentions(input_error([] { ImageProcessor::load(fixture("qwen3/model"), {}); }), {"preprocessor_config.json"});
 }

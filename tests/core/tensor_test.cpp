@@ -1,0 +1,100 @@
+#include "core/tensor.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/batch_plan.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "tests/support/scratch.h"
+
+namespace titanite::test {
+
+TEST_CASE("arena: live allocations never overlap, and freed gaps join up again") {
+    Arena arena(nullptr, 1 << 30);
+    const Random random(0, "arena");
+    std::vector<std::shared_ptr<Arena::Allocation>> live(20);
+    for (uint64_t turn = 0; turn < 2000; turn++) {
+        auto& slot = live[random.bits(2 * turn) % live.size()];
+        slot.reset();
+        const auto bytes = static_cast<int64_t>(random.bits(2 * turn + 1) % 5000);
+        const auto fresh = arena.allocate(bytes);
+        REQUIRE((fresh->offset % Arena::alignment == 0 && fresh->bytes >= bytes));
+        REQUIRE(std::none_of(live.begin(), live.end(), [&](const auto& other) {
+            return other && other->offset < fresh->offset + fresh->bytes &&
+                   fresh->offset < other->offset + other->bytes;
+        }));
+        slot = fresh;
+    }
+    live.clear();
+    CHECK(arena.used() == 0);
+    CHECK(arena.allocate(arena.peak())->offset == 0);
+}
+
+TEST_CASE("arena: running out names the size and the flags") {
+    Arena arena(nullptr, 1 << 20);
+    std::string message;
+    try {
+        arena.allocate(3 << 20);
+    } catch (const RunError& error) {
+        message = error.what();
+    }
+    check_mentions(message, {"3.0 MiB", "1.0 MiB", "--micro-tokens"});
+}
+
+TEST_CASE("tensor: a view keeps its memory alive, and is checked") {
+    Arena arena(nullptr, 1 << 20);
+    Tensor view = Tensor(arena, DType::fp32, 4, 6).slice_columns(1, 3);
+    CHECK(arena.used() > 0);
+    CHECK(view.stride() == 6);
+    CHECK_THROWS_AS(view.slice_rows(2, 3), RunError);
+    CHECK_THROWS_AS(view.reshape(12, 1), RunError);
+    CHECK_THROWS_AS(view.data<int32_t>(), RunError);
+    view = {};
+    CHECK(arena.used() == 0);
+}
+
+TEST_CASE("bf16: rounds to nearest, ties to even, and keeps NaN") {
+    const auto rounded = [](float x) { return widen(narrow<Bf16>(x)); };
+    CHECK(rounded(1 + 0x1p-8F) == 1);
+    CHECK(rounded(1 + 0x3p-8F) == 1 + 0x1p-6F);
+    CHECK(rounded(1 + 0x1p-8F + 0x1p-20F) == 1 + 0x1p-7F);
+    CHECK(std::isnan(rounded(std::bit_cast<float>(0x7fffffffU))));
+}
+
+TEST_CASE("batch plan: every sample once, within the budget, and equally many packs on each rank") {
+    const Random random(0, "plans");
+    uint64_t draws = 0;
+    const auto up_to = [&](int most) { return static_cast<int>(random.bits(draws++) % most) + 1; };
+    for (int trial = 0; trial < 300; trial++) {
+        std::vector<SampleShape> samples(up_to(40));
+        for (SampleShape& sample : samples) sample.tokens = up_to(300);
+        const int ranks = up_to(9), budget = up_to(700);
+        const BatchPlan plan = plan_batch(samples, ranks, budget);
+        REQUIRE(std::ssize(plan.packs) == ranks);
+        std::vector<int> times(samples.size());
+        for (const std::vector<Pack>& packs : plan.packs) {
+            REQUIRE(packs.size() == plan.packs[0].size());
+            for (const Pack& pack : packs) {
+                REQUIRE((pack.tokens <= budget || pack.samples.size() == 1));
+                for (const int sample : pack.samples) times[sample]++;
+            }
+        }
+        REQUIRE(times == std::vector(samples.size(), 1));
+    }
+}
+
+TEST_CASE("batch plan: ranks get even loads in the fewest micro-batches") {
+    const BatchPlan plan = plan_batch({{50}, {20}, {30}, {60}, {40}}, 2, 1000);
+    REQUIRE(plan.packs[0].size() == 1);
+    CHECK(plan.packs[0][0].tokens == 110);
+    CHECK(plan.packs[1][0].tokens == 90);
+}
+
+TEST_CASE("text: numbers for people, and no control character for a terminal") {
+    CHECK(format_count(2'127'532'032) == "2,127,532,032");
+    CHECK(format_duration(3723) == "1:02:03");
+    CHECK(printable("a\x1b[2J\xc2\x9b é\n") == "a\\x1b[2J\\u009b é\n");
+}
+
+}  // namespace titanite::test

@@ -1,0 +1,104 @@
+#include "tests/support/program.h"
+
+#include <sys/wait.h>
+
+#include <sstream>
+
+#include "core/safetensors.h"
+
+namespace titanite::test {
+namespace {
+
+std::string shell_word(const std::string& word) {
+    std::string result = " '";
+    for (const char letter : word) result += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+    return result + "'";
+}
+
+std::vector<Json> parse_lines(const std::string& text) {
+    std::vector<Json> lines;
+    std::istringstream stream(text);
+    for (std::string line; std::getline(stream, line);) lines.push_back(Json::parse(line));
+    return lines;
+}
+
+}  // namespace
+
+Words operator+(Words a, const Words& b) {
+    a.insert(a.end(), b.begin(), b.end());
+    return a;
+}
+
+std::vector<Json> Outcome::json_lines() const { return parse_lines(out); }
+
+std::vector<Json> read_lines(const fs::path& path) { return parse_lines(read_file(path)); }
+
+Outcome attempt(const Words& words, int ranks, const Words& environment) {
+    const Words mpirun{"OMPI_ALLOW_RUN_AS_ROOT=1",
+                       "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+                       "OMPI_MCA_pml=ob1",
+                       "OMPI_MCA_btl=self,vader",
+                       "OMPI_MCA_plm_rsh_agent=false",
+                       "OMPI_MCA_orte_execute_quiet=1",
+                       "ASAN_OPTIONS=detect_leaks=0",
+                       "mpirun",
+                       "--oversubscribe",
+                       "--bind-to",
+                       "none",
+                       "-np",
+                       std::to_string(ranks)};
+    const char* program = std::getenv("TITANITE");
+    const Scratch scratch;
+    std::string command = "timeout --kill-after=10 300 env";
+    for (const std::string& word :
+         environment + (ranks > 1 ? mpirun : Words()) + Words{program != nullptr ? program : "./titanite"} + words) {
+        command += shell_word(word);
+    }
+    const int status = std::system(
+        (command + " < /dev/null >" + shell_word(scratch / "out") + " 2>" + shell_word(scratch / "errors")).c_str());
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(scratch / "out"), read_file(scratch / "errors")};
+}
+
+Outcome succeed(const Words& words, int ranks, const Words& environment) {
+    Outcome outcome = attempt(words, ranks, environment);
+    REQUIRE_MESSAGE(outcome.status == 0, outcome.errors);
+    return outcome;
+}
+
+void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks) {
+    const Outcome outcome = attempt(words, ranks);
+    CHECK_MESSAGE(outcome.status == 2, outcome.errors);
+    CHECK_MESSAGE(outcome.errors.find("error: ") == outcome.errors.rfind("error: "), outcome.errors);
+    check_mentions(outcome.errors, parts);
+}
+
+void patch_json(const fs::path& path, const std::string& changes) {
+    Json document = read_json(path);
+    document.merge_patch(Json::parse(changes));
+    write_json(path, document);
+}
+
+WeightMap read_weights(const fs::path& file_or_folder) {
+    WeightMap weights;
+    if (fs::is_directory(file_or_folder)) {
+        for (const fs::directory_entry& entry : fs::directory_iterator(file_or_folder)) {
+            if (entry.path().extension() == ".safetensors") weights.merge(read_weights(entry.path()));
+        }
+        return weights;
+    }
+    const SafetensorsFile file = SafetensorsFile::open(file_or_folder);
+    for (const auto& [name, tensor] : file.tensors()) {
+        weights[name] = {tensor.dtype, tensor.shape, std::vector<float>(tensor.size())};
+        file.read(name, 0, weights[name].values);
+    }
+    return weights;
+}
+
+void write_weights(const fs::path& file, const WeightMap& weights) {
+    SafetensorsFile::Tensors tensors;
+    for (const auto& [name, tensor] : weights) tensors[name] = {tensor.dtype, tensor.shape};
+    const SafetensorsFile written = SafetensorsFile::create(file, tensors);
+    for (const auto& [name, tensor] : weights) written.write(name, 0, tensor.values);
+}
+
+}  // namespace titanite::test

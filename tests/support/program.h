@@ -1,0 +1,48 @@
+// Runs the built program as a user would, and reads what it writes.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+#include "tests/support/scratch.h"
+
+namespace titanite::test {
+
+using Words = std::vector<std::string>;
+Words operator+(Words a, const Words& b);
+
+struct Outcome {
+    int status;
+    std::string out;
+    std::string errors;
+
+    std::vector<Json> json_lines() const;
+};
+
+// More than one rank means mpirun. `environment` holds words like "NAME=value".
+Outcome attempt(const Words& words, int ranks = 1, const Words& environment = {});
+Outcome succeed(const Words& words, int ranks = 1, const Words& environment = {});
+
+// It must exit with status 2, and print one error that holds all the parts.
+void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks = 1);
+
+std::vector<Json> read_lines(const fs::path& path);
+
+// Merges `changes` into a JSON file; a null removes a key.
+void patch_json(const fs::path& path, const std::string& changes);
+
+struct Weights {
+    std::string dtype;
+    std::vector<int64_t> shape;
+    std::vector<float> values;
+
+    bool operator==(const Weights&) const = default;
+};
+using WeightMap = std::map<std::string, Weights>;
+
+WeightMap read_weights(const fs::path& file_or_folder);
+void write_weights(const fs::path& file, const WeightMap& weights);
+
+}  // namespace titanite::test

@@ -1,0 +1,30 @@
+// A small checkpoint with data, and what transformers gets from them. See tests/fixtures/README.md.
+#pragma once
+
+#include "tests/support/program.h"
+
+namespace titanite::test {
+
+inline const Words case_names{"llama", "qwen3", "qwen3-moe", "vl-dense", "vl-moe", "vl-odd"};
+
+class ReferenceCase {
+public:
+    explicit ReferenceCase(const std::string& name)
+        : folder(fixture(name)), expected(read_json(folder / "expected.json")) {}
+
+    // `command --model ... --data ...`
+    Words words(const std::string& command) const {
+        return {command, "--model", folder / "model", "--data", folder / "data.jsonl"};
+    }
+
+    // The run that should match transformers. A later flag replaces the one here, but --data adds to it.
+    Words train_words(const fs::path& out) const;
+
+    // Trains, and compares every step and every final weight.
+    void check_training(int ranks, const Words& flags = {}, const Words& environment = {}) const;
+
+    const fs::path folder;
+    const Json expected;
+};
+
+}  // namespace titanite::test
