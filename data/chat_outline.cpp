@@ -1,6 +1,7 @@
 #include "data/chat_outline.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <map>
 #include <span>
 

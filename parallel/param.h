@@ -5,6 +5,7 @@
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <span>
 #include <string>
