@@ -26,9 +26,11 @@ public:
           machine_(options_, world),
           data_(options_, source_, machine_, world),
           schedule_(apply_training_defaults(options_, source_.spec.config.decoder.width, data_.dataset.size())),
+          saving_(prepare_saving(options_, source_, schedule_, world)),
           model_(build_model(options_, source_, machine_.group)),
           optimizer_(model_->parameters(),
                      {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}) {
+        options_.micro_tokens = data_.loader.options().micro_tokens;  // for config.toml
     }
 
     void train() {
@@ -42,6 +44,7 @@ public:
             const StepMetrics metrics = take_step(step, *batch, clock);
             if (log_) log_->add(metrics, data_.loader.tally());
         }
+        if (log_) log_->finish(data_.loader.tally());
         data_.report();
         log::note(
             fmt::format("trained in {}; the model is in {}", format_duration(run_clock.seconds()), save("model")));
@@ -49,7 +52,7 @@ public:
 
 private:
     StepMetrics take_step(int64_t step, const Batch& batch, const Stopwatch& clock) {
-        RankMetrics mine{.data_seconds = clock.seconds(), .wait_seconds = -machine_.group.wait_seconds()};
+        const double data_seconds = clock.seconds();
 
         // Forward and backward. Afterwards each rank has its shard of the gradient of the whole batch's mean loss.
         const Scores scores = run_batch(*model_, batch.plan, batch.packs);
@@ -67,26 +70,24 @@ private:
         const double lr = schedule_.at(step);
         optimizer_.update(step, lr, norm.value);
 
-        measure(mine, batch.plan, clock);
-        std::vector<RankMetrics> ranks = world_.all_gather_values(mine);
+        std::vector<RankMetrics> ranks = world_.all_gather_values(measure(batch.plan, data_seconds, clock));
         return {step, loss, norm.value, lr, batch.plan.tokens, batch.plan.labels, clock.seconds(), std::move(ranks)};
     }
 
-    void measure(RankMetrics& mine, const BatchPlan& plan, const Stopwatch& clock) const {
+    RankMetrics measure(const BatchPlan& plan, double data_seconds, const Stopwatch& clock) {
+        RankMetrics mine{.data_seconds = data_seconds, .wait_seconds = machine_.group.take_wait_seconds()};
         for (const Pack& pack : plan.packs[machine_.group.index()]) mine.tokens += pack.tokens;
-        mine.wait_seconds += machine_.group.wait_seconds();
         mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
         mine.peak_bytes = machine_.device->arena().peak();
         mine.parameter_bytes = 4 * model_->parameters().kept_elements();
         mine.data_bytes = data_.loader.bytes_read();
+        return mine;
     }
 
     // A bad sample far into the data must not cost the steps before it.
     std::optional<Batch> next_batch(int64_t step) {
         try {
-            std::optional<Batch> batch = data_.loader.next();
-            if (!batch && log_) log_->list_skipped(data_.loader.tally());
-            return batch;
+            return data_.loader.next();
         } catch (const BadSampleError& error) {
             if (step == 1) throw;
             throw InputError("{}\nThe weights so far are in {}", error.what(),
@@ -96,7 +97,8 @@ private:
 
     std::string save(const std::string& name) {
         const fs::path folder = fs::path(options_.out) / name;
-        save_model(*model_, {source_.folder, source_.checkpoint.get(), options_.save_dtype}, folder);
+        save_model(*model_, saving_, folder);
+        world_.barrier();  // or a rank that fails next could end the job while rank 0 is still writing
         return folder;
     }
 
@@ -115,6 +117,7 @@ private:
     Machine machine_;
     DataFeed data_;
     LrSchedule schedule_;
+    SaveSource saving_;
     std::unique_ptr<Model> model_;
     Optimizer optimizer_;
     std::optional<RunLog> log_;

@@ -123,8 +123,11 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
         return {.answer = version};
     } catch (const CLI::ParseError& error) {
         const auto chosen = app.get_subcommands();
-        throw InputError("{}\nSee `titanite {}--help`", error.what(),
-                         chosen.empty() ? "" : chosen[0]->get_name() + " ");
+        const std::vector<std::string> unknown = app.remaining(true);
+        const std::string cause =
+            unknown.empty() ? error.what()
+                            : unknown[0] + (chosen.empty() ? " is not a command" : " is not a flag of this command");
+        throw InputError("{}\nSee `titanite {}--help`", cause, chosen.empty() ? "" : chosen[0]->get_name() + " ");
     }
     for (const CommandInfo& info : commands) {
         if (app.got_subcommand(info.name)) return {read_options(*app.get_subcommand(info.name), info, config)};

@@ -47,6 +47,8 @@ bool Flag::belongs_to(Command command) const {
 }
 
 void Flag::set(const std::vector<std::string>& words, const std::string& place) const {
+    if (value_name == "FILE" && std::count(words.begin(), words.end(), "") > 0)
+        throw InputError("{} has an empty file name", place);
     if (!is_list() && words.size() != 1) throw InputError("{} takes one value, not a list", place);
     std::visit(
         [&]<class T>(T* target) {

@@ -1,8 +1,8 @@
 // titanite generate: answers one prompt, printing each token as it comes.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
-#include <set>
 
 #include "commands/commands.h"
 #include "commands/setup.h"
@@ -16,26 +16,10 @@
 namespace titanite {
 namespace {
 
-// The tokenizer's, the chat format's and the generation config's.
-std::set<int64_t> stop_tokens(const ModelSource& source) {
-    const std::vector<int32_t> usual = source.encoder.stop_tokens();
-    std::set<int64_t> stops(usual.begin(), usual.end());
-    const fs::path path = source.folder / "generation_config.json";
-    if (!fs::exists(path)) return stops;
-    const Settings config(path);
-    const std::string key = "eos_token_id";
-    if (!config.has(key)) return stops;
-    const auto ids =
-        config.json()[key].is_array() ? config.get<std::vector<int64_t>>(key) : std::vector{config.get<int64_t>(key)};
-    stops.insert(ids.begin(), ids.end());
-    return stops;
-}
-
 Sample encode_prompt(const Options& options, const Encoder& encoder) {
     Encoder::Prompt prompt{*options.prompt, {}, options.system, options.raw, options.no_think};
     for (const std::string& image : options.images) prompt.images.push_back(fs::path(options.media_root) / image);
     Sample sample = encoder.encode_prompt(prompt);
-    if (sample.input_ids.empty()) throw InputError("--prompt has no tokens, so there is nothing to continue");
     for (const std::string& warning : sample.warnings) log::warning(warning);
     return sample;
 }
@@ -77,7 +61,7 @@ private:
 void run_generate(const Options& options, World& world) {
     const ModelSource source(options);
     const Tokenizer& tokenizer = source.encoder.tokenizer();
-    const std::set<int64_t> stops = stop_tokens(source);
+    const std::vector<int32_t> stops = source.encoder.stop_tokens();
     Sample unseen = encode_prompt(options, source.encoder);
     const int64_t limit = answer_limit(options, std::ssize(unseen.input_ids));
     const Machine machine(options, world);
@@ -92,7 +76,7 @@ void run_generate(const Options& options, World& world) {
     int64_t count = 0;
     for (; count < limit; count++) {
         const int32_t token = sampling.pick(generator.next_logits(unseen), random.uniform(count));
-        if (stops.contains(token)) break;
+        if (std::find(stops.begin(), stops.end(), token) != stops.end()) break;
         if (!tokenizer.is_special(token)) printer.add(tokenizer.decode(token));
         unseen = {.input_ids = {token}};
     }

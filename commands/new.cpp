@@ -4,7 +4,9 @@
 #include "commands/commands.h"
 #include "core/log.h"
 #include "data/byte_tokenizer.h"
+#include "data/chat_format.h"
 #include "data/tokenizer.h"
+#include "model/config.h"
 #include "model/folder.h"
 #include "model/presets.h"
 
@@ -26,6 +28,12 @@ void write_folder(const Options& options, const fs::path& folder) {
         copy_tokenizer(find_model_folder(options.tokenizer), folder);
     }
     write_preset(options.model, Tokenizer(folder), folder);
+    const bool vision = ModelConfig::load(folder, false).vision.has_value();
+    if (vision && read_chat_template(folder, true).value_or("").find("<|image_pad|>") == std::string::npos) {
+        log::note("the tokenizer has no chat template with a place for images, so the model gets Qwen3-VL's");
+        fs::remove(folder / "chat_template.json");
+        write_vision_chat_template(folder);
+    }
 }
 
 }  // namespace

@@ -77,6 +77,16 @@ void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
     list_skipped(tally);
     metrics_.append(json_line(to_json(metrics)));
     show_progress(metrics);
+    last_step_ = metrics.step;
+}
+
+void RunLog::finish(const DataTally& tally) {
+    list_skipped(tally);
+    if (last_step_ == steps_) return;
+    log::warning(
+        fmt::format("samples were left out, so the data ended at step {} of {}, before the learning rate had run its "
+                    "course; --steps sets an exact length",
+                    last_step_, steps_));
 }
 
 void RunLog::list_skipped(const DataTally& tally) {
@@ -91,7 +101,8 @@ void RunLog::show_progress(const StepMetrics& metrics) {
     loss_ += metrics.loss * static_cast<double>(metrics.label_tokens);
     labels_ += metrics.label_tokens;
     tokens_ += metrics.tokens;
-    const bool due = shown_.seconds() >= (log::on_terminal() ? 0.25 : 2);
+    // Plain lines pile up, so they come more rarely as the run goes on.
+    const bool due = shown_.seconds() >= (log::on_terminal() ? 0.25 : std::clamp(clock_.seconds() / 20, 2.0, 60.0));
     if (!due && metrics.step != 1 && metrics.step != steps_) return;
     const double left =
         clock_.seconds() / static_cast<double>(metrics.step) * static_cast<double>(steps_ - metrics.step);

@@ -40,7 +40,7 @@ public:
     RunLog(const Options& options, int64_t steps);
 
     void add(const StepMetrics& metrics, const DataTally& tally);
-    void list_skipped(const DataTally& tally);  // those that are new
+    void finish(const DataTally& tally);
 
 private:
     class LineFile {
@@ -53,10 +53,12 @@ private:
         int64_t end_ = 0;
     };
 
+    void list_skipped(const DataTally& tally);  // those that are new
     void show_progress(const StepMetrics& metrics);
 
     fs::path folder_;
     int64_t steps_;
+    int64_t last_step_ = 0;
     LineFile metrics_;
     std::optional<LineFile> skipped_;
     size_t listed_ = 0;

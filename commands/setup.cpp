@@ -32,17 +32,21 @@ ImageProcessor read_image_processor(const Options& options, const fs::path& fold
 }
 
 ModelSpec read_spec(const Options& options, const fs::path& folder) {
-    ModelSpec spec{ModelConfig::load(folder)};
+    const bool training = options.command == Command::train;
+    ModelSpec spec{.config = ModelConfig::load(folder, training), .trained = training};
     spec.expert_layout = usual_expert_layout(spec.config);
     if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
     spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
-    spec.trained = options.command == Command::train;
     return spec;
 }
 
-EncoderOptions encoder_options(const Options& options, const ModelSpec& spec) {
-    EncoderOptions encoder{options.chat_format, options.max_tokens.value_or(0), spec.config.decoder.vocabulary,
-                           spec.images};
+EncoderOptions encoder_options(const Options& options, const fs::path& folder, const ModelSpec& spec) {
+    EncoderOptions encoder{
+        .chat_format = options.chat_format.empty() ? remembered_chat_format(folder) : options.chat_format,
+        .max_tokens = options.max_tokens.value_or(0),
+        .vocabulary = spec.config.decoder.vocabulary,
+        .images = spec.images,
+        .end_tokens = spec.config.end_tokens};
     if (const auto& vision = spec.config.vision) {
         encoder.image_token = vision->image_token;
         encoder.vision_start_token = vision->start_token;
@@ -83,11 +87,18 @@ std::unique_ptr<Device> open_device(const Options& options, const World& world) 
     return Device::cpu(memory, threads);
 }
 
+int64_t choose_micro_tokens(const Options& options, const MemoryLimit& limit) {
+    const int64_t wanted = options.micro_tokens.value_or(usual_micro_tokens);
+    const auto fitting = std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    if (wanted > fitting && options.micro_tokens)
+        log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", fitting));
+    return std::min(wanted, fitting);
+}
+
 LoaderOptions loader_options(const Options& options, const MemoryLimit& limit, const World& world) {
     const bool training = options.command == Command::train;
-    const auto fitting = static_cast<int64_t>(static_cast<double>(limit.tokens) / (1 + limit.image_weight));
     return {.batch_size = options.batch_size,
-            .micro_tokens = options.micro_tokens.value_or(std::clamp<int64_t>(fitting, 1, usual_micro_tokens)),
+            .micro_tokens = choose_micro_tokens(options, limit),
             .batches = options.steps,
             .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
             .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
@@ -103,10 +114,14 @@ LoaderOptions loader_options(const Options& options, const MemoryLimit& limit, c
 ModelSource::ModelSource(const Options& options)
     : folder(find_model_folder(options.model)),
       spec(read_spec(options, folder)),
-      encoder(folder, encoder_options(options, spec)) {
+      encoder(folder, encoder_options(options, folder, spec)) {
     if (options.command == Command::inspect || options.from_scratch()) return;
     checkpoint = std::make_unique<Checkpoint>(folder);
     spec.expert_layout = checkpoint->expert_layout(spec.config);
+    check_tensors(spec, *checkpoint);
+    if (spec.expert_layout == ExpertLayout::fused_transposed && !transformers_can_transpose(spec.config.decoder)) {
+        log::warning("this checkpoint stores square expert matrices as (in, out), which transformers 5 misreads");
+    }
 }
 
 Machine::Machine(const Options& options, World& world)
@@ -120,6 +135,25 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
         randomize_weights(*model, options.seed);
     }
     return model;
+}
+
+SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
+                          const World& world) {
+    SaveSource saving{{}, source.checkpoint.get(), options.save_dtype};
+    if (world.rank() != 0) return saving;
+    saving.files = read_model_files(source.folder);
+    if (!options.chat_format.empty()) {
+        remember_chat_format(saving.files, options.chat_format);
+        log::warning("titanite will remember --chat-format, but other programs go by the saved model's chat template");
+    }
+    // Adam moves a weight by about lr a step, and near a typical weight bf16's values are 1e-4 or more apart.
+    const bool rounds =
+        source.checkpoint && options.save_dtype.empty() && source.spec.config.stored_dtype == "bfloat16";
+    if (rounds && schedule.peak * static_cast<double>(schedule.steps) < 1e-3) {
+        log::warning(
+            "saving in bf16, like the input, will round away much of so small an update; pass --save-dtype fp32");
+    }
+    return saving;
 }
 
 Dataset open_dataset(const Options& options) {

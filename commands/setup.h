@@ -7,6 +7,8 @@
 #include "data/loader.h"
 #include "model/checkpoint.h"
 #include "model/model.h"
+#include "model/save.h"
+#include "parallel/lr_schedule.h"
 #include "parallel/world.h"
 
 namespace titanite {
@@ -31,6 +33,10 @@ struct Machine {
 
 // Allocates the model, and loads or draws its weights.
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group);
+
+// Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
+SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
+                          const World& world);
 
 Dataset open_dataset(const Options& options);
 

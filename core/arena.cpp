@@ -33,12 +33,12 @@ std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
     const int64_t size = round_up(std::max<int64_t>(bytes, 1), alignment) + guard_bytes;
     const auto gap =
         std::find_if(gaps_.begin(), gaps_.end(), [&](auto range) { return range.second - range.first >= size; });
-    const auto [start, end] = *gap;
-    if (start + size > capacity_) {
+    const auto [start, end] = gap != gaps_.end() ? *gap : *gaps_.rbegin();
+    if (size > capacity_ - start) {
         throw RunError(
-            "out of memory: this rank needs at least {} and has {}. Lower --micro-tokens, --max-tokens or "
-            "--max-pixels, or use --dtype bf16 or more hosts",
-            format_bytes(start + size), format_bytes(capacity_));
+            "out of memory: this rank needs {} beyond the {} in use, and has {} in all. Lower --micro-tokens, "
+            "--max-tokens or --max-pixels, or use --dtype bf16 or more hosts",
+            format_bytes(size), format_bytes(used_), format_bytes(capacity_));
     }
     gaps_.erase(gap);
     if (start + size < end) gaps_[start + size] = end;

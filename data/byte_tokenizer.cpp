@@ -60,7 +60,10 @@ void write_byte_tokenizer(const fs::path& folder) {
                                                   {"eos_token", marker::chatml_end},
                                                   {"pad_token", end_of_text},
                                                   {"clean_up_tokenization_spaces", false}});
-    write_file(folder / "chat_template.jinja", chat_template);  // a vision model's processor ignores the config's
+    write_vision_chat_template(folder);
 }
+
+// In a file of its own, since a vision model's processor ignores one in tokenizer_config.json.
+void write_vision_chat_template(const fs::path& folder) { write_file(folder / "chat_template.jinja", chat_template); }
 
 }  // namespace titanite

@@ -8,4 +8,7 @@ namespace titanite {
 // Writes tokenizer.json, tokenizer_config.json and chat_template.jinja into a folder that exists.
 void write_byte_tokenizer(const fs::path& folder);
 
+// Writes the template alone, as chat_template.jinja.
+void write_vision_chat_template(const fs::path& folder);
+
 }  // namespace titanite

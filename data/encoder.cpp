@@ -105,6 +105,7 @@ std::vector<int32_t> Encoder::stop_tokens() const {
     std::vector<int32_t> ids;
     if (format_) ids = ids_of(tokenizer_, {turn_markers(*format_).back()});
     if (const auto eos = tokenizer_.eos(); eos && (ids.empty() || ids[0] != *eos)) ids.push_back(*eos);
+    ids.insert(ids.end(), options_.end_tokens.begin(), options_.end_tokens.end());
     return ids;
 }
 
@@ -122,6 +123,10 @@ Sample Encoder::encode_prompt(const Prompt& prompt) const {
     Sample sample;
     if (prompt.raw || !has_template_) {
         sample = encode_plain_prompt(prompt);
+        if (!prompt.raw)
+            sample.warnings.emplace_back(
+                "this model has no chat template, so it continues the prompt as plain text; see --raw and "
+                "--chat-format");
     } else {
         Record record;
         if (prompt.system) record.turns.push_back({Role::system, {{.text = *prompt.system}}});
@@ -137,14 +142,14 @@ Sample Encoder::encode_prompt(const Prompt& prompt) const {
 }
 
 Sample Encoder::encode_document(const std::string& text) const {
-    const std::optional<int32_t> eos = tokenizer_.eos();
-    if (!eos)
+    if (!tokenizer_.eos() && options_.end_tokens.empty()) {
         throw InputError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
+    }
     Sample sample;
     add_tokens(tokenizer_.before_document(), true, sample);
     add_tokens(encode_text(text, plain_in_documents_, sample), true, sample);
     add_tokens(tokenizer_.after_document(), true, sample);
-    add_token(*eos, true, sample);
+    add_token(tokenizer_.eos() ? *tokenizer_.eos() : options_.end_tokens[0], true, sample);
     return sample;
 }
 

@@ -20,6 +20,8 @@ struct EncoderOptions {
     int64_t vocabulary = 0;                // the embedding's rows
     std::optional<ImageProcessor> images;  // absent for a text model
 
+    std::vector<int32_t> end_tokens;  // the model's own; the first ends documents if the tokenizer names none
+
     // From a vision model's config.json.
     int32_t image_token = -1;
     int32_t vision_start_token = -1;

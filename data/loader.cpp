@@ -6,9 +6,10 @@
 namespace titanite {
 namespace {
 
-// What each rank reads, at most, before the run starts.
+// What each rank checks, at most, before the run starts. Past the last two it reads images' headers, but no pixels.
 constexpr int64_t opening_samples = 2000;
-constexpr int64_t opening_bytes = 4 << 20;
+constexpr int64_t opening_tokens = 2'000'000;  // of text
+constexpr int64_t opening_bytes = 16 << 20;
 constexpr int64_t opening_patches = 100'000;
 
 constexpr size_t most_warnings = 10;
@@ -36,12 +37,15 @@ void Loader::check_opening_samples() {
     const auto index_at = [&](int64_t place) { return count == reader_.dataset().size() ? place : order_.at(place); };
     Work work;
     int64_t patches = 0;
+    int64_t text_tokens = 0;
     for (int64_t place = options_.rank; place < count && work.reports.empty(); place += options_.ranks) {
-        if (work.bytes_read > opening_bytes || patches > opening_patches) break;
+        if (text_tokens > opening_tokens) break;
+        const bool decode = work.bytes_read < opening_bytes && patches < opening_patches;
         SampleReport report{place, index_at(place)};
         PackedSamples pack;
-        reader_.read(report, &pack, work.bytes_read);
+        reader_.read(report, decode ? &pack : nullptr, work.bytes_read);
         patches += report.shape.patches();
+        text_tokens += report.shape.tokens - reader_.image_tokens(report.shape);
         if (!report.problem.empty()) work.reports.push_back(report);
     }
     for (const SampleReport& report : exchange(work)) reject(report);

@@ -58,12 +58,13 @@ class Loader {
 public:
     Loader(const SampleReader& reader, LoaderOptions options);
 
-    // Reads the first samples in full, as many as takes a moment, so that most bad data stops a run before it starts.
+    // Reads the first samples, as many as takes a moment, so that most bad data stops a run before it starts.
     void check_opening_samples();
 
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
 
+    const LoaderOptions& options() const { return options_; }
     const DataTally& tally() const { return tally_; }
     int64_t bytes_read() const { return bytes_read_; }
 

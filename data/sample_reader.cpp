@@ -41,21 +41,25 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
     }
 }
 
-void SampleReader::check_fits(const SampleShape& shape) const {
-    const auto& processor = encoder_.options().images;
-    int64_t image_tokens = 0;
-    for (const Grid grid : shape.images) image_tokens += processor->tokens(grid);
-    const auto image_cost = static_cast<int64_t>(limit_.image_weight * static_cast<double>(image_tokens));
-    if (shape.tokens + image_cost <= limit_.tokens) return;
+int64_t SampleReader::image_tokens(const SampleShape& shape) const {
+    int64_t total = 0;
+    for (const Grid grid : shape.images) total += encoder_.options().images->tokens(grid);
+    return total;
+}
 
-    const int64_t room_for_images = limit_.tokens - (shape.tokens - image_tokens);
-    const auto tokens_for_each =
-        static_cast<int64_t>(room_for_images / (1 + limit_.image_weight) / std::max<size_t>(1, shape.images.size()));
-    std::string advice = fmt::format("--max-tokens {}", limit_.tokens - image_cost);
-    if (image_tokens > 0 && (tokens_for_each > 0 || image_tokens + image_cost >= limit_.tokens)) {
-        const int64_t side = processor->patch * processor->merge;
-        advice = fmt::format("--max-pixels {}", std::max<int64_t>(1, tokens_for_each) * side * side);
-        if (tokens_for_each <= 0) advice += fmt::format(" with --max-tokens {}", limit_.tokens / 2);
+void SampleReader::check_fits(const SampleShape& shape) const {
+    const int64_t in_images = image_tokens(shape);
+    const auto tower_cost = static_cast<int64_t>(limit_.image_weight * static_cast<double>(in_images));
+    if (shape.tokens + tower_cost <= limit_.tokens) return;
+
+    std::string advice = fmt::format("--max-tokens {}", limit_.tokens - tower_cost);
+    if (in_images > 0) {  // the text keeps up to half the room, and the images share the rest
+        const int64_t text = std::min(shape.tokens - in_images, limit_.tokens / 2);
+        const double room = static_cast<double>(limit_.tokens - text) / (1 + limit_.image_weight);
+        const int64_t each = std::max<int64_t>(1, static_cast<int64_t>(room) / std::ssize(shape.images));
+        const int64_t side = encoder_.options().images->patch * encoder_.options().images->merge;
+        advice = fmt::format("--max-pixels {}", each * side * side);
+        if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
     }
     throw InputError("its {} tokens cannot fit in memory; {} would do", shape.tokens, advice);
 }

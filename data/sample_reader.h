@@ -39,6 +39,8 @@ public:
 
     const Dataset& dataset() const { return dataset_; }
 
+    int64_t image_tokens(const SampleShape& shape) const;
+
     // Fills in `report` for its index. With a pack, also decodes the images and appends the sample.
     // Adds what it reads to `bytes_read`. Returns the sample, which is empty if it is bad.
     Sample read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read) const;

@@ -83,12 +83,14 @@ ExpertLayout Checkpoint::expert_layout(const ModelConfig& config) const {
     return transposed ? ExpertLayout::fused_transposed : ExpertLayout::fused;
 }
 
-// As the published checkpoints have them, unless a matrix is square: transformers would not know to transpose that.
+bool transformers_can_transpose(const DecoderConfig& config) {
+    return config.width != config.experts->width && config.width != 2 * config.experts->width;
+}
+
+// As the published checkpoints have them, where that is safe.
 ExpertLayout usual_expert_layout(const ModelConfig& config) {
     if (!config.vision || !config.decoder.experts) return ExpertLayout::separate;
-    const int64_t inner = config.decoder.experts->width;
-    const bool square = config.decoder.width == inner || config.decoder.width == 2 * inner;
-    return square ? ExpertLayout::fused : ExpertLayout::fused_transposed;
+    return transformers_can_transpose(config.decoder) ? ExpertLayout::fused_transposed : ExpertLayout::fused;
 }
 
 }  // namespace titanite

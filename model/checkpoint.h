@@ -37,6 +37,9 @@ private:
     std::map<std::string, const SafetensorsFile*> file_of_;
 };
 
+// transformers 5 judges each fused tensor by its own shape, and so never transposes a square one.
+bool transformers_can_transpose(const DecoderConfig& config);
+
 // The layout in which a model from scratch is saved.
 ExpertLayout usual_expert_layout(const ModelConfig& config);
 

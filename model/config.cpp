@@ -30,9 +30,9 @@ constexpr std::array families{
     Family{"llama", false, false, 0, 0, 1e4},
 };
 
-// A fallback of 0 means that the key is needed.
-int64_t size_at(const Settings& settings, const std::string& key, int64_t most, int64_t fallback = 0) {
-    const auto value = fallback > 0 ? settings.get<int64_t>(key, fallback) : settings.get<int64_t>(key);
+// Without a fallback, the key is needed.
+int64_t size_at(const Settings& settings, const std::string& key, int64_t most, std::optional<int64_t> fallback = {}) {
+    const auto value = fallback ? settings.get<int64_t>(key, *fallback) : settings.get<int64_t>(key);
     if (value < 1 || value > most)
         throw InputError("{} is {}, and must be from 1 to {}", settings.place(key), value, most);
     return value;
@@ -137,7 +137,6 @@ void refuse_unimplemented(const Settings& text) {
     allow_only(text, "hidden_act", {"silu", "swish"});
     allow_only(text, "attention_bias", {false});
     allow_only(text, "mlp_bias", {false});
-    allow_only(text, "attention_dropout", {0});
     allow_only(text, "is_causal", {true});
     // The window has a default, so only a null one turns this switch off.
     if (text.has("sliding_window") || !text.json().contains("sliding_window"))
@@ -145,6 +144,25 @@ void refuse_unimplemented(const Settings& text) {
     if (!text.has("layer_types")) return;
     for (const Json& type : text.json()["layer_types"])
         allow_only({{{"layer_types", type}}, text.place("")}, "layer_types", {"full_attention"});
+}
+
+void refuse_unimplemented_in_training(const Settings& text, const Family& family) {
+    if (text.get("attention_dropout", 0.0) != 0)
+        throw InputError("{}: dropout is not implemented; set it to 0", text.place("attention_dropout"));
+    if (family.experts && text.get("output_router_logits", false) && text.get("router_aux_loss_coef", 1e-3) != 0) {
+        throw InputError("{} asks for the router's balancing loss, which is not implemented; set it to false",
+                         text.place("output_router_logits"));
+    }
+}
+
+std::vector<int32_t> read_end_tokens(const Settings& settings) {
+    const std::string key = "eos_token_id";
+    if (!settings.has(key)) return {};
+    const List ids = settings.json()[key].is_array() ? settings.get<List>(key) : List{settings.get<int64_t>(key)};
+    std::vector<int32_t> tokens;
+    std::copy_if(ids.begin(), ids.end(), std::back_inserter(tokens),
+                 [](int64_t id) { return id >= 0 && id < largest_size; });
+    return tokens;
 }
 
 DecoderConfig read_decoder(const Settings& text, const Family& family) {
@@ -237,7 +255,7 @@ VisionConfig read_vision(const Settings& top, const DecoderConfig& decoder) {
 
 }  // namespace
 
-ModelConfig ModelConfig::load(const fs::path& model_folder) {
+ModelConfig ModelConfig::load(const fs::path& model_folder, bool training) {
     const Settings top(model_folder / "config.json");
     ModelConfig config;
     config.type = top.get<std::string>("model_type");
@@ -251,12 +269,15 @@ ModelConfig ModelConfig::load(const fs::path& model_folder) {
     }
     allow_only(top, "quantization_config", {});
     const Settings text = family->vision ? top.child("text_config") : top;
+    if (training) refuse_unimplemented_in_training(text, *family);
     config.decoder = read_decoder(text, *family);
     config.decoder.tied = top.get("tie_word_embeddings", false);  // text_config may have one too, which does not count
     if (family->vision) config.vision = read_vision(top, config.decoder);
     for (const Settings* settings : {&text, &top}) {
         config.stored_dtype = settings->get("dtype", settings->get("torch_dtype", config.stored_dtype));
     }
+    const fs::path generation = model_folder / "generation_config.json";
+    config.end_tokens = read_end_tokens(fs::exists(generation) ? Settings(generation) : text);
     return config;
 }
 

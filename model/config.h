@@ -62,13 +62,14 @@ struct VisionConfig {
 };
 
 struct ModelConfig {
-    std::string type;          // qwen3_vl, qwen3_vl_moe, qwen3, qwen3_moe or llama
-    std::string stored_dtype;  // as config.json spells it; empty if it does not say
+    std::string type;                 // qwen3_vl, qwen3_vl_moe, qwen3, qwen3_moe or llama
+    std::string stored_dtype;         // as config.json spells it; empty if it does not say
+    std::vector<int32_t> end_tokens;  // from generation_config.json, or else from config.json
     DecoderConfig decoder;
     std::optional<VisionConfig> vision;
 
     // Refuses any option that would change the arithmetic and is not implemented.
-    static ModelConfig load(const fs::path& model_folder);
+    static ModelConfig load(const fs::path& model_folder, bool training);
 
     // Where the decoder's tensors are in a checkpoint.
     std::string decoder_prefix() const { return vision ? "model.language_model" : "model"; }

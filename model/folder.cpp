@@ -5,11 +5,15 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "core/error.h"
+#include "core/json.h"
+#include "core/log.h"
 #include "model/presets.h"
 
 namespace titanite {
 namespace {
+
+constexpr const char* own_file = "titanite.json";
+constexpr uintmax_t largest_side_file = 256 << 20;
 
 // Where the huggingface_hub library keeps its downloads.
 fs::path hub_cache() {
@@ -68,15 +72,30 @@ fs::path find_model_folder(const std::string& name) {
     return repository / "snapshots" / commit;
 }
 
-void copy_model_files(const fs::path& from, const fs::path& to) {
-    fs::create_directories(to);
-    for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
-        const std::string name = entry.path().filename();
-        if (entry.is_directory() && name == "additional_chat_templates") copy_model_files(entry.path(), to / name);
-        if (!entry.is_regular_file() || holds_weights(name)) continue;
-        fs::copy_file(entry.path(), to / name);  // follows the hub cache's links
-        fs::permissions(to / name, fs::perms::owner_write, fs::perm_options::add);
+ModelFiles read_model_files(const fs::path& folder) {
+    ModelFiles files;
+    for (const fs::path subfolder : {"", "additional_chat_templates"}) {
+        std::error_code absent;
+        for (const fs::directory_entry& entry : fs::directory_iterator(folder / subfolder, absent)) {
+            const fs::path name = entry.path().filename();
+            if (!entry.is_regular_file() || holds_weights(name.string())) continue;
+            if (entry.file_size() > largest_side_file) {
+                log::warning(
+                    fmt::format("{} is over 256 MiB, and will not be saved with the model", entry.path().string()));
+                continue;
+            }
+            files[subfolder / name] = read_file(entry.path());
+        }
     }
+    return files;
+}
+
+void remember_chat_format(ModelFiles& files, const std::string& name) {
+    files[own_file] = json_line({{"chat_format", name}});
+}
+
+std::string remembered_chat_format(const fs::path& folder) {
+    return fs::exists(folder / own_file) ? Settings(folder / own_file).get<std::string>("chat_format", "") : "";
 }
 
 }  // namespace titanite

@@ -1,12 +1,21 @@
 #include "model/generator.h"
 
+#include "core/text.h"
+
 namespace titanite {
 
 Generator::Generator(Model& model, int64_t capacity) : model_(model) {
     const DecoderConfig& config = model.spec().config.decoder;
+    const int64_t width = 2 * config.key_heads * config.head_size;
+    const int64_t bytes = config.layers * capacity * width * size_of(model.spec().dtype);
+    const Arena& arena = model.device().arena();
+    if (bytes > arena.capacity() - arena.used()) {
+        throw InputError(
+            "the KV cache for {} tokens needs {}, which does not fit; lower --max-new-tokens or --max-pixels", capacity,
+            format_bytes(bytes));
+    }
     for (int64_t layer = 0; layer < config.layers; layer++) {
-        cache_.layers.push_back(
-            model.device().empty(model.spec().dtype, capacity, 2 * config.key_heads * config.head_size));
+        cache_.layers.push_back(model.device().empty(model.spec().dtype, capacity, width));
     }
 }
 

@@ -11,8 +11,10 @@ public:
     static Norm rms(const Scope& scope, int64_t width, float eps) { return {scope.ones(width), nullptr, eps}; }
     static Norm layer(const Scope& scope, int64_t width) { return {scope.ones(width), &scope.bias(width), 1e-6F}; }
 
-    // With a residual, x += residual first.
-    Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual = {}) const {
+    Tensor forward(const Pass& pass, const Tensor& x) const { return add_and_forward(pass, x, {}); }
+
+    // x += residual, and then the norm of that.
+    Tensor add_and_forward(const Pass& pass, const Tensor& x, const Tensor& residual) const {
         Tensor y = pass.empty(x.rows(), x.columns());
         pass.run(NormForward{y, x, residual, weight_.weight(), bias_ != nullptr ? bias_->weight() : Tensor(), eps_});
         return y;

@@ -1,7 +1,6 @@
 #include "model/save.h"
 
 #include "core/json.h"
-#include "model/folder.h"
 #include "model/pieces.h"
 
 namespace titanite {
@@ -136,7 +135,10 @@ void save_model(Model& model, const SaveSource& source, const fs::path& folder) 
     }
     if (!files) return;
     files->sync();
-    copy_model_files(source.folder, partial);
+    for (const auto& [name, content] : source.files) {
+        fs::create_directories((partial / name).parent_path());
+        write_file(partial / name, content);
+    }
     update_config_type(partial / "config.json", files->main_type().config);
     if (model.spec().images) model.spec().images->save_limits(partial);
     fs::rename(partial, folder);

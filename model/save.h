@@ -2,12 +2,13 @@
 #pragma once
 
 #include "model/checkpoint.h"
+#include "model/folder.h"
 #include "model/model.h"
 
 namespace titanite {
 
 struct SaveSource {
-    fs::path folder;               // whose other files are copied
+    ModelFiles files;              // as they were when the run began; only the writing rank needs them
     const Checkpoint* checkpoint;  // whose names and types are kept; null for a model from scratch
     std::string dtype;             // fp32 or bf16; empty: as the input
 };

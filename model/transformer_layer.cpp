@@ -44,7 +44,7 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
     auto& [x, attention, middle, mlp] = saved.emplace<Saved>();
     x = inputs[0];  // (T, H)
     middle = attention_.forward(pass, attention, norm1_.forward(pass, x));
-    const Tensor normed = norm2_.forward(pass, middle, x);  // which also adds x to middle
+    const Tensor normed = norm2_.add_and_forward(pass, middle, x);
     Tensor y = mlp_->forward(pass, mlp, normed);
     pass.run(Add{y, y, middle});
     if (inputs[1]) add_at_image_tokens(pass, y, inputs[1]);

@@ -38,23 +38,6 @@ void check_tensor(const Checkpoint& checkpoint, const std::string& name, const P
     }
 }
 
-void check_tensors(Model& model, const Checkpoint& checkpoint) {
-    std::set<std::string> used;
-    for (const ParamBuffer& buffer : model.parameters().buffers()) {
-        for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
-            for (const std::string& name : stored_names(piece, model.spec().config, &checkpoint)) {
-                check_tensor(checkpoint, name, piece);
-                used.insert(name);
-            }
-        });
-    }
-    for (const std::string& name : checkpoint.names()) {
-        if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;  // old files store RoPE's table
-        throw InputError("{}: tensor {} has no place in the model that config.json describes",
-                         checkpoint.file_of(name).file().path().string(), name);
-    }
-}
-
 // The values are some rows of an (out, in) matrix, and so some columns of the stored one.
 void read_transposed(const SafetensorsFile& file, const Piece& piece, int64_t first, std::span<float> values) {
     const int64_t rows = piece.shape[1];
@@ -88,8 +71,27 @@ void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& na
 
 }  // namespace
 
+void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
+    const std::unique_ptr<Device> device = Device::null();
+    Group alone = Group::of_all(*device, nullptr, 1, 0);
+    Model model(spec, alone);
+    std::set<std::string> used;
+    for (const ParamBuffer& buffer : model.parameters().buffers()) {
+        for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
+            for (const std::string& name : stored_names(piece, spec.config, &checkpoint)) {
+                check_tensor(checkpoint, name, piece);
+                used.insert(name);
+            }
+        });
+    }
+    for (const std::string& name : checkpoint.names()) {
+        if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;  // old files store RoPE's table
+        throw InputError("{}: tensor {} has no place in the model that config.json describes",
+                         checkpoint.file_of(name).file().path().string(), name);
+    }
+}
+
 void load_weights(Model& model, const Checkpoint& checkpoint) {
-    check_tensors(model, checkpoint);
     fill_shards(model, [&](const Param&, const Piece& piece, int64_t first, std::span<float> values) {
         const std::vector<std::string> names = stored_names(piece, model.spec().config, &checkpoint);
         const SafetensorsFile& file = checkpoint.file_of(names[0]);

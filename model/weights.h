@@ -6,7 +6,9 @@
 
 namespace titanite {
 
-// The checkpoint must have exactly the model's tensors, in the right shapes.
+// An InputError unless the checkpoint has exactly the model's tensors, in the right shapes. Allocates nothing.
+void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint);
+
 void load_weights(Model& model, const Checkpoint& checkpoint);
 
 // An element's value depends on the seed, its tensor's name and its place in that tensor, and so not on the layout.

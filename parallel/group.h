@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "kernels/device.h"
@@ -46,7 +47,7 @@ public:
     // The sum of every member's x. For small tensors: each member receives all of them.
     Tensor all_reduce(const Tensor& x);
 
-    double wait_seconds() const { return wait_seconds_; }  // so far
+    double take_wait_seconds() { return std::exchange(wait_seconds_, 0); }  // since the last call
 
 private:
     Tensor share(const Tensor& whole, int member) const;

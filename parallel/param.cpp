@@ -82,7 +82,6 @@ void ParamBuffer::open_gradients() {
 
 void ParamBuffer::start_reduce() {
     if (!gradients_) return;
-    finish_reduce();
     if (group_.size() > 1) reduce_ = group_.reduce_scatter(own_.gradient, gradients_);
     gradients_ = {};
 }

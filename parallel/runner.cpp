@@ -54,7 +54,7 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
         }
         release(block, next);
     }
-    for (ParamBuffer& buffer : parameters_.buffers()) buffer.start_reduce();  // the replicated ones are still open
+    for (ParamBuffer& buffer : parameters_.buffers()) start_reduction(buffer);  // the replicated ones are still open
     finish_reductions();
 }
 
@@ -92,12 +92,18 @@ void Runner::release(const Block& block, const Block* next) {
     for (ParamBuffer* buffer : block.buffers()) {
         if (buffer->kind().replicated) continue;
         if (next == nullptr || !next->uses(buffer)) buffer->drop_weights();
-        buffer->start_reduce();
+        start_reduction(*buffer);
     }
 }
 
+void Runner::start_reduction(ParamBuffer& buffer) {
+    buffer.start_reduce();
+    reducing_.push_back(&buffer);
+}
+
 void Runner::finish_reductions() {
-    for (ParamBuffer& buffer : parameters_.buffers()) buffer.finish_reduce();
+    for (ParamBuffer* buffer : reducing_) buffer->finish_reduce();
+    reducing_.clear();
 }
 
 }  // namespace titanite

@@ -44,10 +44,12 @@ private:
     void forward(const Pass& pass, int index);
     void backward(const Pass& pass, int index);
     void release(const Block& block, const Block* next);
+    void start_reduction(ParamBuffer& buffer);
     void finish_reductions();
 
     Parameters& parameters_;
     std::vector<Node> nodes_;
+    std::vector<ParamBuffer*> reducing_;
 };
 
 }  // namespace titanite

@@ -22,23 +22,15 @@ int environment_number(const char* name) {
     return text == nullptr ? -1 : std::atoi(text);
 }
 
-struct Launch {
-    int rank = 0;
-    int tasks = 1;
-};
-
-// What the launcher says that it started. mpirun comes first, since it may itself run inside a Slurm job.
-Launch read_launch() {
-    const auto from = [](const char* rank, const char* tasks) {
-        return Launch{std::max(0, environment_number(rank)), environment_number(tasks)};
-    };
-    for (const Launch launch : {from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-                                from("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), from("PMI_RANK", "PMI_SIZE")}) {
-        if (launch.tasks > 0) return launch;
+// How many processes the launcher says that it started; -1 if there is no launcher, or it does not say.
+int launched_tasks() {
+    // mpirun comes first, since it may itself run inside a Slurm job.
+    for (const char* name : {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"}) {
+        if (environment_number(name) > 0) return environment_number(name);
     }
     // A batch script has SLURM_NTASKS too, though it is one process. It is task 0, and belongs to no step.
     const bool in_step = environment_number("SLURM_STEP_ID") >= 0 || environment_number("SLURM_PROCID") > 0;
-    return in_step ? from("SLURM_PROCID", "SLURM_NTASKS") : Launch{};
+    return in_step ? environment_number("SLURM_NTASKS") : -1;
 }
 
 class MpiTransfer final : public Transfer {
@@ -72,12 +64,11 @@ bool lower_rank_fails_within(double seconds) {
 }  // namespace
 
 World::World() {
-    const Launch launch = read_launch();
-    if (launch.tasks > 1 || (std::getenv("PMIX_RANK") != nullptr && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr)) {
-        // Without one of these Open MPI cannot find the other tasks, and would start alone or end in its own words.
-        uses_mpi_ = std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_FD") != nullptr ||
-                    std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
-    }
+    const int tasks = launched_tasks();
+    // Without a launcher that it can talk to, Open MPI would start alone, or end the process in its own words.
+    const bool can_connect = environment_number("PMIX_RANK") >= 0 || environment_number("PMI_FD") >= 0 ||
+                             environment_number("OMPI_COMM_WORLD_SIZE") > 0;
+    uses_mpi_ = can_connect && tasks != 1;
     if (uses_mpi_) {
         int provided = 0;
         MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
@@ -85,16 +76,16 @@ World::World() {
         MPI_Comm_size(MPI_COMM_WORLD, &size_);
     }
     if (rank_ != 0) log::silence();
-    if (launch.tasks > size_) {
+    if (tasks > size_) {
         fail(2, fmt::format("the launcher started {} tasks, but MPI sees {}, so each would train alone. Use Open MPI's "
                             "mpirun, or `srun --mpi=pmix`",
-                            launch.tasks, size_));
+                            tasks, size_));
     }
 }
 
 World::~World() {
     if (!uses_mpi_) return;
-    MPI_Barrier(MPI_COMM_WORLD);  // Open MPI can hang if one rank fails while another is finalizing
+    barrier();  // Open MPI can hang if one rank fails while another is finalizing
     MPI_Finalize();
 }
 
@@ -119,6 +110,10 @@ std::vector<std::string> World::all_gather(std::string_view mine) const {
     std::vector<std::string> parts(size_);
     for (int rank = 0; rank < size_; rank++) parts[rank] = joined.substr(starts[rank], lengths[rank]);
     return parts;
+}
+
+void World::barrier() const {
+    if (size_ > 1) MPI_Barrier(MPI_COMM_WORLD);
 }
 
 // A rank cannot know whether the others failed too, or are waiting for it in a collective. So it tells the ranks

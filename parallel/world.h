@@ -34,6 +34,8 @@ public:
         return values;
     }
 
+    void barrier() const;
+
     // Ends the whole job. If several ranks fail at about the same time, only the lowest prints its message.
     [[noreturn]] void fail(int status, std::string_view message) const;
 

@@ -35,11 +35,17 @@ TEST_CASE_FIXTURE(LlamaRun, "command line: a wrong flag is named") {
     check_refused({"new", "--model", "huge", "--out", scratch / "new"}, {"qwen3-vl-2b"});
 }
 
-TEST_CASE_FIXTURE(LlamaRun, "command line: a chat for a model without a template names --chat-format") {
+TEST_CASE_FIXTURE(LlamaRun,
+                  "command line: a chat for a model without a template names --chat-format, which is then remembered") {
     const fs::path chat = scratch.write(
         "chat.jsonl", R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]})");
     check_refused(train + Words{"--data", chat, "--bad-samples", "skip"}, {"--chat-format"});
     succeed(train + Words{"--data", chat, "--chat-format", "llama3"});
+    const auto tokens = [&](const Words& model) {
+        return succeed(Words{"inspect", "--json", "--data", chat} + model).out;
+    };
+    CHECK(tokens({"--model", scratch / "run/model"}) ==
+          tokens({"--model", reference.folder / "model", "--chat-format", "llama3"}));
 }
 
 TEST_CASE_FIXTURE(LlamaRun, "command line: tasks that MPI does not join are an error") {
@@ -99,6 +105,15 @@ TEST_CASE_FIXTURE(LlamaRun, "metrics: a line a step, with each rank's share") {
         CHECK(step["tokens_per_s"] == step["tokens"].get<double>() / step["seconds"].get<double>());
         CHECK(step.at("mfu").is_null());
     }
+}
+
+TEST_CASE("new: a vision model gets a template that has images") {
+    const Scratch scratch;
+    const fs::path text_only = scratch.copy(fixture("qwen3/model"), "text");
+    patch_json(text_only / "tokenizer_config.json", R"({"chat_template": null})");
+    succeed({"new", "--model", "tiny-vl", "--tokenizer", text_only, "--out", scratch / "new"});
+    check_mentions(succeed({"inspect", "--model", scratch / "new", "--data", fixture("vl-dense/data.jsonl")}).out,
+                   {"<|image_pad|>×"});
 }
 
 TEST_CASE("new: takes another tokenizer, and leaves nothing behind when it cannot") {

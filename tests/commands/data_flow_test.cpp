@@ -41,8 +41,14 @@ struct TinyRun {
     std::string cut_image_sample() const {
         const std::string png = read_file(fixture("vl-dense/images/03.png"));
         scratch.write("cut.png", png.substr(0, png.size() / 2));
-        return R"({"messages": [{"role": "user", "content": [{"type": "image", "image": "cut.png"}]}, {"role": "assistant", "content": "a"}]})"
-               "\n";
+        return image_sample("cut.png");
+    }
+
+    static std::string image_sample(const std::string& path, const std::string& answer = "a") {
+        const Json question =
+            Json::array({{{"type", "image"}, {"image", path}}, {{"type", "text"}, {"text", "Which?"}}});
+        return json_line({{"messages", Json::array({{{"role", "user"}, {"content", question}},
+                                                    {{"role", "assistant"}, {"content", answer}}})}});
     }
 
     Scratch scratch;
@@ -76,13 +82,20 @@ TEST_CASE_FIXTURE(TinyRun, "data: a bad sample stops the run before it starts, w
                   {"data.jsonl:7: ", "--bad-samples skip"}, 3);
     check_refused(words(five + cut_image_sample(), {"--batch-size", "1"}), {"data.jsonl:6: ", "cut.png"}, 2);
     CHECK_FALSE(fs::exists(scratch / "run"));
+
+    // Also behind more pixels than are worth decoding twice.
+    const std::string large = image_sample(fixture("vl-dense/images/03.png"));
+    check_refused(words(large + large + large + large + image_sample("absent.png"),
+                        {"--no-shuffle", "--batch-size", "1", "--min-pixels", "2000000"}),
+                  {"data.jsonl:5: ", "absent.png"});
+    CHECK_FALSE(fs::exists(scratch / "run"));
 }
 
 TEST_CASE_FIXTURE(TinyRun, "data: a bad sample far into the data does not cost the steps before it") {
     std::string data;
-    for (int i = 0; i < 2100; i++) data += sample(2);
-    const Words flags{"--no-shuffle", "--batch-size", "700"};
-    check_refused(words(data + "oops\n", flags), {"data.jsonl:2101: ", "model-after-step-3"});
+    for (int i = 0; i < 4200; i++) data += sample(2);
+    const Words flags{"--no-shuffle", "--batch-size", "1400"};
+    check_refused(words(data + "oops\n", flags), {"data.jsonl:4201: ", "model-after-step-3"}, 2);
     CHECK(tokens().size() == 3);
     CHECK(fs::exists(scratch / "run/model-after-step-3/model.safetensors"));
     CHECK_FALSE(fs::exists(scratch / "run/model"));
@@ -107,7 +120,7 @@ TEST_CASE_FIXTURE(TinyRun, "data: skipping bad samples gives the run of a clean 
 TEST_CASE_FIXTURE(TinyRun, "data: samples without labels are counted, and a data set of them is an error") {
     const Outcome outcome =
         succeed(words(unlabelled + unlabelled + unlabelled + sample(4), {"--no-shuffle", "--batch-size", "2"}));
-    check_mentions(outcome.errors, {"data.jsonl:1: ", "3 samples had no supervised token"});
+    check_mentions(outcome.errors, {"data.jsonl:1: ", "3 samples had no supervised token", "ended at step 1 of 2"});
     CHECK(tokens() == std::vector{14});
     check_refused(words(unlabelled + unlabelled, {"--steps", "5"}), {"no sample has a supervised token"}, 2);
 }
@@ -121,12 +134,7 @@ TEST_CASE_FIXTURE(TinyRun, "data: a new model learns to tell pictures apart, and
     std::string data;
     const Words names{"zero", "one", "two", "three"};
     const auto picture = [](size_t i) { return fixture(fmt::format("vl-dense/images/{:02}.png", i)).string(); };
-    for (size_t i = 0; i < names.size(); i++) {
-        const Json question =
-            Json::array({{{"type", "image"}, {"image", picture(i)}}, {{"type", "text"}, {"text", "Which?"}}});
-        data += json_line({{"messages", Json::array({{{"role", "user"}, {"content", question}},
-                                                     {{"role", "assistant"}, {"content", names[i]}}})}});
-    }
+    for (size_t i = 0; i < names.size(); i++) data += image_sample(picture(i), names[i]);
     const auto exact_match = [&](const Words& model) {
         return succeed(Words{"eval", "--json", "--data", scratch / "data.jsonl"} + model)
             .json_lines()[0]["exact_match"];

@@ -8,7 +8,7 @@ namespace titanite::test {
 namespace {
 
 ModelSpec spec_of(const fs::path& folder, DType dtype) {
-    ModelSpec spec{.config = ModelConfig::load(folder), .dtype = dtype};
+    ModelSpec spec{.config = ModelConfig::load(folder, true), .dtype = dtype};
     if (spec.config.vision) spec.images = ImageProcessor::load(folder, {});
     return spec;
 }
@@ -97,6 +97,13 @@ TEST_CASE("memory: a rank without samples or images makes the same collectives a
     CHECK(calls[0].size() > 30);
     CHECK(calls[1] == calls[0]);
     CHECK(calls[2] == calls[0]);
+}
+
+TEST_CASE("memory: micro-batches shrink to fit, and train the same") {
+    ReferenceCase("qwen3").check_training(1, {"--max-memory", "0.009", "--micro-tokens", "100000"});
+    check_refused({"generate", "--model", fixture("qwen3/model"), "--prompt", "a", "--max-new-tokens", "9999999",
+                   "--max-memory", "1"},
+                  {"--max-new-tokens"});
 }
 
 TEST_CASE("memory: what cannot fit is refused, and the advice works") {

@@ -146,6 +146,18 @@ TEST_CASE("checkpoint: from scratch, the seed alone decides the weights") {
     CHECK(std::abs(std::sqrt(squares / head.size()) - 0.02) < 4e-4);
 }
 
+TEST_CASE("checkpoint: without tokenizer_config.json, a document ends with the config's token") {
+    const ModelCopy copy("llama");
+    fs::remove(copy.model / "tokenizer_config.json");
+    const Outcome outcome = succeed(copy.reference.words("inspect") + Words{"--model", copy.model, "--json"});
+    CHECK(outcome.json_lines()[0]["input_ids"] == copy.reference.expected["samples"][0]["input_ids"]);
+}
+
+TEST_CASE("checkpoint: an update that bf16 would round away is warned of") {
+    const ModelCopy copy("vl-dense");
+    check_mentions(succeed(copy.train({"--lr", "1e-5"})).errors, {"--save-dtype fp32"});
+}
+
 TEST_CASE("checkpoint: a hub name is looked up in the local cache") {
     const Scratch cache;
     const ReferenceCase reference("llama");

@@ -10,7 +10,7 @@ namespace {
 ModelConfig changed(const std::string& name, const std::string& changes) {
     const Scratch scratch;
     patch_json(scratch.copy(fixture(name) / "model/config.json", "config.json"), changes);
-    return ModelConfig::load(scratch.path());
+    return ModelConfig::load(scratch.path(), true);
 }
 
 }  // namespace
@@ -63,6 +63,7 @@ TEST_CASE("config: whatever would change the arithmetic, or makes no sense, is r
         {"qwen3", R"({"hidden_size": 0})", "hidden_size"},
         {"qwen3", R"({"hidden_size": "64"})", "hidden_size must be a whole number"},
         {"qwen3", R"({"vocab_size": null})", "vocab_size is missing"},
+        {"qwen3-moe", R"({"output_router_logits": true})", "balancing loss"},
         {"llama", R"({"mlp_bias": true})", "mlp_bias"},
         {"vl-moe", R"({"text_config": {"num_experts_per_tok": 9}})", "text_config.num_experts_per_tok"},
         {"vl-moe", R"({"vision_config": {"deepstack_visual_indexes": [0, 4]}})", "deepstack_visual_indexes"},
