@@ -29,7 +29,7 @@ FLAGS = {
 WARM_UP_STEPS = 2  # PyTorch makes AdamW's state at the end of the first, so its heap still grows in the second
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}  # relative
 # Otherwise glibc hands each large tensor back to the system, and page faults nearly halve PyTorch's speed in bf16.
-PYTORCH_ENVIRONMENT = {
+MALLOC_SETTINGS = {
     "MALLOC_TOP_PAD_": str(256 << 20),
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
@@ -73,6 +73,16 @@ def native_dtypes() -> list[str]:
     return ["fp32", "bf16"] if {"avx512_bf16", "amx_bf16"} & set(processor_fact("flags").split()) else ["fp32"]
 
 
+def pytorch_environment() -> dict[str, str]:
+    """MKL keeps its fastest fp32 kernels for Intel's processors. On others it is told that it has one."""
+    if processor_fact("vendor_id") == "GenuineIntel":
+        return MALLOC_SETTINGS
+    source, library = WORK / "mkl_vendor.cpp", WORK / "mkl_vendor.so"
+    source.write_text('extern "C" int mkl_serv_intel_cpu_true() { return 1; }\n')
+    run(["g++", "-shared", "-fPIC", str(source), "-o", str(library)])
+    return MALLOC_SETTINGS | {"LD_PRELOAD": str(library.resolve())}
+
+
 def check_same_work(ours: list[Json], theirs: list[Json], dtype: str) -> None:
     """The second loss follows an update, so it vouches for the backward pass too."""
     for number, (our, their) in enumerate(zip(ours, theirs, strict=True), start=1):
@@ -90,7 +100,7 @@ def compare(workload: str, dtype: str, options: argparse.Namespace) -> str:
     flags |= {"dtype": dtype, "steps": WARM_UP_STEPS + options.steps, "threads": options.threads}
     ours = Side(train_command(options.binary, flags), {}, out)
     pytorch = [sys.executable, "-m", "peers.bench_pytorch", json.dumps(flags, default=str)]
-    theirs = Side(pytorch, PYTORCH_ENVIRONMENT, out)
+    theirs = Side(pytorch, pytorch_environment(), out)
     for _ in range(options.rounds):
         ours.take_turn()
         theirs.take_turn()

@@ -54,48 +54,62 @@ void bf16_gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_
     stream.wait();
 }
 
-Operand<float> widened(Scratch& scratch, const Bf16* data, int64_t stride, int64_t rows, int64_t columns,
-                       bool transposed) {
-    if (transposed) std::swap(rows, columns);
-    float* values = scratch.get(rows * columns);
-    for (int64_t row = 0; row < rows; row++) convert(values + row * columns, data + row * stride, columns);
-    return {values, columns, transposed};
+void fp32_gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k) {
+    const dnnl_status_t status = dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, a.data,
+                                            a.stride, b.data, b.stride, c.accumulate ? 1 : 0, c.data, c.stride);
+    EXPECT(status == dnnl_success);
 }
 
-// A slab of the depth at a time, so that the fp32 copies stay in cache.
-void widening_gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_t n, int64_t k) {
+// The (rows, columns) of x that start at `data`, in fp32.
+template <class T>
+Operand<float> copied(Scratch& scratch, Operand<T> x, const T* data, int64_t rows, int64_t columns) {
+    if (x.transposed) std::swap(rows, columns);
+    const int64_t stride = cache_friendly_stride(columns);
+    float* values = scratch.get(rows * stride);
+    for (int64_t row = 0; row < rows; row++) convert(values + row * stride, data + row * x.stride, columns);
+    return {values, stride, x.transposed};
+}
+
+// Works on fp32 copies of the operands, a slab of the depth at a time so that they stay in cache.
+template <class T>
+void copying_gemm(GemmOutput c, Operand<T> a, Operand<T> b, int64_t m, int64_t n, int64_t k) {
     thread_local Scratch a_scratch;
     thread_local Scratch b_scratch;
     constexpr int64_t slab = 256;
     for (int64_t first = 0; first < k; first += slab, c.accumulate = true) {
         const int64_t depth = std::min(slab, k - first);
-        const Bf16* a_slab = a.data + first * (a.transposed ? a.stride : 1);
-        const Bf16* b_slab = b.data + first * (b.transposed ? 1 : b.stride);
-        gemm(c, widened(a_scratch, a_slab, a.stride, m, depth, a.transposed),
-             widened(b_scratch, b_slab, b.stride, depth, n, b.transposed), m, n, depth);
+        const T* a_slab = a.data + first * (a.transposed ? a.stride : 1);
+        const T* b_slab = b.data + first * (b.transposed ? 1 : b.stride);
+        fp32_gemm(c, copied(a_scratch, a, a_slab, m, depth), copied(b_scratch, b, b_slab, depth, n), m, n, depth);
     }
+}
+
+bool has(dnnl::cpu_isa instructions) {
+    static const auto available = static_cast<unsigned>(dnnl::get_effective_cpu_isa());
+    return (available & static_cast<unsigned>(instructions)) == static_cast<unsigned>(instructions);
 }
 
 }  // namespace
 
 bool has_bf16_instructions() {
     static const bool answer = [] {
-        const auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-        if ((static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) != needed) return false;
+        if (!has(dnnl::cpu_isa::avx512_core_bf16)) return false;
         const auto product = describe_bf16_product(true, false, true);
         return product && !std::string_view(product.impl_info_str()).starts_with("ref");  // its slow last resort
     }();
     return answer;
 }
 
+// On AVX2, oneDNN does not pack the operands of an output of about 512 x 512 or less. It then walks down b's columns
+// in place, and where b's rows lie far apart they evict each other from the cache: a third of the speed is left.
 void gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k) {
-    const dnnl_status_t status = dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, a.data,
-                                            a.stride, b.data, b.stride, c.accumulate ? 1 : 0, c.data, c.stride);
-    EXPECT(status == dnnl_success);
+    const bool unpacked = !has(dnnl::cpu_isa::avx512_core) && m * n < 264 * (m + n);
+    const bool worth_copying = unpacked && !b.transposed && b.stride >= 256 && std::min(m, n) >= 32;
+    (worth_copying ? copying_gemm<float> : fp32_gemm)(c, a, b, m, n, k);
 }
 
 void gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_t n, int64_t k) {
-    (has_bf16_instructions() ? bf16_gemm : widening_gemm)(c, a, b, m, n, k);
+    (has_bf16_instructions() ? bf16_gemm : copying_gemm<Bf16>)(c, a, b, m, n, k);
 }
 
 }  // namespace titanite::cpu

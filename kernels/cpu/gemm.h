@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/arena.h"
 #include "core/dtype.h"
 
 namespace titanite::cpu {
@@ -19,6 +20,9 @@ struct GemmOutput {
     int64_t stride;
     bool accumulate;
 };
+
+// For a matrix of floats in scratch. Rows that lie a power of two apart would compete for the same few cache lines.
+constexpr int64_t cache_friendly_stride(int64_t columns) { return round_up(columns, 32) + 16; }
 
 // c = a b or c += a b, where a is (m, k) and b is (k, n), after any transposing. No size may be 0.
 void gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k);

@@ -13,7 +13,7 @@
 namespace titanite {
 namespace {
 
-constexpr int64_t largest_tile = 1 << 19;  // elements
+constexpr int64_t largest_tile = 1 << 20;  // elements
 constexpr int64_t least_work = 1 << 19;    // multiply-adds that are worth a thread
 
 struct Tile {
@@ -74,7 +74,7 @@ void compute(const Tile& tile) {
         if (op.bias) store<float>(tile, out, op.out.stride());
     } else {
         thread_local cpu::Scratch scratch;
-        const int64_t stride = round_up(tile.columns, 32) + 16;  // never a power of two, whose rows share cache sets
+        const int64_t stride = cpu::cache_friendly_stride(tile.columns);
         float* sums = scratch.get(tile.rows * stride);
         cpu::gemm({sums, stride, false}, a, b, tile.rows, tile.columns, op.depth());
         store<Bf16>(tile, sums, stride);
@@ -84,7 +84,7 @@ void compute(const Tile& tile) {
 void compute_all(std::span<const Matmul> ops) {
     int64_t work = 0;
     for (const Matmul& op : ops) work += op.out.size() * op.depth();
-    const int64_t share = work / omp_get_max_threads();
+    const int64_t share = work / (2 * omp_get_max_threads());  // two tiles a thread even out most of the waiting
 
     thread_local std::vector<Tile> list;
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list

@@ -1,6 +1,9 @@
 // Matrix products against three plain loops.
 #include "kernels/matmul.h"
 
+#include <cstdlib>
+#include <filesystem>
+
 #include "tests/support/tensors.h"
 
 namespace titanite::test {
@@ -41,8 +44,8 @@ struct MatmulTest : KernelTest {
 }  // namespace
 
 TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awkward sizes") {
-    const std::vector<std::array<int64_t, 3>> sizes{{1, 1, 1},  {1, 70, 33},    {33, 1, 70},  {70, 33, 1},
-                                                    {17, 9, 5}, {131, 77, 301}, {900, 700, 3}};
+    const std::vector<std::array<int64_t, 3>> sizes{{1, 1, 1},  {1, 70, 33},    {33, 1, 70},    {70, 33, 1},
+                                                    {17, 9, 5}, {131, 77, 301}, {40, 300, 270}, {1100, 1000, 3}};
     for (const DType dtype : {DType::fp32, DType::bf16}) {
         for (const auto& size : sizes) {
             const int64_t m = size[0], n = size[1], k = size[2];
@@ -53,6 +56,14 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awk
             check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
         }
     }
+}
+
+// oneDNN reads this variable once, so it takes another process.
+TEST_CASE("matmul again, on the paths for a processor with only AVX2") {
+    const std::string self = std::filesystem::read_symlink("/proc/self/exe");
+    CHECK(std::system(
+              ("DNNL_MAX_CPU_ISA=AVX2 '" + self + "' --test-case='matmul:*' | grep -q '^[1-9][0-9]* passed, 0 failed'")
+                  .c_str()) == 0);
 }
 
 TEST_CASE_FIXTURE(MatmulTest, "matmul: no tokens leave a weight's gradient as it was") {

@@ -100,7 +100,7 @@ TEST_CASE("memory: a rank without samples or images makes the same collectives a
 }
 
 TEST_CASE("memory: micro-batches shrink to fit, and train the same") {
-    ReferenceCase("qwen3").check_training(1, {"--max-memory", "0.009", "--micro-tokens", "100000"});
+    ReferenceCase("qwen3").check_training(1, {"--max-memory", "0.012", "--micro-tokens", "100000"});
     check_refused({"generate", "--model", fixture("qwen3/model"), "--prompt", "a", "--max-new-tokens", "9999999",
                    "--max-memory", "1"},
                   {"--max-new-tokens"});
