@@ -35,7 +35,7 @@ lint:
 
 format:
 	@scripts/packages lint
-	clang-format -i $(SOURCES) $(HEADERS)
+	@clang-format -i $(SOURCES) $(HEADERS)
 
 PEERS_VENV ?= build/peers-venv
 parity bench:
@@ -92,7 +92,8 @@ FORCE:
 
 .PHONY: lint-format lint-includes lint-python lint-tidy
 lint-format:
-	clang-format --dry-run --Werror $(SOURCES) $(HEADERS)
+	@echo clang-format
+	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS)
 
 lint-includes:
 	scripts/check_includes

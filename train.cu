@@ -1,6 +1,7 @@
 // titanite's entry point and its training loop. Start reading here; docs/architecture.md is the map.
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 
 #include "commands/command_line.h"
 #include "commands/commands.h"
@@ -58,9 +59,8 @@ private:
         const Scores scores = run_batch(*model_, batch.plan, batch.packs);
         const GradientNorm norm = optimizer_.gradient_norm();
 
-        double loss = 0;
-        for (const double part : world_.all_gather_values(scores.loss))
-            loss += part / static_cast<double>(batch.plan.labels);
+        const std::vector<double> sums = world_.all_gather_values(scores.loss);
+        const double loss = std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(batch.plan.labels);
         if (!std::isfinite(loss) || !std::isfinite(norm.value)) {
             throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
                            std::isfinite(loss) ? "gradient of " + norm.first_fault : "loss",
@@ -106,9 +106,10 @@ private:
         log::note(fmt::format("model: {}, {}, {}", source_.spec.config.type,
                               count_of(model_->parameters().count(), "parameter"),
                               options_.from_scratch() ? "from scratch" : "from " + options_.model));
-        log::note(fmt::format("run: {} of {} from {}, lr {} ({}, {} of warm-up)", count_of(schedule_.steps, "step"),
-                              count_of(options_.batch_size, "sample"), format_count(data_.dataset.size()),
-                              schedule_.peak, schedule_.shape, count_of(schedule_.warmup_steps, "step")));
+        log::note(fmt::format("run: {} in batches of {} from {}, lr {} ({}, {} of warm-up)",
+                              count_of(schedule_.steps, "step"), options_.batch_size,
+                              count_of(data_.dataset.size(), "sample"), schedule_.peak, schedule_.shape,
+                              count_of(schedule_.warmup_steps, "step")));
     }
 
     Options options_;
