@@ -14,6 +14,10 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 
 # --- Goals. Each installs what it lacks first, then starts make again so that pkg-config sees it.
 
+ifeq ($(MAKELEVEL),0)
+.NOTPARALLEL:  # goals take turns; the work inside each is parallel
+endif
+
 .PHONY: all demo test lint format parity bench clean
 all:
 	@scripts/packages build

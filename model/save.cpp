@@ -6,8 +6,6 @@
 namespace titanite {
 namespace {
 
-constexpr int64_t largest_file = 5'000'000'000;
-
 // The same types as the flags, config.json and safetensors spell them.
 struct TypeNames {
     std::string flag, config, file;
@@ -32,7 +30,7 @@ public:
             for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
                 for (const std::string& name : stored_names(piece, model.spec().config, source.checkpoint)) {
                     const StoredTensor tensor{choose_type(model, source, name), stored_shape(piece)};
-                    if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > largest_file) {
+                    if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
                         contents.emplace_back();
                         bytes_in_file = 0;
                     }

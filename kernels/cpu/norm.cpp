@@ -16,13 +16,14 @@ void NormForward::cpu() const {
             T* y = out.row<T>(t);
             const T* w = weight.data<T>();
             const auto scaled = [=](int64_t i) { return (widen(in[i]) - row.mean) * row.scale * widen(w[i]); };
-            if (const T* b = bias.data<T>()) {
-#pragma omp simd
-                for (int64_t i = 0; i < width; i++) y[i] = narrow<T>(scaled(i) + widen(b[i]));
-            } else {
+            const T* b = bias.data<T>();
+            if (b == nullptr) {
 #pragma omp simd
                 for (int64_t i = 0; i < width; i++) y[i] = narrow<T>(scaled(i));
+                return;
             }
+#pragma omp simd
+            for (int64_t i = 0; i < width; i++) y[i] = narrow<T>(scaled(i) + widen(b[i]));
         });
     });
 }

@@ -1,4 +1,6 @@
 // Hugging Face folders, in and out.
+#include "model/save.h"
+#include "model/weights.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {
@@ -43,6 +45,21 @@ TEST_CASE("checkpoint: comes out as it went in, with its names, orientation, typ
         CHECK_FALSE(fs::exists(copy.saved / "pytorch_model.bin"));
         CHECK_FALSE(fs::exists(copy.saved / "model.safetensors.index.json"));
     }
+}
+
+TEST_CASE("checkpoint: a large model is saved in shards, with an index") {
+    const ModelCopy copy("llama");
+    const auto device = Device::cpu(64 << 20, 1);
+    Group alone = Group::of_all(*device, nullptr, 1, 0);
+    Model model({ModelConfig::load(copy.model, true)}, alone);
+    const Checkpoint input(copy.model);
+    load_weights(model, input);
+    save_model(model, {read_model_files(copy.model), &input, "", 400'000}, copy.saved);
+
+    CHECK(fs::exists(copy.saved / "model-00003-of-00003.safetensors"));
+    CHECK((read_weights(copy.saved) == read_weights(copy.model)));
+    CHECK(Checkpoint(copy.saved).names() == input.names());
+    CHECK(read_json(copy.saved / weights_index_file)["metadata"]["total_size"] == 4 * model.parameters().count());
 }
 
 TEST_CASE("checkpoint: the saved type and pixel limits are brought up to date") {
