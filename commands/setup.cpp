@@ -77,8 +77,8 @@ std::unique_ptr<Device> open_device(const Options& options, const World& world) 
     log::note(fmt::format("device: cpu{}, {}, {} of {}",
                           options.device == "auto" ? " (this build has no CUDA back end)" : "", options.dtype,
                           count_of(world.size(), "rank"), count_of(threads, "thread")));
-    if (share.idle_cores > 0 && world.size() > 1) {
-        log::warning(fmt::format("the launcher's pinning leaves {} of this host idle; try `mpirun --bind-to none`",
+    if (share.idle_cores > 0) {
+        log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
                                  count_of(share.idle_cores, "core")));
     }
     if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {

@@ -44,7 +44,8 @@ MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, int64_t memory_b
     const auto fits = [&](SampleShape sample) { return peak(std::move(sample)) <= memory_bytes - memory_bytes / 32; };
     if (!fits({fewest_tokens, fewest_tokens})) {
         throw InputError(
-            "this model needs at least {} on each of {}, and a rank has {}. Use more hosts or a smaller model{}",
+            "this model needs at least {} for each rank in a job of {}, and a rank has {}. Use more hosts or a smaller "
+            "model{}",
             format_bytes(peak({fewest_tokens, fewest_tokens})), count_of(ranks, "rank"), format_bytes(memory_bytes),
             !spec.trained && spec.dtype == DType::fp32 ? ", or --dtype bf16" : "");
     }
