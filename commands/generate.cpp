@@ -41,11 +41,9 @@ class AnswerPrinter {
 public:
     void add(const std::string& bytes) {
         held_ += bytes;
-        if (!valid_utf8(held_).ends_with("\uFFFD")) flush();
-    }
-
-    void flush() {
-        const std::string text = valid_utf8(std::exchange(held_, {}));
+        const std::string text = valid_utf8(held_);
+        if (text.ends_with("\uFFFD")) return;
+        held_.clear();
         fmt::print("{}", isatty(STDOUT_FILENO) != 0 ? printable(text) : text);
         std::fflush(stdout);
     }

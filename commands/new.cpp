@@ -2,8 +2,10 @@
 #include <fmt/format.h>
 
 #include "commands/commands.h"
+#include "commands/run_log.h"
 #include "core/log.h"
 #include "data/byte_tokenizer.h"
+#include "data/chat.h"
 #include "data/chat_format.h"
 #include "data/tokenizer.h"
 #include "model/config.h"
@@ -29,7 +31,7 @@ void write_folder(const Options& options, const fs::path& folder) {
     }
     write_preset(options.model, Tokenizer(folder), folder);
     const bool vision = ModelConfig::load(folder, false).vision.has_value();
-    if (vision && read_chat_template(folder, true).value_or("").find("<|image_pad|>") == std::string::npos) {
+    if (vision && read_chat_template(folder, true).value_or("").find(marker::image_pad) == std::string::npos) {
         log::note("the tokenizer has no chat template with a place for images, so the model gets Qwen3-VL's");
         fs::remove(folder / "chat_template.json");
         write_vision_chat_template(folder);
@@ -42,10 +44,7 @@ void run_new(const Options& options) {
     if (!is_preset(options.model)) {
         throw InputError("--model {:.80} is not a preset; they are {}", options.model, fmt::join(preset_names(), ", "));
     }
-    const fs::path folder = options.out;
-    std::error_code error;
-    fs::create_directories(folder, error);
-    if (error) throw InputError("--out {}: cannot create it: {}", options.out, error.message());
+    const fs::path folder = create_out_folder(options.out);
     if (!fs::is_empty(folder)) throw InputError("--out {} already holds files; choose a new folder", options.out);
     try {
         write_folder(options, folder);

@@ -10,13 +10,6 @@
 namespace titanite {
 namespace {
 
-fs::path created(const fs::path& folder) {
-    std::error_code error;
-    fs::create_directories(folder, error);
-    if (error) throw InputError("--out {}: cannot create it: {}", folder.string(), error.message());
-    return folder;
-}
-
 // No peak is known for a CPU, so `mfu` is null.
 Json to_json(const StepMetrics& step) {
     Json ranks = Json::array();
@@ -46,6 +39,13 @@ Json to_json(const StepMetrics& step) {
 
 }  // namespace
 
+fs::path create_out_folder(const fs::path& folder) {
+    std::error_code error;
+    fs::create_directories(folder, error);
+    if (error) throw InputError("--out {}: cannot create it: {}", folder.string(), error.message());
+    return folder;
+}
+
 void check_run_folder_is_free(const fs::path& out) {
     std::error_code unreadable;
     for (const char* name : {"metrics.jsonl", "model", "config.toml"}) {
@@ -68,7 +68,7 @@ void RunLog::LineFile::append(const std::string& line) {
 }
 
 RunLog::RunLog(const Options& options, int64_t steps)
-    : folder_(created(options.out)), steps_(steps), metrics_(folder_ / "metrics.jsonl") {
+    : folder_(create_out_folder(options.out)), steps_(steps), metrics_(folder_ / "metrics.jsonl") {
     write_file(folder_ / "config.toml", config_file_text(options));
     if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
 }

@@ -34,6 +34,9 @@ struct StepMetrics {
 // An InputError if `out` holds a run already, or cannot be a folder.
 void check_run_folder_is_free(const fs::path& out);
 
+// Returns `folder`.
+fs::path create_out_folder(const fs::path& folder);
+
 // Only one rank has one.
 class RunLog {
 public:

@@ -3,12 +3,6 @@
 #include "kernels/rope.h"
 
 namespace titanite {
-namespace {
-
-Tensor weight_of(const Param* param) { return param != nullptr ? param->weight() : Tensor(); }
-Tensor gradient_of(const Param* param) { return param != nullptr ? param->gradient() : Tensor(); }
-
-}  // namespace
 
 Attention::Attention(const Scope& scope, const DecoderConfig& config, int64_t layer)
     : context_(&MicroBatch::decoder),

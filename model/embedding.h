@@ -19,8 +19,7 @@ public:
     const Param& table() const { return table_; }
 
     Tensor forward(const Pass& pass, std::any& /*saved*/, const Inputs& inputs) const override {
-        Tensor x = pass.empty(pass.batch.ids.size(), table_.columns);
-        pass.run(GatherRows{x, table_.weight(), pass.batch.ids});  // leaves zeros at image tokens
+        Tensor x = gather_rows(pass, table_.weight(), pass.batch.ids);  // leaves zeros at image tokens
         if (inputs[0]) add_at_image_tokens(pass, x, inputs[0]);
         return x;
     }

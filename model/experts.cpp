@@ -1,7 +1,7 @@
 #include "model/experts.h"
 
 #include "kernels/router.h"
-#include "kernels/rows.h"
+#include "model/gather.h"
 
 namespace titanite {
 namespace {
@@ -29,12 +29,6 @@ std::vector<Piece> pieces(const Scope& scope, ExpertLayout layout, const std::st
             result.push_back((scope / std::to_string(expert) / part).weight({out, in}));
     }
     return result;
-}
-
-Tensor gather(const Pass& pass, const Tensor& x, const SortByExpert& sorting) {
-    Tensor sorted = pass.empty(sorting.tokens.size(), x.columns());
-    pass.run(GatherRows{sorted, x, sorting.tokens});
-    return sorted;
 }
 
 // Linear's forward and backward, with a matrix for each expert.
@@ -77,9 +71,9 @@ Tensor Experts::forward(const Pass& pass, std::any& saved, const Tensor& x) cons
                                device.empty(DType::int32, tokens * k), routing.experts};
     pass.run(sorting);
 
-    const Tensor gate_up = project(pass, gate_up_, sorting.offsets, gather(pass, x, sorting));  // (T k, 2I)
-    const Tensor hidden = swiglu(pass, gate_up);                                                // (T k, I)
-    const Tensor results = project(pass, down_, sorting.offsets, hidden);                       // (T k, H)
+    const Tensor gate_up = project(pass, gate_up_, sorting.offsets, gather_rows(pass, x, sorting.tokens));  // (T k, 2I)
+    const Tensor hidden = swiglu(pass, gate_up);                                                            // (T k, I)
+    const Tensor results = project(pass, down_, sorting.offsets, hidden);                                   // (T k, H)
 
     Tensor y = device.empty_like(x);
     pass.run(CombineForward{y, results, sorting.slots, routing.weights});
@@ -96,7 +90,8 @@ Tensor Experts::backward(const Pass& pass, const std::any& saved, const Tensor& 
     const Tensor dhidden = project_backward(pass, down_, sorting.offsets, hidden, dresults);
     const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
     // The sorted copy of x is k times its size, so it is made again rather than kept.
-    const Tensor dsorted = project_backward(pass, gate_up_, sorting.offsets, gather(pass, x, sorting), dgate_up);
+    const Tensor dsorted =
+        project_backward(pass, gate_up_, sorting.offsets, gather_rows(pass, x, sorting.tokens), dgate_up);
 
     const Tensor dlogits = pass.empty(x.rows(), count_);
     pass.run(RouterBackward{dlogits, dweights, routing});

@@ -1,7 +1,7 @@
 #include "model/head.h"
 
 #include "kernels/cross_entropy.h"
-#include "kernels/rows.h"
+#include "model/gather.h"
 #include "model/micro_batch.h"
 
 namespace titanite {
@@ -26,8 +26,7 @@ Head::Head(const Scope::Tower& tower, const Block* source, const ModelConfig& co
 
 Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
     const MicroBatch& batch = pass.batch;
-    const Tensor rows = pass.empty(batch.target_rows.size(), inputs[0].columns());  // (N, H)
-    pass.run(GatherRows{rows, inputs[0], batch.target_rows});
+    const Tensor rows = gather_rows(pass, inputs[0], batch.target_rows);  // (N, H)
     const Tensor normed = norm_.forward(pass, rows);
     if (pass.training) {
         saved = Saved{rows, normed};

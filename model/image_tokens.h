@@ -1,7 +1,7 @@
 // How the vision tower's features enter the decoder, at the embedding and again through DeepStack.
 #pragma once
 
-#include "kernels/rows.h"
+#include "model/gather.h"
 #include "model/micro_batch.h"
 #include "parallel/block.h"
 
@@ -13,9 +13,7 @@ inline void add_at_image_tokens(const Pass& pass, const Tensor& x, const Tensor&
 
 // The features' gradient.
 inline Tensor take_image_tokens(const Pass& pass, const Tensor& dx) {
-    Tensor dfeatures = pass.empty(pass.batch.image_rows.size(), dx.columns());
-    pass.run(GatherRows{dfeatures, dx, pass.batch.image_rows});
-    return dfeatures;
+    return gather_rows(pass, dx, pass.batch.image_rows);
 }
 
 }  // namespace titanite

@@ -20,7 +20,7 @@ public:
     }
 
     Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x) const {
-        pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, bias_ != nullptr ? bias_->weight() : Tensor()});
+        pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias_)});
         return y;
     }
 

@@ -16,15 +16,14 @@ public:
     // x += residual, and then the norm of that.
     Tensor add_and_forward(const Pass& pass, const Tensor& x, const Tensor& residual) const {
         Tensor y = pass.empty(x.rows(), x.columns());
-        pass.run(NormForward{y, x, residual, weight_.weight(), bias_ != nullptr ? bias_->weight() : Tensor(), eps_});
+        pass.run(NormForward{y, x, residual, weight_.weight(), weight_of(bias_), eps_});
         return y;
     }
 
     // `dskip` is the gradient that reaches x along the residual stream.
     Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& dskip = {}) const {
         Tensor dx = pass.empty(x.rows(), x.columns());
-        const Tensor dbias = bias_ != nullptr ? bias_->gradient() : Tensor();
-        pass.run(NormBackward{dx, weight_.gradient(), dbias, dy, dskip, x, weight_.weight(), eps_});
+        pass.run(NormBackward{dx, weight_.gradient(), gradient_of(bias_), dy, dskip, x, weight_.weight(), eps_});
         return dx;
     }
 

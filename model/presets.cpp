@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "core/json.h"
+#include "data/chat.h"
 #include "data/image_processor.h"
 #include "data/tokenizer.h"
 
@@ -122,10 +123,10 @@ Json vision_token_ids(const Tokenizer& tokenizer) {
             "a vision model needs the token {}, which this tokenizer lacks; use Qwen's, or leave out --tokenizer",
             token);
     };
-    return {{"image_token_id", id_of("<|image_pad|>")},
-            {"video_token_id", id_of("<|video_pad|>")},
-            {"vision_start_token_id", id_of("<|vision_start|>")},
-            {"vision_end_token_id", id_of("<|vision_end|>")}};
+    return {{"image_token_id", id_of(marker::image_pad)},
+            {"video_token_id", id_of(marker::video_pad)},
+            {"vision_start_token_id", id_of(marker::vision_start)},
+            {"vision_end_token_id", id_of(marker::vision_end)}};
 }
 
 }  // namespace

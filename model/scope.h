@@ -7,6 +7,10 @@
 
 namespace titanite {
 
+// For a parameter that only some layers have, such as a bias. Kernels take an absent tensor in its place.
+inline Tensor weight_of(const Param* param) { return param != nullptr ? param->weight() : Tensor(); }
+inline Tensor gradient_of(const Param* param) { return param != nullptr ? param->gradient() : Tensor(); }
+
 class Scope {
 public:
     // Random weights start with this `deviation`.

@@ -1,0 +1,15 @@
+// Picks rows by index: for the embedding, image features, the experts' inputs and the head.
+#pragma once
+
+#include "kernels/rows.h"
+#include "parallel/block.h"
+
+namespace titanite {
+
+inline Tensor gather_rows(const Pass& pass, const Tensor& table, const Tensor& rows) {
+    Tensor picked = pass.empty(rows.size(), table.columns());
+    pass.run(GatherRows{picked, table, rows});
+    return picked;
+}
+
+}  // namespace titanite
