@@ -1,6 +1,9 @@
-# make          builds ./titanite
+# make          builds ./titanite, with the CUDA back end if there is a CUDA Toolkit (see scripts/cuda.mk)
 # make demo     trains a small Qwen3-VL from scratch on Fashion-MNIST
 # make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name
+# make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
+# make microbench   checks and times each kernel, on the GPU if there is one
+# make gpu-kit  packs the program and its checks for a GPU machine without a network
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make bench    times training beside PyTorch (needs the network)
@@ -18,28 +21,33 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test lint format parity bench clean
+.PHONY: all demo test microbench lint format parity bench clean
 all:
-	@scripts/packages build
+	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
+	@$(if $(CUDA_MISSING),echo "Built for the CPU alone: $(CUDA_MISSING)." >&2)
+
+microbench: all
+	$(PROGRAM) microbench $(ARGS)
 
 demo:
-	@scripts/packages build demo
+	@scripts/packages build demo $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist
 	@scripts/demo $(PROGRAM) $(BUILD)
 
 test:
-	@scripts/packages build test
-	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests
-	TITANITE=$(PROGRAM) $(BUILD)/run_tests $(if $(TESTS),--test-case='$(TESTS)')
+	@scripts/packages build test $(CUDA_PACKAGES) $(SIMT_PACKAGES)
+	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests $(CUDA_TEST_PROGRAMS)
+	@$(if $(CUDA_MISSING),echo "The CUDA back end is left untested: $(CUDA_MISSING)." >&2)
+	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--test-case='$(TESTS)')
 
 lint:
-	@scripts/packages build test python lint
+	@scripts/packages build test python lint $(SIMT_PACKAGES)
 	@$(MAKE) lint-format lint-includes lint-python lint-tidy
 
 format:
 	@scripts/packages lint
-	@clang-format -i $(SOURCES) $(HEADERS)
+	@clang-format -i $(ALL_CODE)
 
 PEERS_VENV ?= build/peers-venv
 parity bench:
@@ -52,36 +60,64 @@ clean:
 
 # --- Compiling
 
+# CUDA=0 builds for the CPU alone, and CUDA=1 makes a missing part of CUDA an error.
+CUDA_FOUND := $(shell mkdir -p $(BUILD); CUDA_HOME='$(CUDA_HOME)' CUDNN_HOME='$(CUDNN_HOME)' NCCL_HOME='$(NCCL_HOME)' \
+    scripts/find_cuda > $(BUILD)/cuda.$$$$ && mv $(BUILD)/cuda.$$$$ $(BUILD)/cuda.mk)
+include $(BUILD)/cuda.mk
+ifeq ($(CUDA),0)
+CUDA_MISSING := CUDA=0 was given
+else ifneq ($(and $(CUDA),$(CUDA_MISSING)),)
+$(error CUDA=$(CUDA), but $(CUDA_MISSING))
+endif
+
+ifdef MPI_HOME
+export PATH := $(MPI_HOME)/bin:$(PATH)
+export PKG_CONFIG_PATH := $(MPI_HOME)/lib/pkgconfig:$(MPI_HOME)/lib64/pkgconfig:$(PKG_CONFIG_PATH)
+LDFLAGS += -Wl,-rpath,$(MPI_HOME)/lib -Wl,-rpath,$(MPI_HOME)/lib64
+endif
+
 LIBRARIES := ompi-c fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdemux libexif zlib
-INCLUDES := -I. $(CPPFLAGS) $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES) 2>/dev/null))
-LDLIBS += $(shell pkg-config --libs $(LIBRARIES) 2>/dev/null) -ldnnl
-LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp -DOMPI_SKIP_MPICXX $(INCLUDES)
+pkg-config = $(shell PKG_CONFIG_PATH='$(PKG_CONFIG_PATH)' pkg-config $(1) $(LIBRARIES) 2>/dev/null)
+INCLUDES := -I. $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
+LDLIBS += $(call pkg-config,--libs) -ldnnl -ldl
+DEFINES := -DOMPI_SKIP_MPICXX $(if $(CUDA_MISSING),,-DTITANITE_CUDA)
+LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp $(DEFINES) $(INCLUDES)
 # g++ 12 reports overlaps that are not there in std::string (its bug 105329), hence -Wno-restrict.
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict
 CXXFLAGS ?= -O2
-SANITIZERS := $(if $(SANITIZE),-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+ASAN_AND_UBSAN := -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
+SANITIZERS := $(if $(SANITIZE),$(ASAN_AND_UBSAN))
 COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(CXXFLAGS) $(SANITIZERS)
 
 ROOMS := commands model parallel kernels data core
-LIBRARY_SOURCES := $(filter-out data/fashion_mnist.cpp,$(sort $(shell find $(ROOMS) -name '*.cpp')))
-TEST_SOURCES := $(sort $(shell find tests -name '*.cpp'))
-SOURCES := train.cu data/fashion_mnist.cpp $(LIBRARY_SOURCES) $(TEST_SOURCES)
-HEADERS := $(sort $(shell find $(ROOMS) tests -name '*.h'))
+ALL_CODE := train.cu $(sort $(shell find $(ROOMS) tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
+NEEDS_CUDA := kernels/cuda/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
+SOURCES := train.cu $(filter-out $(NEEDS_CUDA),$(filter %.cpp,$(ALL_CODE)))
+LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
 
-$(PROGRAM): $(call objects,train.cu $(LIBRARY_SOURCES))
-$(BUILD)/run_tests: $(call objects,$(TEST_SOURCES) $(LIBRARY_SOURCES))
-$(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
-$(PROGRAM) $(BUILD)/run_tests $(BUILD)/fashion_mnist:
+# Each keeps the compiler's warnings beside the object, for `make lint`.
+define compile
+	@echo "compile $(patsubst $(BUILD)/%.o,%,$@)"
+	@mkdir -p $(@D)
+	@$(1) -MMD -MP -c $< -o $@ 2> $@.warnings; status=$$?; cat $@.warnings >&2; exit $$status
+endef
+define link
 	@echo "link $@"
-	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $^ $(LDLIBS) -o $@
+	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(LDLIBS) $(1) -o $@
+endef
+
+$(PROGRAM): $(call objects,train.cu $(LIBRARY_SOURCES))
+	$(call link,$(CUDA_LIBS))
+$(BUILD)/run_tests: $(call objects,$(filter tests/%,$(SOURCES)) $(LIBRARY_SOURCES))
+	$(call link,$(SIMT_LIBS))
+$(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
+	$(call link)
 
 $(BUILD)/tests/%.o: EXTRA := -O0
-$(BUILD)/kernels/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
+$(BUILD)/kernels/cpu/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
 $(BUILD)/%.o: % $(BUILD)/flags
-	@echo "compile $<"
-	@mkdir -p $(@D)
-	@$(COMPILE) $(EXTRA) -MMD -MP -x c++ -c $< -o $@ 2> $@.warnings; status=$$?; cat $@.warnings >&2; exit $$status
+	$(call compile,$(COMPILE) $(EXTRA) -x c++)
 
 # Changes when the flags or the processor do, which rebuilds everything.
 $(BUILD)/flags: FORCE
@@ -90,14 +126,23 @@ $(BUILD)/flags: FORCE
 	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
 FORCE:
 
--include $(patsubst %,$(BUILD)/%.d,$(SOURCES))
+ifndef CUDA_MISSING
+include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk kit/*.mk)
+else
+CUDA_LIBS :=
+.PHONY: simt gpu-kit
+simt gpu-kit:
+	$(error `make $@` needs CUDA, but $(CUDA_MISSING))
+endif
+
+-include $(shell find $(BUILD) -name '*-venv' -prune -o -name '*.c*.d' -type f -print)
 
 # --- Lint
 
 .PHONY: lint-format lint-includes lint-python lint-tidy
 lint-format:
 	@echo clang-format
-	@clang-format --dry-run --Werror $(SOURCES) $(HEADERS)
+	@clang-format --dry-run --Werror $(ALL_CODE)
 
 lint-includes:
 	scripts/check_includes
@@ -110,11 +155,14 @@ lint-python: build/lint-venv/installed
 # A stamp depends on the file's object, and so on every header that it includes. The compiler's warnings fail it too.
 lint-tidy: $(patsubst %,$(BUILD)/%.tidy,$(SOURCES))
 $(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
+	$(call tidy,$(LANGUAGE))
+define tidy
 	@echo "lint $*"
-	@! grep . $<.warnings
-	@clang-tidy --quiet $* -- -x c++ $(LANGUAGE) > $@.log 2>&1 || { cat $@.log; exit 1; }
+	@! grep . $(addsuffix .warnings,$(filter %.o,$^))
+	@clang-tidy --quiet $* -- -x c++ $(1) > $@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
-.SECONDARY: $(call objects,$(SOURCES))
+endef
+.SECONDARY:
 
 $(PEERS_VENV)/installed: peers/requirements.txt
 build/lint-venv/installed: peers/requirements-lint.txt

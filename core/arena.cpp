@@ -20,6 +20,8 @@ constexpr int64_t guard_bytes = Arena::alignment;
 constexpr int64_t guard_bytes = 0;
 #endif
 
+int64_t padded(int64_t bytes) { return round_up(std::max<int64_t>(bytes, 1), Arena::alignment) + guard_bytes; }
+
 }  // namespace
 
 Arena::Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity) {
@@ -28,19 +30,25 @@ Arena::Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacit
 
 Arena::~Arena() { set_addressable(0, peak_, true); }
 
-std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
-    EXPECT(bytes >= 0);
-    const int64_t size = round_up(std::max<int64_t>(bytes, 1), alignment) + guard_bytes;
+std::pair<int64_t, int64_t> Arena::first_gap(int64_t size) const {
     const auto gap =
         std::find_if(gaps_.begin(), gaps_.end(), [&](auto range) { return range.second - range.first >= size; });
-    const auto [start, end] = gap != gaps_.end() ? *gap : *gaps_.rbegin();
+    return gap != gaps_.end() ? *gap : *gaps_.rbegin();
+}
+
+bool Arena::has_room(int64_t bytes) const { return padded(bytes) <= capacity_ - first_gap(padded(bytes)).first; }
+
+std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
+    EXPECT(bytes >= 0);
+    const int64_t size = padded(bytes);
+    const auto [start, end] = first_gap(size);
     if (size > capacity_ - start) {
         throw RunError(
             "out of memory: this rank needs {} beyond the {} in use, and has {} in all. Lower --micro-tokens, "
-            "--max-tokens or --max-pixels, or use --dtype bf16 or more hosts",
+            "--max-tokens or --max-pixels, or use --dtype bf16 or more hosts or GPUs",
             format_bytes(size), format_bytes(used_), format_bytes(capacity_));
     }
-    gaps_.erase(gap);
+    gaps_.erase(start);
     if (start + size < end) gaps_[start + size] = end;
     used_ += size;
     peak_ = std::max(peak_, start + size);

@@ -36,6 +36,7 @@ public:
     ~Arena();
 
     std::shared_ptr<Allocation> allocate(int64_t bytes);
+    bool has_room(int64_t bytes) const;
 
     std::byte* base() const { return base_; }
     int64_t capacity() const { return capacity_; }
@@ -43,6 +44,7 @@ public:
     int64_t peak() const { return peak_; }  // the highest offset ever in use, so gaps count
 
 private:
+    std::pair<int64_t, int64_t> first_gap(int64_t size) const;
     void release(int64_t offset, int64_t bytes);
     void set_addressable(int64_t offset, int64_t bytes, bool addressable) const;
 

@@ -15,6 +15,7 @@ struct SwigluForward {
         return {"swiglu", reads(gate_up), writes(out), 5 * out.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // With s = sigmoid(gate):  dgate = dy * up * s * (1 + gate * (1 - s)),  dup = dy * gate * s
@@ -28,6 +29,7 @@ struct SwigluBackward {
         return {"swiglu_backward", reads(dy, gate_up), writes(dgate_up), 11 * dy.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // gelu(x) = x * cdf(x), with the normal distribution's cdf either exact or approximated:
@@ -46,6 +48,7 @@ struct GeluForward {
         return {"gelu", reads(x), writes(out), 8 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // dx = dy * (cdf(x) + x * cdf'(x))
@@ -60,6 +63,7 @@ struct GeluBackward {
         return {"gelu_backward", reads(dy, x), writes(dx), 16 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

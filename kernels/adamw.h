@@ -15,6 +15,7 @@ struct SumSquares {
         return {"sum_squares", reads(x), writes(out), 2 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // One step's numbers, worked out on the host in double precision.
@@ -45,6 +46,7 @@ struct AdamW {
         return {"adamw", reads(master, m, v, gradient), writes(master, m, v, gradient, rounded), 14 * master.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

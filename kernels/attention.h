@@ -36,9 +36,10 @@ struct AttentionForward {
     OpInfo describe() const {
         EXPECT(out.like(q) && k.like(v) && lse.rows() == q.rows() && heads() % key_heads() == 0);
         return {"attention", reads(q, k, v, sequences.query_offsets, sequences.key_offsets), writes(out, lse),
-                4 * sequences.pairs * q.columns()};
+                4 * sequences.pairs * q.columns(), true};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 //     dv = pᵀ dout        dp = dout vᵀ        ds = p * (dp - rowsum(p * dp))
@@ -54,10 +55,15 @@ struct AttentionBackward {
     OpInfo describe() const {
         const auto& [out, lse, q, k, v, sequences] = forward;
         EXPECT(dq.like(q) && dk.like(k) && dv.like(v) && dout.like(out));
-        return {"attention_backward", reads(dout, out, lse, q, k, v, sequences.query_offsets, sequences.key_offsets),
-                writes(dq, dk, dv), 2 * forward.describe().flops};
+        return {"attention_backward",
+                reads(dout, out, lse, q, k, v, sequences.query_offsets, sequences.key_offsets),
+                writes(dq, dk, dv),
+                2 * forward.describe().flops,
+                true,
+                lse.bytes()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

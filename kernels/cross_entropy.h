@@ -19,6 +19,7 @@ struct CrossEntropy {
                 6 * logits.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

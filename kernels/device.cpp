@@ -12,6 +12,28 @@
 #include "kernels/elementwise.h"
 
 namespace titanite {
+namespace {
+
+class Cpu final : public Device {
+public:
+    explicit Cpu(int64_t memory_bytes) : Device(Backend::cpu) {
+        // Only address space: a page costs memory when it is first written.
+        void* memory =
+            mmap(nullptr, memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (memory == MAP_FAILED) {
+            throw InputError("cannot reserve {} of address space; lower --max-memory", format_bytes(memory_bytes));
+        }
+        madvise(memory, memory_bytes, MADV_HUGEPAGE);
+        set_memory(static_cast<std::byte*>(memory), memory_bytes);
+    }
+
+    ~Cpu() override {
+        // After an error, messages may still be on their way into this memory.
+        if (std::uncaught_exceptions() == 0) munmap(arena().base(), arena().capacity());
+    }
+};
+
+}  // namespace
 
 std::unique_ptr<Device> Device::cpu(int64_t memory_bytes, int threads) {
     omp_set_num_threads(threads);
@@ -20,24 +42,18 @@ std::unique_ptr<Device> Device::cpu(int64_t memory_bytes, int threads) {
     // system in between, to be faulted in again.
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
-
-    // Only address space: a page costs memory when it is first written.
-    void* memory =
-        mmap(nullptr, memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) {
-        throw InputError("cannot reserve {} of address space; lower --max-memory", format_bytes(memory_bytes));
-    }
-    madvise(memory, memory_bytes, MADV_HUGEPAGE);
-    return std::unique_ptr<Device>(new Device(static_cast<std::byte*>(memory), memory_bytes));
+    return std::make_unique<Cpu>(memory_bytes);
 }
 
-std::unique_ptr<Device> Device::null() {
-    return std::unique_ptr<Device>(new Device(nullptr, std::numeric_limits<int64_t>::max()));
+std::unique_ptr<Device> Device::null(Backend imitated) {
+    std::unique_ptr<Device> device(new Device(imitated));
+    device->set_memory(nullptr, std::numeric_limits<int64_t>::max());
+    return device;
 }
 
-Device::~Device() {
-    // After an error, messages may still be on their way into this memory.
-    if (!is_null() && std::uncaught_exceptions() == 0) munmap(arena_.base(), arena_.capacity());
+void Device::set_memory(std::byte* memory, int64_t capacity) {
+    EXPECT(!arena_ || arena_->used() == 0);
+    arena_ = std::make_unique<Arena>(memory, capacity);
 }
 
 Tensor Device::zeros(DType dtype, int64_t rows, int64_t columns) {
@@ -49,7 +65,7 @@ Tensor Device::zeros(DType dtype, int64_t rows, int64_t columns) {
 void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
     if (is_null()) return;
     EXPECT(to.contiguous() && to.bytes() == bytes);
-    if (bytes > 0) std::memcpy(to.address(), from, bytes);
+    if (bytes > 0) copy_in(to.address(), static_cast<const std::byte*>(from), bytes);
 }
 
 void Device::download(void* to, const Tensor& from) {
@@ -58,8 +74,11 @@ void Device::download(void* to, const Tensor& from) {
     if (is_null()) {
         std::memset(to, 0, from.bytes());
     } else {
-        std::memcpy(to, from.address(), from.bytes());
+        copy_out(static_cast<std::byte*>(to), from.address(), from.bytes());
     }
 }
+
+void Device::copy_in(std::byte* to, const std::byte* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+void Device::copy_out(std::byte* to, const std::byte* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
 }  // namespace titanite

@@ -1,4 +1,4 @@
-// Where tensors live and operations run.
+// Where tensors live and operations run: the CPU, a GPU (kernels/cuda/gpu.h), or nowhere.
 //
 // The null device has an arena with no memory behind it and computes nothing. Running the real code on it gives a
 // step's peak memory and its list of operations.
@@ -6,39 +6,65 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "kernels/op.h"
 
 namespace titanite {
 
+// Code under `if constexpr (built_with_cuda)` may call functions that a CPU-only build does not have.
+#ifdef TITANITE_CUDA
+constexpr bool built_with_cuda = true;
+#else
+constexpr bool built_with_cuda = false;
+#endif
+
+enum class Backend { cpu, cuda };
+
 class Device {
 public:
     static std::unique_ptr<Device> cpu(int64_t memory_bytes, int threads);
-    static std::unique_ptr<Device> null();
+    static std::unique_ptr<Device> null(Backend imitated = Backend::cpu);
     Device(const Device&) = delete;
-    ~Device();
+    virtual ~Device() = default;
 
-    bool is_null() const { return arena_.base() == nullptr; }
-    const Arena& arena() const { return arena_; }
+    Backend backend() const { return backend_; }
+    bool is_null() const { return arena_->base() == nullptr; }
+    Gpu* gpu() const { return gpu_; }  // this device, if it is a real GPU
+    const Arena& arena() const { return *arena_; }
 
-    Tensor empty(DType dtype, int64_t rows, int64_t columns = 1) { return {arena_, dtype, rows, columns}; }
+    Tensor empty(DType dtype, int64_t rows, int64_t columns = 1) { return {*arena_, dtype, rows, columns}; }
     Tensor empty_like(const Tensor& other) { return empty(other.dtype(), other.rows(), other.columns()); }
     Tensor zeros(DType dtype, int64_t rows, int64_t columns = 1);
 
+    // A GPU does the work later, but in this order. So a tensor's memory can be reused as soon as the host lets go.
     template <class Op>
     void run(const Op& op) {
-        record(op.describe());
-        if (!is_null()) op.cpu();
+        const OpInfo info = op.describe();
+        record(info);
+        if (is_null()) {
+            if (backend_ == Backend::cuda) empty(DType::uint8, info.gpu_scratch_bytes);
+        } else if (backend_ == Backend::cpu) {
+            op.cpu();
+        } else if constexpr (built_with_cuda) {
+            op.cuda(*gpu_);
+        }
     }
 
+    // Waits until all that was run is done.
+    virtual void synchronize() {}
+
     // Every operation and every collective passes through here, and on to the observer if there is one.
-    void record(const OpInfo& info) const {
+    void record(const OpInfo& info) {
+        if (info.is_product) product_flops_ += info.flops;
         if (observer) observer(info);
     }
     std::function<void(const OpInfo&)> observer;
+    int64_t take_product_flops() { return std::exchange(product_flops_, 0); }  // since the last call
 
-    // The only ways between the host and a tensor. The null device ignores uploads and downloads zeros.
+    // The only ways between the host and a tensor. The host's memory is free again when they return, and a download
+    // waits for all that was run before it. The null device ignores uploads and downloads zeros.
     void upload(const Tensor& to, const void* from, int64_t bytes);
     void download(void* to, const Tensor& from);
 
@@ -56,10 +82,20 @@ public:
         return values;
     }
 
-private:
-    Device(std::byte* memory, int64_t capacity) : arena_(memory, capacity) {}
+protected:
+    explicit Device(Backend backend, Gpu* gpu = nullptr) : backend_(backend), gpu_(gpu) {}
 
-    Arena arena_;
+    // No tensor may be alive.
+    void set_memory(std::byte* memory, int64_t capacity);
+
+private:
+    virtual void copy_in(std::byte* to, const std::byte* from, int64_t bytes);
+    virtual void copy_out(std::byte* to, const std::byte* from, int64_t bytes);
+
+    Backend backend_;
+    Gpu* gpu_;
+    std::unique_ptr<Arena> arena_;
+    int64_t product_flops_ = 0;
 };
 
 }  // namespace titanite

@@ -14,6 +14,7 @@ struct Zero {
         return {"zero", reads(), writes(out), 0};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // out = x, converting between fp32 and bf16. Either may be some columns of a wider tensor.
@@ -26,6 +27,7 @@ struct Copy {
         return {"copy", reads(x), writes(out), 0};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // out = a + b, where out may be a or b
@@ -39,6 +41,7 @@ struct Add {
         return {"add", reads(a, b), writes(out), out.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // out += the sum of the rows of x, which is the gradient of a bias
@@ -51,6 +54,7 @@ struct AddRowSum {
         return {"add_row_sum", reads(out, x), writes(out), x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

@@ -29,9 +29,11 @@ struct Matmul {
         EXPECT(out.rows() == (accumulates ? a.columns() : a.rows()));
         EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
         EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && !accumulates));
-        return {"matmul", accumulates ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth()};
+        return {"matmul", accumulates ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(),
+                true};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // The same three products for E experts at once. Activations are sorted by expert, which owns their rows
@@ -58,9 +60,10 @@ struct GroupedMatmul {
     OpInfo describe() const {
         const int64_t flops = part(0, 0, a.rows()).describe().flops;
         return {"grouped_matmul", product == Product::at_b ? reads(a, b, offsets, out) : reads(a, b, offsets),
-                writes(out), flops};
+                writes(out), flops, true};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

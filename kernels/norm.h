@@ -22,6 +22,7 @@ struct NormForward {
         return {"norm", reads(x, residual, weight, bias), residual ? writes(out, x) : writes(out), 5 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // With g = dy * weight, every element of a row moves the mean and the variance too, which gives the last two terms:
@@ -44,6 +45,7 @@ struct NormBackward {
                 12 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

@@ -1,8 +1,9 @@
 // What every operation declares.
 //
 // An operation is a plain struct of tensors and numbers, outputs first. `describe()` checks their shapes and says what
-// is read and written; `cpu()` computes. Activations and weights are all fp32 or all bf16, arithmetic is fp32, and
-// weight gradients are fp32 and are added to. Any tensor may have no rows. T counts tokens.
+// is read and written; `cpu()` computes, and `cuda()` puts the same computation on a GPU's stream. Activations and
+// weights are all fp32 or all bf16, arithmetic is fp32, and weight gradients are fp32 and are added to. Any tensor may
+// have no rows. T counts tokens.
 #pragma once
 
 #include <array>
@@ -10,6 +11,8 @@
 #include "core/tensor.h"
 
 namespace titanite {
+
+class Gpu;
 
 // Unused places are null, and an optional tensor may be absent.
 using TensorList = std::array<const Tensor*, 8>;
@@ -22,6 +25,8 @@ struct OpInfo {
     TensorList reads;
     TensorList writes;
     int64_t flops;
+    bool is_product = false;        // the flops are those of matrix products, which are all that MFU counts
+    int64_t gpu_scratch_bytes = 0;  // the most that cuda() takes from the arena while it runs
 };
 
 }  // namespace titanite

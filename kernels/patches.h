@@ -17,6 +17,7 @@ struct NormalizePixels {
         return {"normalize_pixels", reads(pixels), writes(out), 2 * out.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // x += the table, resampled bilinearly with its corners on the image's corner patches.
@@ -31,6 +32,7 @@ struct AddPositions {
         return {"add_positions", reads(x, table, places), writes(x), 8 * x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // Each patch gives its gradient to the four table rows that it read, with the same weights.
@@ -45,6 +47,7 @@ struct PositionsBackward {
         return {"positions_backward", reads(dtable, dy, places), writes(dtable), 8 * dy.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

@@ -21,6 +21,7 @@ struct RopeTable {
         return {"rope_table", reads(positions, frequencies, axes), writes(table), table.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // For each head: n = rmsnorm(x) * weight, then (a, b) -> (a cos - b sin, b cos + a sin) for each pair of n.
@@ -39,6 +40,7 @@ struct RopeForward {
         return {"rope", reads(qk, table, q_weight, k_weight), writes(out), 7 * out.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // A rotation's transpose is the opposite rotation. After that, the norm's backward is as in norm.h.
@@ -60,6 +62,7 @@ struct RopeBackward {
                 writes(dqk, dq_weight, dk_weight), 14 * qk.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

@@ -20,6 +20,7 @@ struct RouterForward {
         return {"router", reads(logits), writes(weights, experts), 4 * logits.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // Normalized weights are a softmax over the chosen logits alone. Either way, with p that softmax and dp zero for the
@@ -35,6 +36,7 @@ struct RouterBackward {
                 6 * dlogits.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // A stable counting sort. A choice's place in the sorted order is its slot.
@@ -49,6 +51,7 @@ struct SortByExpert {
         return {"sort_by_expert", reads(experts), writes(offsets, slots, tokens), 0};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // out[t] = base[t] + the sum over j of weights[t, j] * sorted[slots[t, j]]
@@ -66,6 +69,7 @@ struct CombineForward {
         return {"combine", reads(sorted, slots, weights, base), writes(out), 2 * sorted.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // With s = slots[t, j]:  dsorted[s] = weights[t, j] * dy[t],  dweights[t, j] = dy[t] . sorted[s]
@@ -83,6 +87,7 @@ struct CombineBackward {
         return {"combine_backward", reads(dy, sorted, slots, weights), writes(dsorted, dweights), 3 * sorted.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

@@ -16,6 +16,7 @@ struct GatherRows {
         return {"gather_rows", reads(table, rows), writes(out), 0};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // table[rows[i]] += x[i], where no row is named twice. This and GatherRows are each other's backward.
@@ -29,6 +30,7 @@ struct AddToRows {
         return {"add_to_rows", reads(table, x, rows), writes(table), x.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 // dtable[ids[t]] += dy[t], in order of t, since ids repeat. Negative ids and the padding id are left out.
@@ -43,6 +45,7 @@ struct EmbeddingBackward {
         return {"embedding_backward", reads(dtable, dy, ids), writes(dtable), dy.size()};
     }
     void cpu() const;
+    void cuda(Gpu& gpu) const;
 };
 
 }  // namespace titanite

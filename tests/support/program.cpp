@@ -22,7 +22,18 @@ std::vector<Json> parse_lines(const std::string& text) {
     return lines;
 }
 
+std::string from_environment(const char* name, const char* otherwise) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? value : otherwise;
+}
+
+const std::string program_key = "TITANITE=";
+
 }  // namespace
+
+std::string use_program(const std::string& name) {
+    return program_key + from_environment("TITANITE_BUILD", "build") + "/" + name;
+}
 
 Words operator+(Words a, const Words& b) {
     a.insert(a.end(), b.begin(), b.end());
@@ -47,11 +58,16 @@ Outcome attempt(const Words& words, int ranks, const Words& environment) {
                        "none",
                        "-np",
                        std::to_string(ranks)};
-    const char* program = std::getenv("TITANITE");
+    std::string program = from_environment("TITANITE", "./titanite");
+    Words gpus{"CUDA_VISIBLE_DEVICES="};
+    for (const std::string& word : environment) {
+        if (!word.starts_with(program_key)) continue;
+        program = word.substr(program_key.size());
+        gpus = {"--unset=CUDA_VISIBLE_DEVICES"};
+    }
     const Scratch scratch;
     std::string command = "timeout --kill-after=10 300 env";
-    for (const std::string& word :
-         environment + (ranks > 1 ? mpirun : Words()) + Words{program != nullptr ? program : "./titanite"} + words) {
+    for (const std::string& word : gpus + environment + (ranks > 1 ? mpirun : Words()) + Words{program} + words) {
         command += shell_word(word);
     }
     const int status = std::system(
@@ -65,8 +81,8 @@ Outcome succeed(const Words& words, int ranks, const Words& environment) {
     return outcome;
 }
 
-void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks) {
-    const Outcome outcome = attempt(words, ranks);
+void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks, const Words& environment) {
+    const Outcome outcome = attempt(words, ranks, environment);
     CHECK_MESSAGE(outcome.status == 2, outcome.errors);
     CHECK_MESSAGE(outcome.errors.find("error: ") == outcome.errors.rfind("error: "), outcome.errors);
     check_mentions(outcome.errors, parts);

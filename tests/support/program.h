@@ -21,12 +21,17 @@ struct Outcome {
     std::vector<Json> json_lines() const;
 };
 
-// More than one rank means mpirun. `environment` holds words like "NAME=value".
+// A program under build/, such as "simt/titanite". In an `environment`, this word runs it instead of ./titanite.
+std::string use_program(const std::string& name);
+
+// More than one rank means mpirun. `environment` holds words like "NAME=value". ./titanite is shown no GPU,
+// so that tests mean the same on every machine.
 Outcome attempt(const Words& words, int ranks = 1, const Words& environment = {});
 Outcome succeed(const Words& words, int ranks = 1, const Words& environment = {});
 
 // It must exit with status 2, and print one error that holds all the parts.
-void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks = 1);
+void check_refused(const Words& words, std::initializer_list<std::string> parts, int ranks = 1,
+                   const Words& environment = {});
 
 std::vector<Json> read_lines(const fs::path& path);
 

@@ -1,0 +1,12 @@
+// Attention by cuDNN. Each function does the whole operation and returns true, or does nothing and returns false,
+// which leaves it to our own kernels. Gpu::settings decides which.
+#pragma once
+
+#include "kernels/attention.h"
+
+namespace titanite::cuda {
+
+bool run_with_cudnn(Gpu& gpu, const AttentionForward& op);
+bool run_with_cudnn(Gpu& gpu, const AttentionBackward& op);
+
+}  // namespace titanite::cuda

@@ -1,0 +1,30 @@
+# The CUDA back end. scripts/find_cuda has looked for its libraries, first in CUDA_HOME, CUDNN_HOME and NCCL_HOME.
+#
+# CUDA_ARCHS='80 90' names the GPUs to build for. The default is those of this machine, and with none sm_80 and sm_90.
+# CUDNN_FRONTEND_HOME=DIR uses DIR/include/cudnn_frontend.h instead of fetching it.
+
+CUDA_ARCHS ?= $(or $(strip $(GPUS_PRESENT)),80 90)
+CUDA_PACKAGES := $(if $(CUDNN_FRONTEND_HOME),,python)
+CUDNN_FRONTEND_HOME ?= build/cudnn-frontend
+
+KERNEL_SOURCES := $(filter kernels/cuda/%.cu,$(ALL_CODE))
+FRONTEND_SOURCE := $(wildcard kernels/cuda/cudnn_graph.cpp)
+CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE),$(filter kernels/cuda/%.cpp parallel/nccl.cpp,$(ALL_CODE)))
+SOURCES += $(CUDA_HOST_SOURCES)
+
+$(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOURCE))
+
+# The kernels use nothing newer than sm_80, so one PTX serves all. It is kept too, for a driver to compile for any other.
+GENCODE := -arch=compute_80 -code=compute_80$(shell printf ',sm_%s' $(CUDA_ARCHS))
+NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 $(GENCODE) --expt-relaxed-constexpr -Xptxas -warn-spills \
+    $(addprefix -Xcompiler=,$(WARNINGS)) $(DEFINES) $(filter -I% -isystem /%,$(INCLUDES))
+$(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/nvcc-flags
+	$(call compile,$(NVCC_COMPILE))
+
+$(BUILD)/nvcc-flags: FORCE
+	@echo '$(NVCC_COMPILE)' | cmp -s - $@ || echo '$(NVCC_COMPILE)' > $@
+
+$(call objects,$(FRONTEND_SOURCE)): EXTRA := -O0 -isystem $(CUDNN_FRONTEND_HOME)/include
+$(call objects,$(FRONTEND_SOURCE)): | $(CUDNN_FRONTEND_HOME)/include/cudnn_frontend.h
+build/cudnn-frontend/include/cudnn_frontend.h:
+	@scripts/fetch_cudnn_frontend build/cudnn-frontend

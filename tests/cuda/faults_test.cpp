@@ -1,0 +1,33 @@
+// The emulator catches each fault in tests/simt/faults/, and passes the same code without the fault.
+#include <sstream>
+
+#include "tests/support/program.h"
+
+namespace titanite::test {
+namespace {
+
+void check_faults_of(const std::string& kind) {
+    const Words faults{use_program("simt/sanitized/faults")};
+    std::istringstream list(succeed({}, 1, faults).out);
+    int count = 0;
+    for (std::string name, symptom; std::getline(list, name, '\t') && std::getline(list, symptom);) {
+        if (!name.starts_with(kind + ": ")) continue;
+        INFO(name);
+        succeed({name, "sound"}, 1, faults);
+        const Outcome planted = attempt({name, "planted"}, 1, faults);
+        CHECK(planted.status != 0);
+        check_mentions(planted.errors, {symptom});
+        count++;
+    }
+    CHECK(count > 0);
+}
+
+}  // namespace
+
+TEST_CASE("planted faults: kernel") { check_faults_of("kernel"); }
+TEST_CASE("planted faults: runtime") { check_faults_of("runtime"); }
+TEST_CASE("planted faults: cublas") { check_faults_of("cublas"); }
+TEST_CASE("planted faults: cudnn") { check_faults_of("cudnn"); }
+TEST_CASE("planted faults: nccl") { check_faults_of("nccl"); }
+
+}  // namespace titanite::test
