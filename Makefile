@@ -3,12 +3,13 @@
 # make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
-# make gpu-kit  packs the program and its checks for a GPU machine without a network
+# make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make bench    times training beside PyTorch (needs the network)
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
+# CUDA_HOME, CUDNN_HOME, NCCL_HOME and MPI_HOME say where those are installed. See docs/building.md.
 
 ARCH ?= native
 BUILD ?= build$(if $(SANITIZE),/sanitize)
@@ -71,15 +72,20 @@ $(error CUDA=$(CUDA), but $(CUDA_MISSING))
 endif
 
 ifdef MPI_HOME
+MPI_LIBRARY := $(firstword $(wildcard $(MPI_HOME)/lib/libmpi.so $(MPI_HOME)/lib64/libmpi.so))
+ifeq ($(and $(MPI_LIBRARY),$(wildcard $(MPI_HOME)/include/mpi.h)),)
+$(error MPI_HOME is $(MPI_HOME), which lacks include/mpi.h or lib/libmpi.so)
+endif
 export PATH := $(MPI_HOME)/bin:$(PATH)
-export PKG_CONFIG_PATH := $(MPI_HOME)/lib/pkgconfig:$(MPI_HOME)/lib64/pkgconfig:$(PKG_CONFIG_PATH)
-LDFLAGS += -Wl,-rpath,$(MPI_HOME)/lib -Wl,-rpath,$(MPI_HOME)/lib64
+NAMED_INCLUDES += -isystem $(MPI_HOME)/include
+NAMED_PATHS += -Wl,-rpath,$(dir $(MPI_LIBRARY))
 endif
 
-LIBRARIES := ompi-c fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdemux libexif zlib
-pkg-config = $(shell PKG_CONFIG_PATH='$(PKG_CONFIG_PATH)' pkg-config $(1) $(LIBRARIES) 2>/dev/null)
-INCLUDES := -I. $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
-LDLIBS += $(call pkg-config,--libs) -ldnnl -ldl
+# What the user has named is searched first, since a folder like conda's may hold another version of it.
+LIBRARIES := $(if $(MPI_HOME),,ompi-c) fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdemux libexif zlib
+pkg-config = $(shell pkg-config $(1) $(LIBRARIES) 2>/dev/null)
+INCLUDES := -I. $(NAMED_INCLUDES) $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
+LINK_LIBRARIES := $(NAMED_PATHS) $(LDFLAGS) $(MPI_LIBRARY) $(call pkg-config,--libs) -ldnnl -ldl $(LDLIBS)
 DEFINES := -DOMPI_SKIP_MPICXX $(if $(CUDA_MISSING),,-DTITANITE_CUDA)
 LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp $(DEFINES) $(INCLUDES)
 # g++ 12 reports overlaps that are not there in std::string (its bug 105329), hence -Wno-restrict.
@@ -87,11 +93,12 @@ WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict
 CXXFLAGS ?= -O2
 ASAN_AND_UBSAN := -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
 SANITIZERS := $(if $(SANITIZE),$(ASAN_AND_UBSAN))
-COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(CXXFLAGS) $(SANITIZERS)
+# conda's CXXFLAGS name a processor of 2004, which would override ARCH.
+COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(filter-out -march=% -mtune=%,$(CXXFLAGS)) $(SANITIZERS)
 
 ROOMS := commands model parallel kernels data core
-ALL_CODE := train.cu $(sort $(shell find $(ROOMS) tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
-NEEDS_CUDA := kernels/cuda/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
+ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
+NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
 SOURCES := train.cu $(filter-out $(NEEDS_CUDA),$(filter %.cpp,$(ALL_CODE)))
 LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
@@ -104,10 +111,10 @@ define compile
 endef
 define link
 	@echo "link $@"
-	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(LDLIBS) $(1) -o $@
+	@$(CXX) -fopenmp $(SANITIZERS) $(filter %.o,$^) $(LINK_LIBRARIES) $(1) -o $@
 endef
 
-$(PROGRAM): $(call objects,train.cu $(LIBRARY_SOURCES))
+$(PROGRAM): $(call objects,train.cu $(LIBRARY_SOURCES)) $(BUILD)/link-flags
 	$(call link,$(CUDA_LIBS))
 $(BUILD)/run_tests: $(call objects,$(filter tests/%,$(SOURCES)) $(LIBRARY_SOURCES))
 	$(call link,$(SIMT_LIBS))
@@ -124,14 +131,17 @@ $(BUILD)/flags: FORCE
 	@mkdir -p $(@D)
 	@{ echo '$(COMPILE)'; $(CXX) -march=$(ARCH) -dM -E -x c++ /dev/null | sort; } > $@.new
 	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+$(BUILD)/link-flags: FORCE
+	$(call remember,$(LINK_LIBRARIES) $(CUDA_LIBS))
+remember = @echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@
 FORCE:
 
 ifndef CUDA_MISSING
 include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk kit/*.mk)
 else
 CUDA_LIBS :=
-.PHONY: simt gpu-kit
-simt gpu-kit:
+.PHONY: simt gpu-kit gpu-kit-rehearsal
+simt gpu-kit gpu-kit-rehearsal:
 	$(error `make $@` needs CUDA, but $(CUDA_MISSING))
 endif
 

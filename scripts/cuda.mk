@@ -4,8 +4,9 @@
 # CUDNN_FRONTEND_HOME=DIR uses DIR/include/cudnn_frontend.h instead of fetching it.
 
 CUDA_ARCHS ?= $(or $(strip $(GPUS_PRESENT)),80 90)
-CUDA_PACKAGES := $(if $(CUDNN_FRONTEND_HOME),,python)
 CUDNN_FRONTEND_HOME ?= build/cudnn-frontend
+FRONTEND_HEADER := $(CUDNN_FRONTEND_HOME)/include/cudnn_frontend.h
+CUDA_PACKAGES := $(if $(wildcard $(FRONTEND_HEADER)),,pip)
 
 KERNEL_SOURCES := $(filter kernels/cuda/%.cu,$(ALL_CODE))
 FRONTEND_SOURCE := $(wildcard kernels/cuda/cudnn_graph.cpp)
@@ -22,9 +23,16 @@ $(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/nvcc-flags
 	$(call compile,$(NVCC_COMPILE))
 
 $(BUILD)/nvcc-flags: FORCE
-	@echo '$(NVCC_COMPILE)' | cmp -s - $@ || echo '$(NVCC_COMPILE)' > $@
+	$(call remember,$(NVCC_COMPILE))
 
 $(call objects,$(FRONTEND_SOURCE)): EXTRA := -O0 -isystem $(CUDNN_FRONTEND_HOME)/include
-$(call objects,$(FRONTEND_SOURCE)): | $(CUDNN_FRONTEND_HOME)/include/cudnn_frontend.h
-build/cudnn-frontend/include/cudnn_frontend.h:
-	@scripts/fetch_cudnn_frontend build/cudnn-frontend
+$(call objects,$(FRONTEND_SOURCE)): $(BUILD)/frontend-flags | $(FRONTEND_HEADER)
+$(BUILD)/frontend-flags: FORCE
+	$(call remember,$(CUDNN_FRONTEND_HOME))
+
+$(FRONTEND_HEADER):
+ifeq ($(CUDNN_FRONTEND_HOME),build/cudnn-frontend)
+	@scripts/fetch_cudnn_frontend $(CUDNN_FRONTEND_HOME)
+else
+	$(error CUDNN_FRONTEND_HOME is $(CUDNN_FRONTEND_HOME), which lacks include/cudnn_frontend.h)
+endif
