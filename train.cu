@@ -24,7 +24,7 @@ public:
         : options_(std::move(options)),
           world_(world),
           source_(options_),
-          machine_(options_, world),
+          machine_(options_, world, &source_.spec),
           data_(options_, source_, machine_, world),
           schedule_(apply_training_defaults(options_, source_.spec.config.decoder.width, data_.dataset.size())),
           saving_(prepare_saving(options_, source_, schedule_, world)),
@@ -69,6 +69,7 @@ private:
 
         const double lr = schedule_.at(step);
         optimizer_.update(step, lr, norm.value);
+        machine_.device->synchronize();  // so that the times are this step's
 
         std::vector<RankMetrics> ranks = world_.all_gather_values(measure(batch.plan, data_seconds, clock));
         return {step, loss, norm.value, lr, batch.plan.tokens, batch.plan.labels, clock.seconds(), std::move(ranks)};
@@ -78,6 +79,8 @@ private:
         RankMetrics mine{.data_seconds = data_seconds, .wait_seconds = machine_.group.take_wait_seconds()};
         for (const Pack& pack : plan.packs[machine_.group.index()]) mine.tokens += pack.tokens;
         mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
+        mine.flops = machine_.device->take_product_flops();
+        mine.peak_flops = machine_.peak_flops(source_.spec.dtype);
         mine.peak_bytes = machine_.device->arena().peak();
         mine.parameter_bytes = 4 * model_->parameters().kept_elements();
         mine.data_bytes = data_.loader.bytes_read();
@@ -139,6 +142,10 @@ void run(const CommandLine& line, World& world) {
             return run_eval(options, world);
         case Command::generate:
             return run_generate(options, world);
+        case Command::check:
+            return run_check(options, world);
+        case Command::microbench:
+            return run_microbench(options, world);
         case Command::inspect:
             return first ? run_inspect(options) : void();
         case Command::new_model:

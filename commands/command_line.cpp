@@ -7,11 +7,12 @@
 
 #include "commands/config_file.h"
 #include "core/error.h"
+#include "kernels/device.h"
 
 namespace titanite {
 namespace {
 
-constexpr const char* version = "titanite 0.1.0 (CPU)\n";
+constexpr const char* version = built_with_cuda ? "titanite 0.1.0 (CPU, CUDA)\n" : "titanite 0.1.0 (CPU)\n";
 
 struct CommandInfo {
     Command command;
@@ -47,6 +48,16 @@ const std::vector<CommandInfo> commands{
      "Write a folder without weights, for --init scratch",
      "titanite new --model tiny-vl --out models/tiny",
      {"model", "out"}},
+    {Command::check,
+     "check",
+     "Compare every kernel on this machine's device with its reference, and try the collectives",
+     "mpirun -np 2 titanite check",
+     {}},
+    {Command::microbench,
+     "microbench",
+     "Check and time each kernel at the published models' shapes",
+     "titanite microbench --model qwen3-vl-2b --kernel 'attention*' --dtype bf16",
+     {}},
 };
 
 void declare(CLI::App& parser, const Flag& flag) {

@@ -9,6 +9,8 @@ namespace titanite {
 // Every rank takes part.
 void run_eval(const Options& options, World& world);
 void run_generate(const Options& options, World& world);
+void run_check(const Options& options, World& world);
+void run_microbench(const Options& options, World& world);
 
 // One rank is enough.
 void run_inspect(const Options& options);

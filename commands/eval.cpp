@@ -13,7 +13,7 @@ namespace titanite {
 
 void run_eval(const Options& options, World& world) {
     const ModelSource source(options);
-    Machine machine(options, world);
+    Machine machine(options, world, &source.spec);
     DataFeed data(options, source, machine, world);
     const auto model = build_model(options, source, machine.group);
 

@@ -134,7 +134,7 @@ std::vector<Flag> flags_of(Options& options) {
     });
     add("Batches", {train, eval}, {
         {"batch-size", &o.batch_size, "N", "Samples in one step, over all ranks", {1, 1e6}},
-        {"micro-tokens", &o.micro_tokens, "N", "Tokens in a packed micro-batch. Default: 2048, or what fits", positive},
+        {"micro-tokens", &o.micro_tokens, "N", "In a micro-batch. Default: what fits, to 2048 (GPU: 16384)", positive},
         {"no-shuffle", &o.no_shuffle, "", "Take the samples in file order"},
         {"fsdp", &o.fsdp, "N", "Ranks that share the parameters: all of them", positive},
     });
@@ -149,15 +149,28 @@ std::vector<Flag> flags_of(Options& options) {
         {"top-k", &o.top_k, "N", "Draw from this many tokens; 0 for all", count},
         {"top-p", &o.top_p, "X", "Draw from the likeliest tokens that have this much probability", {0, 1}},
     });
-    add("Machine", {train, eval, generate}, {
-        {"device", &o.device, "", "Where to compute", {}, {"auto", "cpu", "cuda"}},
-        {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},
-        {"threads", &o.threads, "N", "For each rank. Default: its share of the host's cores", {1, 1024}},
-        {"max-memory", &o.max_memory, "GIB", "For each rank's tensors. Default: its share of the host's", {1e-4, 1e5}},
-        {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
-        {"deterministic", &o.deterministic, "", "Repeat bit for bit, as the CPU always does"},
+    add("Kernels", {microbench}, {
+        {"model", &o.model, "DIR", "Whose shapes to time: a folder or a preset. Default: Qwen3-VL 2B, 8B and 30B-A3B"},
     });
-    add("Output", {eval, inspect}, {
+    add("Kernels", {check, microbench}, {
+        {"kernel", &o.kernels, "GLOB", "Only the kernels with these names"},
+        {"dtype", &o.only_dtype, "", "Only this one", {}, {"fp32", "bf16"}},
+    });
+    add("Machine", {train, eval, generate, check, microbench}, {
+        {"device", &o.device, "", "Where to compute; auto takes a GPU if there is one", {}, {"auto", "cpu", "cuda"}},
+        {"threads", &o.threads, "N", "For each rank. Default: its share of the host's cores", {1, 1024}},
+        {"max-memory", &o.max_memory, "GIB", "For each rank's tensors. Default: its share of the device's", {1e-4, 1e5}},
+        {"deterministic", &o.deterministic, "", "Repeat bit for bit on a GPU, as the CPU always does"},
+        {"attention", &o.attention, "", "On a GPU: cuDNN's kernels or our own", {}, {"auto", "cudnn", "native"}},
+    });
+    add("Machine", {train, eval, generate, check}, {
+        {"transport", &o.transport, "", "Between GPUs; mpi lets ranks share one", {}, {"auto", "nccl", "mpi"}},
+    });
+    add("Machine", {train, eval, generate}, {
+        {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},
+        {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
+    });
+    add("Output", {eval, inspect, check, microbench}, {
         {"json", &o.json, "", "Print JSON"},
     });
     // clang-format on

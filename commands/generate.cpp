@@ -62,7 +62,7 @@ void run_generate(const Options& options, World& world) {
     const std::vector<int32_t> stops = source.encoder.stop_tokens();
     Sample unseen = encode_prompt(options, source.encoder);
     const int64_t limit = answer_limit(options, std::ssize(unseen.input_ids));
-    const Machine machine(options, world);
+    const Machine machine(options, world, &source.spec);
     if (world.rank() != 0) return;  // one sequence is no work to share
 
     Group alone(*machine.device, nullptr, {0}, 0);

@@ -9,7 +9,7 @@
 
 namespace titanite {
 
-enum class Command { train, eval, generate, inspect, new_model };
+enum class Command { train, eval, generate, inspect, new_model, check, microbench };
 
 struct Options {
     Command command = Command::train;
@@ -53,6 +53,12 @@ struct Options {
     std::optional<int64_t> fsdp;
     std::optional<double> max_memory;  // GiB
     bool deterministic = false;
+    std::string attention = "auto";
+    std::string transport = "auto";
+
+    // Checking and timing kernels
+    std::vector<std::string> kernels;  // globs
+    std::string only_dtype;
 
     // Generating
     std::optional<std::string> prompt;

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <span>
+
 #include "commands/config_file.h"
 #include "core/json.h"
 #include "core/log.h"
@@ -10,7 +12,18 @@
 namespace titanite {
 namespace {
 
-// No peak is known for a CPU, so `mfu` is null.
+// The share of these ranks' peak that the model's products used; null unless every peak is known.
+Json mfu(std::span<const RankMetrics> ranks, double seconds) {
+    double flops = 0;
+    double peak = 0;
+    for (const RankMetrics& rank : ranks) {
+        if (rank.peak_flops == 0) return nullptr;
+        flops += static_cast<double>(rank.flops);
+        peak += rank.peak_flops;
+    }
+    return flops / (peak * seconds);
+}
+
 Json to_json(const StepMetrics& step) {
     Json ranks = Json::array();
     for (const RankMetrics& rank : step.ranks) {
@@ -20,7 +33,7 @@ Json to_json(const StepMetrics& step) {
                          {"compute_seconds", rank.compute_seconds},
                          {"wait_seconds", rank.wait_seconds},
                          {"data_seconds", rank.data_seconds},
-                         {"mfu", nullptr},
+                         {"mfu", mfu({&rank, 1}, step.seconds)},
                          {"peak_bytes", rank.peak_bytes},
                          {"parameter_bytes", rank.parameter_bytes},
                          {"data_bytes", rank.data_bytes}});
@@ -33,7 +46,7 @@ Json to_json(const StepMetrics& step) {
             {"label_tokens", step.label_tokens},
             {"seconds", step.seconds},
             {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
-            {"mfu", nullptr},
+            {"mfu", mfu(step.ranks, step.seconds)},
             {"ranks", ranks}};
 }
 

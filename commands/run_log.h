@@ -15,6 +15,8 @@ struct RankMetrics {
     double data_seconds = 0;
     double wait_seconds = 0;
     double compute_seconds = 0;
+    int64_t flops = 0;      // of matrix products, attention's among them
+    double peak_flops = 0;  // a second; 0 if it is not known
     int64_t peak_bytes = 0;
     int64_t parameter_bytes = 0;
     int64_t data_bytes = 0;

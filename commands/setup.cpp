@@ -1,20 +1,16 @@
 #include "commands/setup.h"
 
-#include <cstdlib>
-
 #include "core/log.h"
 #include "core/text.h"
-#include "kernels/cpu/gemm.h"
 #include "model/folder.h"
 #include "model/memory.h"
 #include "model/weights.h"
-#include "parallel/host_share.h"
 
 namespace titanite {
 namespace {
 
-// More would cost memory, and gain no speed on a CPU.
-constexpr int64_t usual_micro_tokens = 2048;
+// More would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights behind its products.
+int64_t usual_micro_tokens(Backend backend) { return backend == Backend::cuda ? 16384 : 2048; }
 
 ImageProcessor read_image_processor(const Options& options, const fs::path& folder, const VisionConfig& vision) {
     // From scratch a config is enough. The limits are then the published ones: 64 to 16,384 tokens an image.
@@ -55,50 +51,18 @@ EncoderOptions encoder_options(const Options& options, const fs::path& folder, c
     return encoder;
 }
 
-int choose_threads(const Options& options, const HostShare& share) {
-    if (options.threads) return static_cast<int>(*options.threads);
-    const char* asked = std::getenv("OMP_NUM_THREADS");
-    return asked != nullptr && std::atoi(asked) > 0 ? std::atoi(asked) : share.threads;
-}
-
-std::unique_ptr<Device> open_device(const Options& options, const World& world) {
-    if (options.device == "cuda") throw InputError("--device cuda: this build has no CUDA back end; use --device cpu");
-    if (options.fsdp.value_or(world.size()) != world.size()) {
-        throw InputError("--fsdp {0} needs {0} ranks, and this job has {1}; leave it out, or use `mpirun -np {0}`",
-                         *options.fsdp, world.size());
-    }
-    const HostShare share = find_host_share(world);
-    const int threads = choose_threads(options, share);
-    // The least of any rank, so that all come to the same plan. An eighth is left to the system and the data.
-    const std::vector<int64_t> memories = world.all_gather_values(share.memory_bytes / 8 * 7);
-    const int64_t memory = options.max_memory ? static_cast<int64_t>(*options.max_memory * 0x1p30)
-                                              : *std::min_element(memories.begin(), memories.end());
-
-    log::note(fmt::format("device: cpu{}, {}, {} of {}",
-                          options.device == "auto" ? " (this build has no CUDA back end)" : "", options.dtype,
-                          count_of(world.size(), "rank"), count_of(threads, "thread")));
-    if (share.idle_cores > 0) {
-        log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
-                                 count_of(share.idle_cores, "core")));
-    }
-    if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
-        log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
-    }
-    return Device::cpu(memory, threads);
-}
-
-int64_t choose_micro_tokens(const Options& options, const MemoryLimit& limit) {
-    const int64_t wanted = options.micro_tokens.value_or(usual_micro_tokens);
+int64_t choose_micro_tokens(const Options& options, Backend backend, const MemoryLimit& limit) {
+    const int64_t wanted = options.micro_tokens.value_or(usual_micro_tokens(backend));
     const auto fitting = std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
     if (wanted > fitting && options.micro_tokens)
         log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", fitting));
     return std::min(wanted, fitting);
 }
 
-LoaderOptions loader_options(const Options& options, const MemoryLimit& limit, const World& world) {
+LoaderOptions loader_options(const Options& options, Backend backend, const MemoryLimit& limit, const World& world) {
     const bool training = options.command == Command::train;
     return {.batch_size = options.batch_size,
-            .micro_tokens = choose_micro_tokens(options, limit),
+            .micro_tokens = choose_micro_tokens(options, backend, limit),
             .batches = options.steps,
             .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
             .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
@@ -123,9 +87,6 @@ ModelSource::ModelSource(const Options& options)
         log::warning("this checkpoint stores square expert matrices as (in, out), which transformers 5 misreads");
     }
 }
-
-Machine::Machine(const Options& options, World& world)
-    : device(open_device(options, world)), group(Group::of_all(*device, &world, world.size(), world.rank())) {}
 
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group) {
     auto model = std::make_unique<Model>(source.spec, group);
@@ -162,9 +123,9 @@ Dataset open_dataset(const Options& options) {
 
 DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
     : dataset(open_dataset(options)),
-      limit(find_memory_limit(source.spec, world.size(), machine.device->arena().capacity())),
+      limit(find_memory_limit(source.spec, world.size(), *machine.device)),
       reader(dataset, source.encoder, limit),
-      loader(reader, loader_options(options, limit, world)) {
+      loader(reader, loader_options(options, machine.device->backend(), limit, world)) {
     loader.check_opening_samples();
 }
 

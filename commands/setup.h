@@ -1,8 +1,9 @@
-// What the commands build from their options before they start: the machine, the model and the data.
+// What the commands build from their options before they start: the model and the data.
 #pragma once
 
 #include <memory>
 
+#include "commands/machine.h"
 #include "commands/options.h"
 #include "data/loader.h"
 #include "model/checkpoint.h"
@@ -21,14 +22,6 @@ struct ModelSource {
     ModelSpec spec;
     Encoder encoder;
     std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect`
-};
-
-// This rank's device, and the ranks that share the parameters. Every rank must make one.
-struct Machine {
-    Machine(const Options& options, World& world);
-
-    std::unique_ptr<Device> device;
-    Group group;
 };
 
 // Allocates the model, and loads or draws its weights.

@@ -70,8 +70,9 @@ void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
 
 void Device::download(void* to, const Tensor& from) {
     EXPECT(from.contiguous());
-    if (from.size() == 0) return;
-    if (is_null()) {
+    if (from.size() == 0) {
+        synchronize();
+    } else if (is_null()) {
         std::memset(to, 0, from.bytes());
     } else {
         copy_out(static_cast<std::byte*>(to), from.address(), from.bytes());

@@ -8,7 +8,8 @@ namespace titanite {
 namespace {
 
 // Each chunk reads the whole matrix twice and rewrites its gradient, so a chunk must have rows enough to pay for that.
-constexpr int64_t chunk_rows = 1024;
+// Chunks are equal, and so have more than half of this.
+int64_t most_chunk_rows(Backend backend) { return backend == Backend::cuda ? 4096 : 1024; }
 
 struct Saved {
     Tensor rows;
@@ -49,7 +50,7 @@ Block::Inputs Head::backward(const Pass& pass, const std::any& saved, Tensor /*d
 Tensor Head::score(const Pass& pass, const Tensor& normed) const {
     const MicroBatch& batch = pass.batch;
     const int64_t total = normed.rows();
-    const int64_t chunks = divide_up(total, chunk_rows);
+    const int64_t chunks = divide_up(total, most_chunk_rows(pass.device.backend()));
     Tensor dnormed = pass.training ? pass.device.empty_like(normed) : Tensor();
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         const int64_t first = chunk * total / chunks;

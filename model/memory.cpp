@@ -26,8 +26,8 @@ int64_t largest_that(const Fits& fits) {
 
 }  // namespace
 
-int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank) {
-    const std::unique_ptr<Device> device = Device::null();
+int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank, Backend backend) {
+    const std::unique_ptr<Device> device = Device::null(backend);
     Group group = Group::of_all(*device, nullptr, static_cast<int>(plan.packs.size()), rank);
     Model model(spec, group);
     Optimizer optimizer(model.parameters(), {});
@@ -36,17 +36,19 @@ int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank) {
     return device->arena().peak();
 }
 
-MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, int64_t memory_bytes) {
+MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, const Device& device) {
+    const int64_t memory_bytes = device.arena().capacity();
     const auto peak = [&](SampleShape sample) {
-        return peak_bytes(spec, plan_batch({std::move(sample)}, ranks, 1), 0);
+        return peak_bytes(spec, plan_batch({std::move(sample)}, ranks, 1), 0, device.backend());
     };
     // The arena's gaps differ a little from one batch to the next.
     const auto fits = [&](SampleShape sample) { return peak(std::move(sample)) <= memory_bytes - memory_bytes / 32; };
     if (!fits({fewest_tokens, fewest_tokens})) {
         throw InputError(
-            "this model needs at least {} for each rank in a job of {}, and a rank has {}. Use more hosts or a smaller "
+            "this model needs at least {} for each rank in a job of {}, and a rank has {}. Use more {} or a smaller "
             "model{}",
             format_bytes(peak({fewest_tokens, fewest_tokens})), count_of(ranks, "rank"), format_bytes(memory_bytes),
+            device.backend() == Backend::cuda ? "GPUs" : "hosts",
             !spec.trained && spec.dtype == DType::fp32 ? ", or --dtype bf16" : "");
     }
     MemoryLimit limit{largest_that([&](int64_t tokens) { return fits({tokens, tokens}); })};

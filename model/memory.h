@@ -7,9 +7,10 @@
 namespace titanite {
 
 // The arena's high-water mark on one rank, once the model is built and has run a step with this plan.
-int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank);
+int64_t peak_bytes(const ModelSpec& spec, const BatchPlan& plan, int rank, Backend backend = Backend::cpu);
 
-// The most that one micro-batch can hold. If not even a short sample fits, that is an InputError.
-MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, int64_t memory_bytes);
+// The most that one micro-batch can hold on a device like this one. If not even a short sample fits, that is an
+// InputError.
+MemoryLimit find_memory_limit(const ModelSpec& spec, int ranks, const Device& device);
 
 }  // namespace titanite

@@ -3,23 +3,26 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/stopwatch.h"
 #include "kernels/elementwise.h"
 
 namespace titanite {
 
-Group::Group(Device& device, Transport* transport, std::vector<int> ranks, int my_rank)
+Group::Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks, int my_rank)
     : device_(device),
-      transport_(transport),
+      link_(std::move(link)),
       ranks_(std::move(ranks)),
       index_(static_cast<int>(std::find(ranks_.begin(), ranks_.end(), my_rank) - ranks_.begin())) {
-    EXPECT(index_ < size() && (transport != nullptr || device.is_null() || size() == 1));
+    EXPECT(index_ < size() && (link_ != nullptr || device.is_null() || size() == 1));
 }
 
-Group Group::of_all(Device& device, Transport* transport, int size, int my_rank) {
-    std::vector<int> ranks(size);
+Group Group::of_all(Device& device, std::unique_ptr<Link> link, int size, int my_rank) {
+    return {device, std::move(link), first_ranks(size), my_rank};
+}
+
+std::vector<int> Group::first_ranks(int count) {
+    std::vector<int> ranks(count);
     std::iota(ranks.begin(), ranks.end(), 0);
-    return {device, transport, std::move(ranks), my_rank};
+    return ranks;
 }
 
 Pending Group::all_gather(Tensor& whole, const Tensor& part) {
@@ -27,43 +30,51 @@ Pending Group::all_gather(Tensor& whole, const Tensor& part) {
         whole = part;
         return {};
     }
+    EXPECT(part.contiguous());
     whole = device_.empty(part.dtype(), size() * part.rows(), part.columns());
-    device_.run(Copy{share(whole, index_), part});
-    return exchange(
-        {"all_gather", reads(part), writes(whole), 0}, [&](int) { return part; },
-        [&](int member) { return share(whole, member); }, [] {});
+    device_.record({"all_gather", reads(part), writes(whole), 0});
+    std::unique_ptr<Transfer> transfer = link_ ? link_->all_gather(whole, part) : nullptr;
+    if (!transfer) {
+        device_.run(Copy{share(whole, index_), part});
+        transfer = exchange([&](int) { return part; }, [&](int member) { return share(whole, member); });
+    }
+    return {std::move(transfer), {whole, part}};
 }
 
 Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
-    EXPECT(part.dtype() == DType::fp32 && part.like(share(whole, index_)));
+    const Tensor mine = share(whole, index_);
+    EXPECT(part.dtype() == DType::fp32 && part.like(mine) && whole.contiguous());
     if (size() == 1) {
         device_.run(Add{part, part, whole});
         return {};
     }
+    device_.record({"reduce_scatter", reads(whole), writes(part), 0});
+    if (auto transfer = link_ ? link_->reduce_scatter(mine, whole) : nullptr)
+        return {std::move(transfer), {whole}, [=, this] { device_.run(Add{part, part, mine}); }};
+
     const Tensor arrived = device_.empty(DType::fp32, (size() - 1) * part.rows(), part.columns());
     const auto from = [=, this](int member) {
-        if (member == index_) return share(whole, member);
+        if (member == index_) return mine;
         return arrived.slice_rows((member < index_ ? member : member - 1) * part.rows(), part.rows());
     };
-    return exchange(
-        {"reduce_scatter", reads(whole), writes(arrived), 0}, [&](int member) { return share(whole, member); }, from,
-        [=, this] {
-            for (int member = 0; member < size(); member++) device_.run(Add{part, part, from(member)});
-        });
+    return {exchange([&](int member) { return share(whole, member); }, from), {whole, arrived}, [=, this] {
+                for (int member = 0; member < size(); member++) device_.run(Add{part, part, from(member)});
+            }};
 }
 
 Tensor Group::all_reduce(const Tensor& x) {
-    EXPECT(x.dtype() == DType::fp32);
+    EXPECT(x.dtype() == DType::fp32 && x.contiguous());
     if (size() == 1) return x;
+    Tensor sum = device_.zeros(DType::fp32, x.rows(), x.columns());
+    device_.record({"all_reduce", reads(x), writes(sum), 0});
+    if (const auto transfer = link_ ? link_->all_reduce(sum, x) : nullptr) {
+        transfer->wait();
+        return sum;
+    }
     const Tensor arrived = device_.empty(DType::fp32, size() * x.rows(), x.columns());
     const auto from = [&](int member) { return member == index_ ? x : share(arrived, member); };
-    Tensor sum = device_.zeros(DType::fp32, x.rows(), x.columns());
-    exchange(
-        {"all_reduce", reads(x), writes(arrived), 0}, [&](int) { return x; }, from,
-        [&] {
-            for (int member = 0; member < size(); member++) device_.run(Add{sum, sum, from(member)});
-        })
-        .wait();
+    if (const auto transfer = exchange([&](int) { return x; }, from)) transfer->wait();
+    for (int member = 0; member < size(); member++) device_.run(Add{sum, sum, from(member)});
     return sum;
 }
 
@@ -72,24 +83,16 @@ Tensor Group::share(const Tensor& whole, int member) const {
     return whole.slice_rows(member * (whole.rows() / size()), whole.rows() / size());
 }
 
-Pending Group::exchange(const OpInfo& info, const TensorOf& outgoing, const TensorOf& incoming,
-                        std::function<void()> finish) {
-    device_.record(info);
+std::unique_ptr<Transfer> Group::exchange(const TensorOf& outgoing, const TensorOf& incoming) {
+    if (!link_) return nullptr;
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int step = 1; step < size(); step++) {  // each member starts with its own neighbour, to spread the load
         const int member = (index_ + step) % size();
-        sends.push_back({ranks_[member], outgoing(member)});
-        receives.push_back({ranks_[member], incoming(member)});
+        sends.push_back({member, outgoing(member)});
+        receives.push_back({member, incoming(member)});
     }
-    const std::shared_ptr<Transfer> transfer = device_.is_null() ? nullptr : transport_->start(sends, receives);
-    return Pending(
-        [this, transfer, held = std::pair(std::move(sends), std::move(receives)), finish = std::move(finish)] {
-            const Stopwatch clock;
-            if (transfer) transfer->wait();
-            wait_seconds_ += clock.seconds();
-            finish();
-        });
+    return link_->exchange(sends, receives);
 }
 
 }  // namespace titanite

@@ -1,7 +1,7 @@
 // Collectives over any ordered list of ranks. In a group of one they are the identity, and cost nothing.
 //
-// Every member must make the same calls in the same order, whatever data it has. Sums are taken in fp32 in the
-// members' order, so every run and every member gets the same bits.
+// Every member must make the same calls in the same order, whatever data it has. Sums are in fp32, and every member
+// gets the same bits. Unless the link has its own, they are taken in the members' order, so that every run does too.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/device.h"
-#include "parallel/transport.h"
+#include "parallel/link.h"
 
 namespace titanite {
 
@@ -17,22 +17,28 @@ namespace titanite {
 class Pending {
 public:
     Pending() = default;
-    explicit Pending(std::function<void()> finish) : finish_(std::move(finish)) {}
+    Pending(std::unique_ptr<Transfer> transfer, std::vector<Tensor> held, std::function<void()> finish = {})
+        : transfer_(std::move(transfer)), held_(std::move(held)), finish_(std::move(finish)) {}
 
-    // Only the first call does anything.
+    // What the device is given from now on sees the result. Only the first call does anything.
     void wait() {
-        if (finish_) std::exchange(finish_, nullptr)();
+        if (transfer_) transfer_->wait();
+        if (finish_) finish_();
+        *this = {};
     }
 
 private:
+    std::unique_ptr<Transfer> transfer_;  // null on the null device
+    std::vector<Tensor> held_;
     std::function<void()> finish_;
 };
 
 class Group {
 public:
-    // `transport` may be null on the null device, and in a group of one.
-    Group(Device& device, Transport* transport, std::vector<int> ranks, int my_rank);
-    static Group of_all(Device& device, Transport* transport, int size, int my_rank);
+    // `link` is null on the null device, and in a group of one.
+    Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks, int my_rank);
+    static Group of_all(Device& device, std::unique_ptr<Link> link, int size, int my_rank);
+    static std::vector<int> first_ranks(int count);
 
     Device& device() const { return device_; }
     int size() const { return static_cast<int>(ranks_.size()); }
@@ -41,27 +47,25 @@ public:
     // whole = every member's `part`, one below the other
     [[nodiscard]] Pending all_gather(Tensor& whole, const Tensor& part);
 
-    // part += the sum over the members of this rank's share of the rows of their `whole`
+    // part += the sum over the members of this rank's share of the rows of their `whole`, which may be overwritten
     [[nodiscard]] Pending reduce_scatter(const Tensor& part, const Tensor& whole);
 
-    // The sum of every member's x. For small tensors: each member receives all of them.
+    // The sum of every member's x. For small tensors: each member may receive all of them.
     Tensor all_reduce(const Tensor& x);
 
-    double take_wait_seconds() { return std::exchange(wait_seconds_, 0); }  // since the last call
+    double take_wait_seconds() { return link_ ? link_->take_wait_seconds() : 0; }  // since the last call
 
 private:
     Tensor share(const Tensor& whole, int member) const;
 
-    // Sends outgoing(member) to each other member and receives incoming(member) from it. Waiting then calls `finish`.
+    // Sends outgoing(member) to each other member and receives incoming(member) from it.
     using TensorOf = std::function<Tensor(int member)>;
-    Pending exchange(const OpInfo& info, const TensorOf& outgoing, const TensorOf& incoming,
-                     std::function<void()> finish);
+    std::unique_ptr<Transfer> exchange(const TensorOf& outgoing, const TensorOf& incoming);
 
     Device& device_;
-    Transport* transport_;
+    std::unique_ptr<Link> link_;
     std::vector<int> ranks_;
     int index_;
-    double wait_seconds_ = 0;
 };
 
 }  // namespace titanite

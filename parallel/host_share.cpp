@@ -82,8 +82,10 @@ HostShare find_host_share(const World& world) {
     sched_getaffinity(0, sizeof mine.processors, &mine.processors);
     std::vector<std::set<int>> neighbours;  // the cores of each rank on this host, this one included
     std::set<int> taken;
-    for (const Seat& seat : world.all_gather_values(mine)) {
-        if (seat.host != mine.host) continue;
+    const std::vector<Seat> seats = world.all_gather_values(mine);
+    const auto is_neighbour = [&](const Seat& seat) { return seat.host == mine.host; };
+    for (const Seat& seat : seats) {
+        if (!is_neighbour(seat)) continue;
         neighbours.push_back(cores_of(seat.processors));
         taken.insert(neighbours.back().begin(), neighbours.back().end());
     }
@@ -96,7 +98,8 @@ HostShare find_host_share(const World& world) {
     const Limits limits = host_limits();
     const auto ranks = static_cast<double>(neighbours.size());
     const double usable = std::min<double>(limits.cores, allowed_cores(mine.processors));
-    return {.threads = std::max(1, static_cast<int>(std::min(cores, limits.cores / ranks) + 1e-6)),
+    return {.place_on_host = static_cast<int>(std::count_if(seats.begin(), seats.begin() + world.rank(), is_neighbour)),
+            .threads = std::max(1, static_cast<int>(std::min(cores, limits.cores / ranks) + 1e-6)),
             .memory_bytes = static_cast<int64_t>(limits.bytes / ranks),
             .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(taken.size()))};
 }

@@ -8,6 +8,7 @@
 namespace titanite {
 
 struct HostShare {
+    int place_on_host;  // how many lower ranks are on it
     int threads;
     int64_t memory_bytes;
     int idle_cores;  // on this host: cores that the job may use but that no rank is allowed onto

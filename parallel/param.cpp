@@ -67,6 +67,7 @@ void ParamBuffer::write(int64_t first, std::span<const float> values) {
 Tensor ParamBuffer::gather_master() {
     Tensor whole;
     group_.all_gather(whole, own_.master).wait();
+    group_.device().synchronize();  // every rank has then done its part, whatever its host turns to next
     return whole;
 }
 

@@ -37,11 +37,10 @@ class MpiTransfer final : public Transfer {
 public:
     // `call` is MPI_Irecv or MPI_Issend.
     template <class Call>
-    void post(const Message& message, const Call& call) {
-        EXPECT(message.tensor.contiguous());
-        for (int64_t done = 0; done < message.tensor.bytes(); done += longest_message) {
-            const auto bytes = static_cast<int>(std::min(longest_message, message.tensor.bytes() - done));
-            call(message.tensor.address() + done, bytes, MPI_BYTE, message.peer, tensor_tag, MPI_COMM_WORLD,
+    void post(const World::Parcel& parcel, const Call& call) {
+        for (int64_t done = 0; done < std::ssize(parcel.bytes); done += longest_message) {
+            const auto bytes = static_cast<int>(std::min(longest_message, std::ssize(parcel.bytes) - done));
+            call(parcel.bytes.data() + done, bytes, MPI_BYTE, parcel.rank, tensor_tag, MPI_COMM_WORLD,
                  &requests_.emplace_back());
         }
     }
@@ -90,10 +89,10 @@ World::~World() {
 }
 
 // Sends are synchronous, so an order of calls that would hang without buffering hangs here too, and tests see it.
-std::unique_ptr<Transfer> World::start(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+std::unique_ptr<Transfer> World::start(const std::vector<Parcel>& sends, const std::vector<Parcel>& receives) const {
     auto transfer = std::make_unique<MpiTransfer>();
-    for (const Message& message : receives) transfer->post(message, MPI_Irecv);
-    for (const Message& message : sends) transfer->post(message, MPI_Issend);
+    for (const Parcel& parcel : receives) transfer->post(parcel, MPI_Irecv);
+    for (const Parcel& parcel : sends) transfer->post(parcel, MPI_Issend);
     return transfer;
 }
 

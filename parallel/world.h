@@ -2,24 +2,30 @@
 #pragma once
 
 #include <cstring>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "parallel/transport.h"
+#include "parallel/link.h"
 
 namespace titanite {
 
-class World final : public Transport {
+class World {
 public:
     World();
     World(const World&) = delete;
-    ~World() override;
+    ~World();
 
     int rank() const { return rank_; }
     int size() const { return size_; }
 
-    std::unique_ptr<Transfer> start(const std::vector<Message>& sends, const std::vector<Message>& receives) override;
+    // Some of the host's memory, going to a rank or coming from it.
+    struct Parcel {
+        int rank;
+        std::span<std::byte> bytes;
+    };
+    std::unique_ptr<Transfer> start(const std::vector<Parcel>& sends, const std::vector<Parcel>& receives) const;
 
     // For plans, metrics and other small things on the host. Every rank gets every rank's, in order of rank.
     std::vector<std::string> all_gather(std::string_view mine) const;

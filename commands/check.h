@@ -1,0 +1,12 @@
+// The short form of `titanite check`, which `train` runs before it trusts a GPU.
+#pragma once
+
+#include "model/model.h"
+#include "parallel/group.h"
+
+namespace titanite {
+
+// Every rank must call this. A RunError names the kernel that is wrong.
+void check_quickly(Group& everyone, const ModelSpec& spec);
+
+}  // namespace titanite

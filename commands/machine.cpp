@@ -1,0 +1,135 @@
+#include "commands/machine.h"
+
+#include <omp.h>
+
+#include <cstdlib>
+
+#include "commands/check.h"
+#include "commands/find_gpu.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "kernels/cpu/gemm.h"
+#include "parallel/mpi_link.h"
+#include "parallel/nccl.h"
+
+namespace titanite {
+namespace {
+
+constexpr int64_t gibibyte = 1 << 30;
+
+int choose_threads(const Options& options, const HostShare& share) {
+    if (options.threads) return static_cast<int>(*options.threads);
+    const char* asked = std::getenv("OMP_NUM_THREADS");
+    return asked != nullptr && std::atoi(asked) > 0 ? std::atoi(asked) : share.threads;
+}
+
+// So that all ranks come to the same plan.
+int64_t least_of_all(const World& world, int64_t mine) {
+    const std::vector<int64_t> values = world.all_gather_values(mine);
+    return *std::min_element(values.begin(), values.end());
+}
+
+int64_t asked_memory(const Options& options) { return static_cast<int64_t>(*options.max_memory * gibibyte); }
+
+std::unique_ptr<Device> open_cpu(const Options& options, const World& world, const HostShare& share,
+                                 const std::string& why) {
+    const int threads = choose_threads(options, share);
+    log::note(fmt::format("device: cpu{}, {}, {} of {}", why.empty() ? "" : " (" + why + ")", options.dtype,
+                          count_of(world.size(), "rank"), count_of(threads, "thread")));
+    if (share.idle_cores > 0) {
+        log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
+                                 count_of(share.idle_cores, "core")));
+    }
+    if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
+        log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
+    }
+    const int64_t fair = least_of_all(world, share.memory_bytes / 8 * 7);  // the rest is for the system and the data
+    return Device::cpu(options.max_memory ? asked_memory(options) : fair, threads);
+}
+
+std::unique_ptr<Device> open_device(const Options& options, const World& world, const HostShare& share,
+                                    const ModelSpec* spec) {
+    if (options.fsdp.value_or(world.size()) != world.size()) {
+        throw InputError("--fsdp {0} needs {0} ranks, and this job has {1}; leave it out, or use `mpirun -np {0}`",
+                         *options.fsdp, world.size());
+    }
+    GpuSearch search = find_gpu(options, world, share.place_on_host, spec);
+    if (!search.gpu) return open_cpu(options, world, share, search.why_not);
+
+    omp_set_num_threads(choose_threads(options, share));  // for loading weights, and for the checks' references
+    log::note(fmt::format("device: cuda ({}{}), {}{}", options.device == "auto" ? "found " : "",
+                          search.gpu->gpu()->facts().name, spec != nullptr ? options.dtype + ", " : "",
+                          count_of(world.size(), "rank")));
+    if (spec != nullptr && spec->dtype == DType::fp32)
+        log::note("fp32 does not use the tensor cores; --dtype bf16 does, and keeps fp32 master weights");
+    return std::move(search.gpu);
+}
+
+// How many ranks use this rank's GPU, itself included.
+int64_t count_users(const World& world, const Gpu& gpu) {
+    const auto all = world.all_gather_values(gpu.facts().uuid);
+    return std::count(all.begin(), all.end(), gpu.facts().uuid);
+}
+
+bool choose_nccl(const Options& options, const World& world, const Gpu& gpu) {
+    const bool shared = -least_of_all(world, -count_users(world, gpu)) > 1;
+    if (options.transport == "mpi") return false;
+    if (!shared) return true;
+    if (options.transport == "auto") {
+        log::warning("there are more ranks than GPUs, so tensors travel through the host (--transport mpi), slowly");
+        return false;
+    }
+    // Ranks that each have their own NCCL_HOSTID look like separate hosts, which is how NCCL is tested on one GPU.
+    if (std::getenv("NCCL_HOSTID") != nullptr) return true;
+    throw InputError(
+        "--transport nccl needs a GPU for each rank, and some share one. Start fewer, or use --transport mpi");
+}
+
+std::unique_ptr<Link> link_all(const Options& options, const World& world, Device& device) {
+    if (world.size() == 1) return nullptr;
+    const std::vector<int> ranks = Group::first_ranks(world.size());
+    if constexpr (built_with_cuda) {
+        Gpu* gpu = device.gpu();
+        if (gpu != nullptr && choose_nccl(options, world, *gpu)) return link_by_nccl(world, *gpu, ranks);
+    }
+    return link_by_mpi(world, device, ranks);
+}
+
+// This rank's share of what is free. cuBLASLt, cuDNN and NCCL load kernels and make buffers as they go, so some is
+// left.
+[[maybe_unused]] int64_t usable_memory(const World& world, Gpu& gpu) {
+    const int64_t users = count_users(world, gpu);  // which also waits until the others have taken theirs
+    const int64_t held = gpu.arena().capacity();
+    const int64_t mine = held + (gpu.available_memory() - held) / users;
+    return least_of_all(world, mine - std::min(2 * gibibyte, mine / 8));
+}
+
+}  // namespace
+
+Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
+    : share(find_host_share(world)),
+      device(open_device(options, world, share, spec)),
+      group(Group::of_all(*device, link_all(options, world, *device), world.size(), world.rank())) {
+    if constexpr (built_with_cuda) {
+        Gpu* gpu = device->gpu();
+        if (gpu == nullptr) return;
+        // The check also warms up the libraries, so that what is free afterwards really is.
+        if (spec != nullptr && spec->trained) {
+            gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu)));
+            check_quickly(group, *spec);
+            gpu->synchronize();
+            group.take_wait_seconds();
+            gpu->take_product_flops();
+        }
+        const int64_t usable = usable_memory(world, *gpu);
+        if (options.max_memory && asked_memory(options) > usable)
+            log::warning(fmt::format("--max-memory is lowered to {}, which is what the GPU has", format_bytes(usable)));
+        gpu->take_memory(options.max_memory ? std::min(asked_memory(options), usable) : usable);
+    }
+}
+
+double Machine::peak_flops(DType dtype) const {
+    return device->gpu() != nullptr && dtype == DType::bf16 ? device->gpu()->facts().bf16_peak : 0;
+}
+
+}  // namespace titanite

@@ -1,0 +1,44 @@
+// What carries tensors between the members of one Group: MPI (mpi_link.h) or NCCL (nccl.h).
+//
+// A link need only exchange bytes, since Group can build every collective from that. A transfer comes after all that
+// the device was given before it, and what the device is given after wait() comes after the transfer.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace titanite {
+
+// There are no tags: between two members, messages pair up in the order in which they are started.
+struct Message {
+    int member;
+    Tensor tensor;  // contiguous; an empty one is not sent at all
+};
+
+class Transfer {
+public:
+    virtual ~Transfer() = default;
+    virtual void wait() = 0;
+};
+
+class Link {
+public:
+    virtual ~Link() = default;
+    virtual std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+                                               const std::vector<Message>& receives) = 0;
+
+    // The library's own collectives, or null where Group's are to be used. `share` is this member's rows of `whole`,
+    // and gets their sum.
+    virtual std::unique_ptr<Transfer> all_gather(const Tensor& /*whole*/, const Tensor& /*part*/) { return nullptr; }
+    virtual std::unique_ptr<Transfer> reduce_scatter(const Tensor& /*share*/, const Tensor& /*whole*/) {
+        return nullptr;
+    }
+    virtual std::unique_ptr<Transfer> all_reduce(const Tensor& /*sum*/, const Tensor& /*x*/) { return nullptr; }
+
+    // How long the device has stood waiting for transfers, since the last call.
+    virtual double take_wait_seconds() = 0;
+};
+
+}  // namespace titanite

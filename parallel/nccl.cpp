@@ -1,0 +1,183 @@
+// A transfer runs on a stream of its own, tied to the kernels' stream by two events:
+//
+//     kernels   --- ready ------- more kernels ------- wait() ---
+//                      \                               /
+//     lane              `------ the collective ---- done
+//
+// The host waits for neither. One communicator's operations run in turn, so a link has two lanes: weights are gathered
+// on one while gradients are summed on the other.
+#include "parallel/nccl.h"
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+
+#include "kernels/cuda/runtime.h"
+
+namespace titanite {
+namespace {
+
+void check(ncclResult_t status, std::string_view doing) {
+    if (status == ncclSuccess) return;
+    throw RunError("NCCL failed while {}: {}. {}\nNCCL_DEBUG=WARN tells more; --transport mpi does without NCCL", doing,
+                   ncclGetErrorString(status), ncclGetLastError(nullptr));
+}
+
+// NCCL reads these at its first use. What the user has set stands.
+void configure() {
+    int version = 0;
+    check(ncclGetVersion(&version), "starting");
+    if (version < NCCL_VERSION(2, 26, 0)) {
+        throw InputError("NCCL {}.{} is too old: 2.26 or later is needed. --transport mpi does without",
+                         version / 10000, version / 100 % 100);
+    }
+    // Two communicators on a GPU can deadlock unless every rank starts their kernels in one order: the host's.
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+    // Connect now rather than at first use, so that the buffers exist before the arena takes what is free.
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+}
+
+struct Lane {
+    Lane(const World& world, const std::vector<int>& ranks) {
+        ncclUniqueId mine{};
+        if (world.rank() == ranks[0]) check(ncclGetUniqueId(&mine), "starting");
+        const auto member = static_cast<int>(std::find(ranks.begin(), ranks.end(), world.rank()) - ranks.begin());
+        ncclComm_t made = nullptr;
+        check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), world.all_gather_values(mine)[ranks[0]], member),
+              "connecting the ranks");
+        communicator.reset(made);
+    }
+
+    cuda::Stream stream = cuda::make_stream(true);  // urgent, or a collective would queue behind a long product
+    std::unique_ptr<ncclComm, cuda::Release<ncclCommDestroy>> communicator;
+};
+
+// Measures how long a stream stands still, without making the host wait for it.
+class StallClock {
+public:
+    void wait(cudaStream_t stream, const cuda::Event& event) {
+        if (running_.size() == most_running) read_oldest();
+        if (spare_.empty()) spare_.emplace_back();
+        const Marks& marks = running_.emplace_back(std::move(spare_.back()));
+        spare_.pop_back();
+        cuda::record(marks.before, stream);
+        cuda::wait(stream, event);
+        cuda::record(marks.after, stream);
+    }
+
+    double take_seconds() {
+        while (!running_.empty()) read_oldest();
+        return std::exchange(seconds_, 0);
+    }
+
+private:
+    static constexpr size_t most_running = 1024;  // the host is never so far ahead of the GPU
+
+    struct Marks {
+        cuda::Event before = cuda::make_event(true);
+        cuda::Event after = cuda::make_event(true);
+    };
+
+    void read_oldest() {
+        const Marks& marks = spare_.emplace_back(std::move(running_.front()));
+        running_.pop_front();
+        float milliseconds = 0;
+        cuda::check(cudaEventSynchronize(marks.after.get()), "running collectives");
+        cuda::check(cudaEventElapsedTime(&milliseconds, marks.before.get(), marks.after.get()), "timing collectives");
+        seconds_ += milliseconds / 1e3;
+    }
+
+    std::deque<Marks> running_;
+    std::vector<Marks> spare_;
+    double seconds_ = 0;
+};
+
+class NcclLink final : public Link {
+public:
+    NcclLink(const World& world, Gpu& gpu, const std::vector<int>& ranks)
+        : gpu_(gpu), gathers_(world, ranks), sums_(world, ranks) {}
+
+    // Destroying a communicator takes all its members, so first let them have what they are waiting for.
+    ~NcclLink() override {
+        if (std::uncaught_exceptions() == 0) cudaDeviceSynchronize();
+    }
+
+    std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+                                       const std::vector<Message>& receives) override {
+        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            const auto post = [&](const std::vector<Message>& messages, const auto& call) {
+                for (const auto& [member, tensor] : messages) {
+                    EXPECT(tensor.contiguous());
+                    if (tensor.size() == 0) continue;
+                    check(call(tensor.address(), tensor.bytes(), ncclUint8, member, communicator, stream),
+                          "exchanging");
+                }
+            };
+            check(ncclGroupStart(), "exchanging");  // each alone would block the stream until it was matched
+            post(sends, ncclSend);
+            post(receives, ncclRecv);
+            return ncclGroupEnd();
+        });
+    }
+
+    std::unique_ptr<Transfer> all_gather(const Tensor& whole, const Tensor& part) override {
+        return start(gathers_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            return ncclAllGather(part.address(), whole.address(), part.bytes(), ncclUint8, communicator, stream);
+        });
+    }
+
+    // NCCL's order of summing depends on the topology and can vary between calls, so --deterministic takes Group's.
+    std::unique_ptr<Transfer> reduce_scatter(const Tensor& share, const Tensor& whole) override {
+        if (gpu_.settings.deterministic) return nullptr;
+        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            return ncclReduceScatter(whole.data<float>(), share.data<float>(), share.size(), ncclFloat32, ncclSum,
+                                     communicator, stream);
+        });
+    }
+
+    std::unique_ptr<Transfer> all_reduce(const Tensor& sum, const Tensor& x) override {
+        if (gpu_.settings.deterministic) return nullptr;
+        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            return ncclAllReduce(x.data<float>(), sum.data<float>(), x.size(), ncclFloat32, ncclSum, communicator,
+                                 stream);
+        });
+    }
+
+    double take_wait_seconds() override { return stalls_.take_seconds(); }
+
+private:
+    struct Launched final : Transfer {
+        explicit Launched(NcclLink& owner) : link(owner) {}
+        void wait() override { link.stalls_.wait(link.gpu_.stream(), done); }
+
+        NcclLink& link;
+        cuda::Event done = cuda::make_event();
+    };
+
+    template <class Call>
+    std::unique_ptr<Transfer> start(const Lane& lane, const Call& call) {
+        cuda::record(ready_, gpu_.stream());
+        cuda::wait(lane.stream.get(), ready_);
+        check(call(lane.communicator.get(), lane.stream.get()), "starting a collective");
+        auto launched = std::make_unique<Launched>(*this);
+        cuda::record(launched->done, lane.stream.get());
+        return launched;
+    }
+
+    Gpu& gpu_;
+    Lane gathers_;
+    Lane sums_;
+    cuda::Event ready_ = cuda::make_event();  // one serves all, since a wait binds to the record before it
+    StallClock stalls_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> link_by_nccl(const World& world, Gpu& gpu, const std::vector<int>& ranks) {
+    configure();
+    return std::make_unique<NcclLink>(world, gpu, ranks);
+}
+
+}  // namespace titanite
