@@ -35,9 +35,14 @@ struct AttentionForward {
 
     OpInfo describe() const {
         EXPECT(out.like(q) && k.like(v) && lse.rows() == q.rows() && heads() % key_heads() == 0);
-        return {"attention", reads(q, k, v, sequences.query_offsets, sequences.key_offsets), writes(out, lse),
-                4 * sequences.pairs * q.columns(), true};
+        return {"attention",
+                reads(q, k, v, sequences.query_offsets, sequences.key_offsets),
+                writes(out, lse),
+                4 * sequences.pairs * q.columns(),
+                true,
+                gpu_scratch_bytes()};
     }
+    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };
@@ -60,8 +65,9 @@ struct AttentionBackward {
                 writes(dq, dk, dv),
                 2 * forward.describe().flops,
                 true,
-                lse.bytes()};
+                gpu_scratch_bytes()};
     }
+    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };

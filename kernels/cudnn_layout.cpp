@@ -1,0 +1,91 @@
+#include "kernels/cudnn_layout.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace titanite {
+namespace {
+
+constexpr int64_t most_sequences = 32768;  // cuDNN's grids have a dimension for them, and that stops at 65,535
+
+// The first of least, least * factor, least * factor², ... that holds n.
+int64_t bucket(int64_t n, int64_t least, int64_t factor) {
+    while (least < n) least *= factor;
+    return least;
+}
+
+bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.address()) % 16 == 0; }
+
+}  // namespace
+
+// The backward sums dq in fp32, and keeps dk and dv for every query head until it adds up each group.
+int64_t CudnnShape::workspace_bound() const {
+    const int64_t floats_per_head = (heads == key_heads ? 1 : 3) * padded_head_size() + 4;
+    return tokens * heads * floats_per_head * 4 + slots * 2048 + 65536;
+}
+
+bool suits_cudnn(const AttentionForward& op) {
+    const Sequences& sequences = op.sequences;
+    return op.q.dtype() == DType::bf16 && op.q.rows() > 0 && sequences.count() <= most_sequences &&
+           sequences.query_offsets.address() == sequences.key_offsets.address() && op.lse.contiguous() &&
+           is_aligned(op.lse);
+}
+
+CudnnLayout::CudnnLayout(const AttentionForward& op, int architecture) : operands{op.q, op.k, op.v, op.out} {
+    round_shape(op, architecture);
+    cut_scratch();
+}
+
+CudnnLayout::CudnnLayout(const AttentionBackward& op, int architecture, bool deterministic)
+    : shape{.backward = true, .deterministic = deterministic}, operands{op.forward.q,   op.forward.k, op.forward.v,
+                                                                        op.forward.out, op.dq,        op.dk,
+                                                                        op.dv,          op.dout} {
+    round_shape(op.forward, architecture);
+    cut_scratch();
+}
+
+// Each new shape compiles for about a second, and a spare slot costs only blocks that end at once, so sizes are rounded
+// far up. Where the spare room takes memory, they are rounded less. A multiple of 128 also keeps clear of a fault in
+// Hopper's backward: when `longest` is 64 beyond one, a row whose lse is below -88.7 can make dq NaN.
+void CudnnLayout::round_shape(const AttentionForward& op, int architecture) {
+    const int generation = architecture / 10;
+    shape.causal = op.sequences.causal;
+    shape.packed_lse = generation != 8 && generation != 12;
+    wasteful_ = !shape.packed_lse || (shape.deterministic && generation != 10);
+    shape.slots = wasteful_ ? bucket(op.sequences.count(), 1, 2) : bucket(op.sequences.count(), 8, 4);
+    shape.longest = bucket(op.sequences.longest, wasteful_ ? 128 : 1024, 2);
+    shape.tokens = shape.backward && shape.packed_lse ? bucket(op.q.rows(), 2048, 2) : 0;
+    shape.heads = op.heads();
+    shape.key_heads = op.key_heads();
+    shape.head_size = op.head_size();
+}
+
+// The forward reads columns of a wider tensor where they lie. The backward takes dense tensors only, because its
+// workspace is laid out like the gradients, gaps and all.
+void CudnnLayout::cut_scratch() {
+    const auto take = [&](int64_t bytes) {
+        return std::exchange(workspace_at, workspace_at + round_up(bytes, Arena::alignment));
+    };
+    for (int i = 0; i < shape.operands(); i++) {
+        const Tensor& tensor = operands[i];
+        const int64_t width = shape.heads_of(i) * shape.padded_head_size();
+        const bool in_place = tensor.columns() == width && is_aligned(tensor) &&
+                              (shape.backward ? tensor.stride() == width : tensor.stride() % 8 == 0);
+        shape.strides[i % forward_operands] = in_place ? tensor.stride() : width;
+        if (!in_place) copy_at[i] = take(tensor.rows() * width * size_of(DType::bf16));
+    }
+    lengths_at = take(shape.slots * 4);
+    for (int64_t& at : offsets_at) at = take((shape.slots + 1) * 8);
+    if (!shape.packed_lse) lse_at = take(shape.slots * shape.heads * shape.longest * 4);
+}
+
+int64_t AttentionForward::gpu_scratch_bytes() const {
+    return suits_cudnn(*this) ? CudnnLayout(*this).scratch_bound() : 0;
+}
+
+// Our own kernels keep one number for each of lse.
+int64_t AttentionBackward::gpu_scratch_bytes() const {
+    return std::max(forward.lse.bytes(), suits_cudnn(forward) ? CudnnLayout(*this).scratch_bound() : 0);
+}
+
+}  // namespace titanite
