@@ -17,8 +17,9 @@ class Gpu;
 // Unused places are null, and an optional tensor may be absent.
 using TensorList = std::array<const Tensor*, 8>;
 
-TensorList reads(const auto&... tensors) { return {&tensors...}; }
-TensorList writes(const auto&... tensors) { return {&tensors...}; }
+// nvcc mistranslates `&tensors...`.
+TensorList reads(const auto&... tensors) { return {std::addressof(tensors)...}; }
+TensorList writes(const auto&... tensors) { return {std::addressof(tensors)...}; }
 
 struct OpInfo {
     const char* name;

@@ -17,9 +17,9 @@ $(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOU
 
 # The kernels use nothing newer than sm_80, so one PTX serves all. It is kept too, for a driver to compile for any other.
 GENCODE := -arch=compute_80 -code=compute_80$(shell printf ',sm_%s' $(CUDA_ARCHS))
-# nvcc cannot follow fmt's check of format strings at compile time, so that is left to the emulator's build.
+# fmt 9 turns constexpr off under nvcc, and then cannot compile its own check of format strings.
 NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 $(GENCODE) --expt-relaxed-constexpr -Xptxas -warn-spills \
-    $(addprefix -Xcompiler=,$(WARNINGS)) $(DEFINES) -DFMT_CONSTEVAL= $(filter -I% -isystem /%,$(INCLUDES))
+    $(addprefix -Xcompiler=,$(WARNINGS)) $(DEFINES) -DFMT_USE_CONSTEXPR=1 $(filter -I% -isystem /%,$(INCLUDES))
 $(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/nvcc-flags
 	$(call compile,$(NVCC_COMPILE))
 
