@@ -67,15 +67,18 @@ void ReferenceCase::check_training(int ranks, const Words& flags, const Words& e
     INFO(folder.filename().string(), " on ", ranks, " ranks");
     const Scratch scratch;
     succeed(train_words(scratch / "run") + flags, ranks, environment);
-    const bool bf16 = std::find(flags.begin(), flags.end(), "bf16") != flags.end();
+    check_run(scratch / "run", std::find(flags.begin(), flags.end(), "bf16") != flags.end());
+}
+
+void ReferenceCase::check_run(const fs::path& out, bool bf16) const {
     const bool moe = read_json(folder / "model/config.json")["model_type"].get<std::string>().ends_with("moe");
     const Json& own = expected["tolerance"];
     const Tolerance tolerance = !bf16 ? Tolerance{own["loss"], own["grad_norm"], own["update"]}
                                 : moe ? bf16_moe
                                       : bf16_dense;
-    const double loss_error = check_steps(expected["steps"], read_lines(scratch / "run/metrics.jsonl"), tolerance);
+    const double loss_error = check_steps(expected["steps"], read_lines(out / "metrics.jsonl"), tolerance);
     if (bf16) CHECK(loss_error > 1e-6);  // or nothing was rounded
-    check_weights(folder, read_weights(scratch / "run/model"), tolerance.update, bf16);
+    check_weights(folder, read_weights(out / "model"), tolerance.update, bf16);
 }
 
 }  // namespace titanite::test

@@ -22,6 +22,7 @@ public:
 
     // Trains, and compares every step and every final weight.
     void check_training(int ranks, const Words& flags = {}, const Words& environment = {}) const;
+    void check_run(const fs::path& out, bool bf16) const;  // the comparison alone
 
     const fs::path folder;
     const Json expected;
