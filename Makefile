@@ -11,8 +11,9 @@
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
 # CUDA_HOME, CUDNN_HOME, NCCL_HOME and MPI_HOME say where those are installed. See docs/building.md.
 
-ARCH ?= native
-BUILD ?= build$(if $(SANITIZE),/sanitize)
+# These are not taken from the environment, where conda and module systems give the names other meanings.
+ARCH := native
+BUILD := build$(if $(SANITIZE),/sanitize)
 PROGRAM := $(if $(filter build,$(BUILD)),./titanite,$(BUILD)/titanite)
 MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
 
