@@ -10,7 +10,7 @@ dependencies:
   - cli11
   - tomlplusplus
   - nlohmann_json
-  - fmt
+  - fmt<11
   - pcre2
   - libutf8proc
   - libjpeg-turbo
