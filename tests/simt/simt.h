@@ -27,6 +27,9 @@ void enqueue(cudaStream_t stream, std::string name, std::function<void()> work);
 // Work in one chain also runs in the order in which it was enqueued, whatever its streams.
 void enqueue_in_chain(const void* chain, cudaStream_t stream, std::string name, std::function<void()> work);
 
+// For a call that may wait for the whole GPU. It is rejected unless the host has seen all chained work end.
+void require_no_pending_chain(const std::string& call);
+
 // Rejects a range that does not lie inside one cudaMalloc, or does not start on a multiple of `alignment`.
 void require_device_memory(const void* pointer, int64_t bytes, int64_t alignment, const std::string& what);
 
