@@ -21,7 +21,7 @@ bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tenso
 // The backward sums dq in fp32, and keeps dk and dv for every query head until it adds up each group.
 int64_t CudnnShape::workspace_bound() const {
     const int64_t floats_per_head = (heads == key_heads ? 1 : 3) * padded_head_size() + 4;
-    return tokens * heads * floats_per_head * 4 + slots * 2048 + 65536;
+    return tokens * heads * floats_per_head * 4 + slots * 1024 + 65536;
 }
 
 bool suits_cudnn(const AttentionForward& op) {
