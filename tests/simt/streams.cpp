@@ -3,6 +3,7 @@
 // Nothing runs until the host waits for it, and then only what it needs, the streams taking turns at random. So work
 // that a program has forgotten to wait for has most likely not run.
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <map>
@@ -66,8 +67,8 @@ struct State {
     std::map<const void*, ChainEnd> chains;
     Dice dice{"streams"};
     bool working = false;
-    int64_t calls = 0;
-    std::thread::id issuer;  // who enqueued last
+    int64_t calls = 0;  // other than polls
+    std::atomic<std::thread::id> issuer;  // who enqueued last
 };
 
 State& state() {
@@ -140,7 +141,7 @@ cudaError_t wait_for(std::vector<Mark> goals) {
 // The first answers are no, so that a program that asks once does not get its work run early.
 // A watchdog's thread only looks: it must not be the one to get stuck in a collective.
 cudaError_t poll(const std::function<Mark()>& find_mark) {
-    const bool issues = state().issuer == std::this_thread::get_id();
+    const bool issues = state().issuer.load() == std::this_thread::get_id();
     const Lock lock = issues ? Lock(runtime_mutex()) : Lock(runtime_mutex(), std::try_to_lock);
     if (!lock) return cudaErrorNotReady;
     const int64_t calls = state().calls;
@@ -169,7 +170,7 @@ void run_chains_while_host_is_away() {
 }
 
 void enqueue_after(const Mark& after, cudaStream_t stream, const std::string& name, std::function<void()> work) {
-    if (state().issuer != std::this_thread::get_id()) state().issuer = std::this_thread::get_id();
+    state().issuer = std::this_thread::get_id();
     const bool broken = !settings().broken.empty() && name.find(settings().broken) != std::string::npos;
     add(checked(stream, name), {broken ? nullptr : std::move(work), after});
 }
