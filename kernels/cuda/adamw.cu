@@ -1,0 +1,70 @@
+// Memory bandwidth limits both passes: the update moves 34 bytes for each parameter.
+#include "kernels/adamw.h"
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/elementwise.h"
+
+namespace titanite {
+namespace {
+
+using namespace cuda;
+
+// out[block] = the sum of the squares of the packs that the block's threads meet as the grid strides over x.
+template <int n>
+__global__ void sum_squares_kernel(float* out, const float* x, int64_t size) {
+    Pack<n> sums;
+#pragma unroll 4
+    for (int64_t i = thread_index() * n; i < size; i += static_cast<int64_t>(gridDim.x) * blockDim.x * n) {
+        const Pack<n> values = load<n>(x + i);
+        for (int j = 0; j < n; j++) sums[j] += values[j] * values[j];
+    }
+    for (int j = 1; j < n; j++) sums[0] += sums[j];
+    const float total = block_reduce(sums[0]);
+    if (threadIdx.x == 0) out[blockIdx.x] = total;
+}
+
+// A thread owns one pack of parameters.
+template <int n>
+__global__ void adamw_kernel(float* master, float* m, float* v, float* gradient, Bf16* rounded, int64_t size,
+                             AdamCoefficients c) {
+    const int64_t first = thread_index() * n;
+    if (first >= size) return;
+    const Pack<n> raw = load<n>(gradient + first);
+    Pack<n> weight = load<n>(master + first);
+    Pack<n> mean = load<n>(m + first);
+    Pack<n> square = load<n>(v + first);
+    for (int i = 0; i < n; i++) {
+        const float g = c.clip * raw[i];
+        mean[i] += c.one_minus_beta1 * (g - mean[i]);
+        square[i] += c.one_minus_beta2 * (g * g - square[i]);
+        weight[i] = c.decay * weight[i] - c.step_size * mean[i] / (c.correction * sqrtf(square[i]) + c.eps);
+    }
+    store(gradient + first, Pack<n>{});
+    store(master + first, weight);
+    store(m + first, mean);
+    store(v + first, square);
+    if (rounded != nullptr) store(rounded + first, weight);
+}
+
+}  // namespace
+
+void SumSquares::cuda(Gpu& gpu) const {
+    Zero{out}.cuda(gpu);
+    with_packs<float>(x.size(), reads(x), [&]<int n>(Packs<float, n>) {
+        const int threads = threads_for(x.size() / n);
+        const int64_t blocks = summing_blocks(gpu, divide_up(x.size() / n, threads), threads, 1);
+        const Tensor sums = gpu.scratch(DType::fp32, blocks);
+        launch<sum_squares_kernel<n>>(gpu, {blocks, threads, reduce_bytes}, sums.data<float>(), x.data<float>(),
+                                      x.size());
+        AddRowSum{out, sums}.cuda(gpu);
+    });
+}
+
+void AdamW::cuda(Gpu& gpu) const {
+    with_packs<float>(master.size(), reads(master, m, v, gradient, rounded), [&]<int n>(Packs<float, n>) {
+        launch<adamw_kernel<n>>(gpu, one_thread_each(master.size() / n), master.data<float>(), m.data<float>(),
+                                v.data<float>(), gradient.data<float>(), rounded.data<Bf16>(), master.size(),
+                                coefficients);
+    });
+}
+
+}  // namespace titanite

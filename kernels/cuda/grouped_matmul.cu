@@ -1,0 +1,102 @@
+// All the experts' products in one launch. The offsets stay on the GPU, so the host never waits for the router.
+//
+// A block owns 128 x 128 of one expert's result, and each of its warps a quarter of that. They go through the depth a
+// slice at a time. The tensor cores are the limit, and then the L2 cache, from which neighbouring blocks read the same
+// slices.
+#include "kernels/cuda/warp_product.cuh"
+
+namespace titanite {
+namespace {
+
+using namespace cuda;
+
+constexpr int block_side = 128;
+constexpr int warp_side = 64;
+
+template <class T, Product product>
+struct Slices {
+    static constexpr int depth = 128 / sizeof(T);
+
+    template <bool depth_down>
+    using Slice = std::conditional_t<depth_down, Tile<T, depth, block_side>, Tile<T, block_side, depth>>;
+
+    Slice<product == Product::at_b> a[2];
+    Slice<product != Product::a_bt> b[2];
+};
+
+// The tile of out at (row, column), for one expert's matrices.
+template <Product product, class Out, class T>
+__device__ __forceinline__ void multiply_tile(Window<Out> out, Window<const T> a, Window<const T> b, int row,
+                                              int column) {
+    constexpr int slice = Slices<T, product>::depth;
+    auto& slices = shared_tiles<Slices<T, product>>();
+    const int warp_row = warp() / 2 * warp_side;
+    const int warp_column = warp() % 2 * warp_side;
+    const Window<Out> mine = out.from(row + warp_row, column + warp_column);
+
+    Sums<warp_side, warp_side> sums;
+    if constexpr (product == Product::at_b) sums.read(mine);
+    pipeline(
+        static_cast<int>(divide_up(product == Product::at_b ? a.rows : a.columns, slice)),
+        [&](int step, int side) {
+            slices.a[side].fetch(product == Product::at_b ? a.from(step * slice, row) : a.from(row, step * slice));
+            slices.b[side].fetch(product == Product::a_bt ? b.from(column, step * slice)
+                                                          : b.from(step * slice, column));
+        },
+        [&](int /*step*/, int side) {
+            if (mine.has(0, 0)) multiply<product>(sums, slices.a[side], slices.b[side], warp_row, warp_column);
+        });
+    sums.write(mine);
+}
+
+template <class T>
+__device__ Window<T> rows_of_expert(const Matrix<T>& x, const int32_t* offsets, int expert) {
+    return window(x, offsets[expert], offsets[expert + 1] - offsets[expert], 0, static_cast<int>(x.columns));
+}
+
+template <class T>
+__device__ Window<T> matrix_of_expert(const Matrix<T>& stack, int experts, int expert) {
+    const int64_t rows = stack.rows / experts;
+    return window(stack, expert * rows, static_cast<int>(rows), 0, static_cast<int>(stack.columns));
+}
+
+template <Product product, class Out, class T>
+__global__ void __launch_bounds__(tile_threads, 2)
+    grouped_matmul_kernel(Matrix<Out> out, Matrix<const T> a, Matrix<const T> b, const int32_t* offsets, int experts) {
+    const auto across = static_cast<unsigned>(divide_up(out.columns, block_side));
+    const int column = static_cast<int>(blockIdx.x % across) * block_side;
+    const int band = static_cast<int>(blockIdx.x / across);
+    if constexpr (product == Product::at_b) {
+        const auto down = static_cast<int>(divide_up(a.columns, block_side));
+        const int expert = band / down;
+        if (offsets[expert] == offsets[expert + 1]) return;
+        multiply_tile<product>(matrix_of_expert(out, experts, expert), rows_of_expert(a, offsets, expert),
+                               rows_of_expert(b, offsets, expert), band % down * block_side, column);
+    } else {
+        const auto [expert, row] = find_group_tile(offsets, experts, block_side, band);
+        if (row >= offsets[expert + 1] - offsets[expert]) return;
+        multiply_tile<product>(rows_of_expert(out, offsets, expert), rows_of_expert(a, offsets, expert),
+                               matrix_of_expert(b, experts, expert), row, column);
+    }
+}
+
+template <Product product, class Out, class T>
+void start(Gpu& gpu, const GroupedMatmul& op) {
+    const int64_t bands = product == Product::at_b ? op.experts() * divide_up(op.a.columns(), block_side)
+                                                   : count_group_tiles(op.a.rows(), op.experts(), block_side);
+    const Shape shape{bands * divide_up(op.out.columns(), block_side), tile_threads, sizeof(Slices<T, product>)};
+    launch<grouped_matmul_kernel<product, Out, T>>(gpu, shape, op.out, op.a, op.b, op.offsets.data<int32_t>(),
+                                                   op.experts());
+}
+
+}  // namespace
+
+void GroupedMatmul::cuda(Gpu& gpu) const {
+    with_float_type(a.dtype(), [&]<class T>(T) {
+        if (product == Product::a_bt) start<Product::a_bt, T, T>(gpu, *this);
+        if (product == Product::a_b) start<Product::a_b, T, T>(gpu, *this);
+        if (product == Product::at_b) start<Product::at_b, float, T>(gpu, *this);
+    });
+}
+
+}  // namespace titanite

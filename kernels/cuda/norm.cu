@@ -1,0 +1,137 @@
+// A block works on one row at a time, and each thread on the same packs of it in every pass. Only the first pass goes
+// to memory, whose bandwidth is the limit; the others find the row in the cache.
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/elementwise.h"
+#include "kernels/norm.h"
+
+namespace titanite {
+namespace {
+
+using namespace cuda;
+
+// Calls body(column) for each of this thread's packs of a row.
+template <int n, class Body>
+__device__ void for_my_packs(int64_t width, const Body& body) {
+    for (unsigned column = threadIdx.x * n; column < width; column += blockDim.x * n) body(column);
+}
+
+template <int n, class T>
+__device__ float mean_of(const T* x, int64_t width) {
+    float sum = 0;
+    for_my_packs<n>(width, [&](unsigned column) {
+        const Pack<n> pack = load<n>(x + column);
+        for (int i = 0; i < n; i++) sum += pack[i];
+    });
+    return block_reduce(sum) / static_cast<float>(width);
+}
+
+template <class T, int n>
+__global__ void norm_kernel(Matrix<T> out, Matrix<T> x, Matrix<const T> residual, const T* weight, const T* bias,
+                            float eps) {
+    T* in = x[blockIdx.x];
+    if (residual) {
+        for_my_packs<n>(x.columns, [&](unsigned column) {
+            Pack<n> sum = load<n>(in + column);
+            sum.add(load<n>(residual[blockIdx.x] + column));
+            store(in + column, sum);
+        });
+    }
+    const float mean = bias != nullptr ? mean_of<n>(in, x.columns) : 0;
+    float squares = 0;
+    for_my_packs<n>(x.columns, [&](unsigned column) {
+        const Pack<n> pack = load<n>(in + column);
+        for (int i = 0; i < n; i++) squares += (pack[i] - mean) * (pack[i] - mean);
+    });
+    const float scale = rsqrtf(block_reduce(squares) / static_cast<float>(x.columns) + eps);
+
+    for_my_packs<n>(x.columns, [&](unsigned column) {
+        const Pack<n> pack = load<n>(in + column);
+        const Pack<n> w = load<n>(weight + column);
+        Pack<n> y = bias != nullptr ? load<n>(bias + column) : Pack<n>{};
+        for (int i = 0; i < n; i++) y[i] += (pack[i] - mean) * scale * w[i];
+        store(out[blockIdx.x] + column, y);
+    });
+}
+
+// Blocks take the rows in turn. Each leaves its rows' part of dweight, then of dbias if `centred`, in its row of
+// `parts`. It keeps them in shared memory meanwhile, if they fit.
+template <class T, int n>
+__global__ void __launch_bounds__(usual_threads, 4)
+    norm_backward_kernel(Matrix<T> dx, Matrix<float> parts, Matrix<const T> dy, Matrix<const T> dskip,
+                         Matrix<const T> x, const T* weight, float eps, bool centred, bool parts_fit) {
+    const int64_t width = x.columns;
+    float* sums = parts_fit ? static_cast<float*>(dynamic_shared()) + reduce_bytes / sizeof(float) : parts[blockIdx.x];
+    for (int64_t start = 0; start < parts.columns; start += width)
+        for_my_packs<n>(width, [&](unsigned column) { store(sums + start + column, Pack<n>{}); });
+    const auto add_to_sums = [&](int64_t place, Pack<n> pack) {
+        pack.add(load<n>(sums + place));
+        store(sums + place, pack);
+    };
+
+    for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
+        const float mean = centred ? mean_of<n>(x[row], width) : 0;
+        float squares = 0;
+        float sum_g = 0;
+        float sum_gx = 0;
+        for_my_packs<n>(width, [&](unsigned column) {
+            const Pack<n> in = load<n>(x[row] + column);
+            const Pack<n> dout = load<n>(dy[row] + column);
+            const Pack<n> w = load<n>(weight + column);
+            for (int i = 0; i < n; i++) {
+                squares += (in[i] - mean) * (in[i] - mean);
+                sum_g += dout[i] * w[i];
+                sum_gx += dout[i] * w[i] * (in[i] - mean);
+            }
+        });
+        const float share = 1 / static_cast<float>(width);
+        const float scale = rsqrtf(block_reduce(squares) * share + eps);
+        const float mean_g = centred ? block_reduce(sum_g) * share : 0;
+        const float mean_gn = block_reduce(sum_gx) * share * scale;
+
+        for_my_packs<n>(width, [&](unsigned column) {
+            Pack<n> din = dskip ? load<n>(dskip[row] + column) : Pack<n>{};
+            const Pack<n> in = load<n>(x[row] + column);
+            const Pack<n> dout = load<n>(dy[row] + column);
+            const Pack<n> w = load<n>(weight + column);
+            Pack<n> dweight;
+            for (int i = 0; i < n; i++) {
+                const float normed = (in[i] - mean) * scale;
+                dweight[i] = dout[i] * normed;
+                din[i] += (dout[i] * w[i] - mean_g - normed * mean_gn) * scale;
+            }
+            store(dx[row] + column, din);
+            add_to_sums(column, dweight);
+            if (centred) add_to_sums(width + column, dout);
+        });
+    }
+    for (int64_t start = 0; start < parts.columns; start += width) {
+        for_my_packs<n>(
+            width, [&](unsigned column) { store(parts[blockIdx.x] + start + column, load<n>(sums + start + column)); });
+    }
+}
+
+}  // namespace
+
+void NormForward::cuda(Gpu& gpu) const {
+    with_packs(x.columns(), reads(out, x, residual, weight, bias), [&]<class T, int n>(Packs<T, n>) {
+        launch<norm_kernel<T, n>>(gpu, {x.rows(), threads_for(x.columns() / n), reduce_bytes}, out, x, residual,
+                                  weight.data<T>(), bias.data<T>(), eps);
+    });
+}
+
+void NormBackward::cuda(Gpu& gpu) const {
+    const int64_t width = x.columns();
+    const int64_t sums = dbias ? 2 * width : width;
+    const bool parts_fit = 4 * sums <= 48 << 10;
+    with_packs(width, reads(dx, dy, dskip, x, weight), [&]<class T, int n>(Packs<T, n>) {
+        const int threads = threads_for(width / n);
+        const Tensor parts = gpu.scratch(DType::fp32, summing_blocks(gpu, x.rows(), threads, sums), sums);
+        const Shape shape{parts.rows(), threads, reduce_bytes + (parts_fit ? 4 * sums : 0)};
+        launch<norm_backward_kernel<T, n>>(gpu, shape, dx, parts, dy, dskip, x, weight.data<T>(), eps, bool(dbias),
+                                           parts_fit);
+        AddRowSum{dweight, parts.slice_columns(0, width)}.cuda(gpu);
+        if (dbias) AddRowSum{dbias, parts.slice_columns(width, width)}.cuda(gpu);
+    });
+}
+
+}  // namespace titanite
