@@ -1,11 +1,189 @@
+// titanite check: every kernel on this rank's device against its reference, and then the collectives.
 #include "commands/check.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdio>
+
 #include "commands/commands.h"
+#include "commands/kernel_cases.h"
+#include "commands/machine.h"
+#include "core/json.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "kernels/bench/compare.h"
+#include "parallel/check.h"
 
 namespace titanite {
+namespace {
 
-void check_quickly(Group& /*everyone*/, const ModelSpec& /*spec*/) {}
+// The first that any rank had. It travels by the host, since the device and its link are what is in doubt.
+std::string shared_problem(const World& world, const std::string& mine) {
+    const std::vector<std::string> all = world.all_gather(mine);
+    for (int rank = 0; rank < world.size(); rank++) {
+        if (!all[rank].empty()) return world.size() == 1 ? all[rank] : fmt::format("on rank {}, {}", rank, all[rank]);
+    }
+    return "";
+}
 
-void run_check(const Options& /*options*/, World& /*world*/) { throw RunError("check is not written yet"); }
+// The emulator has a handful of multiprocessors, and even a slice of a real GPU has more.
+bool wants_large_cases(const Options& options, const World& world, const Device& device) {
+    const std::vector<int> sizes = world.all_gather_values(device.gpu() ? device.gpu()->facts().multiprocessors : 0);
+    return options.sizes == "all" || (options.sizes == "auto" && *std::min_element(sizes.begin(), sizes.end()) > 8);
+}
+
+// One kernel's or collective's result.
+struct Line {
+    std::string name;
+    int64_t cases = 0;
+    int64_t skipped = 0;
+    std::vector<std::pair<DType, double>> worst;
+    std::string problem;
+};
+
+class Check {
+public:
+    Check(const Options& options, World& world)
+        : options_(options), world_(world), machine_(options, world), comparer_(*machine_.device) {}
+
+    void run() {
+        const Device& device = *machine_.device;
+        bench::Cases cases;
+        const bench::Implementations attention = common_attention();
+        add_awkward_cases(cases, attention);
+        if (wants_large_cases(options_, world_, device)) add_large_cases(cases, attention);
+        require_known_kernels(options_, cases.list, collective_names());
+        log::note(device.gpu() != nullptr
+                      ? "the reference is the CPU in fp32; figures are the worst error as a share of its tolerance"
+                      : "the reference is these same kernels in fp32, on one thread and dense tensors, so this tries "
+                        "bf16, views and threads but not the formulas; figures are the worst error as a share of its "
+                        "tolerance");
+
+        std::vector<std::string> done;
+        for (const bench::Case& first : cases.list) {
+            if (!is_picked(options_, first) || std::count(done.begin(), done.end(), first.name()) > 0) continue;
+            done.push_back(first.name());
+            report(check_kernel(first.name(), cases.list));
+        }
+        check_group();
+        if (!failed_.empty()) throw RunError("these failed the check: {}", fmt::join(failed_, ", "));
+        if (cases_ == 0) throw InputError("no case could run with these flags");
+        log::note(fmt::format("{} passed", count_of(cases_, "case")));
+    }
+
+private:
+    // Ranks report together, so they must have the same list even if their GPUs differ.
+    bench::Implementations common_attention() const {
+        bench::Implementations mine = attention_to_try(*machine_.device);
+        const std::vector<size_t> counts = world_.all_gather_values(mine.size());
+        mine.resize(*std::min_element(counts.begin(), counts.end()));
+        return mine;
+    }
+
+    Line check_kernel(const std::string& name, const std::vector<bench::Case>& cases) {
+        Line line{name};
+        for (const DType dtype : dtypes_to_try(options_)) {
+            bench::Verdict verdict;
+            bool tried = false;
+            for (const bench::Case& chosen : cases) {
+                if (chosen.name() != name || !chosen.takes(dtype)) continue;
+                const bench::Verdict found = comparer_.compare(chosen, dtype, true);
+                verdict.add(found);
+                tried = tried || found.skipped.empty();
+                if (found.skipped.empty()) {
+                    line.cases++;
+                } else if (line.skipped++ == 0) {
+                    log::warning(
+                        fmt::format("skipping {} ({}; {}): {}", name, chosen.sizes, name_of(dtype), found.skipped));
+                }
+            }
+            const std::vector<double> all = world_.all_gather_values(verdict.worst);
+            if (tried) line.worst.emplace_back(dtype, *std::max_element(all.begin(), all.end()));
+            if (line.problem.empty()) line.problem = verdict.problem;
+        }
+        return line;
+    }
+
+    void check_group() {
+        const std::vector<std::string> names = collective_names();
+        if (std::none_of(names.begin(), names.end(), [&](const auto& name) { return is_picked(options_, name); }))
+            return;
+        if (world_.size() == 1) log::note("on one rank the collectives send nothing; try them under mpirun");
+        for (const CollectiveVerdict& verdict : check_collectives(machine_.group, false)) {
+            if (is_picked(options_, verdict.name))
+                report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
+        }
+    }
+
+    void report(Line line) {
+        line.problem = shared_problem(world_, line.problem);
+        if (!line.problem.empty()) failed_.push_back(line.name);
+        cases_ += line.cases;
+        if (world_.rank() != 0) return;
+        fmt::print("{}", options_.json ? to_json(line) : to_text(line));
+        std::fflush(stdout);  // a kernel that faults may end the process
+    }
+
+    static const char* status_of(const Line& line) {
+        return !line.problem.empty() ? "failed" : line.cases > 0 ? "ok" : "skipped";
+    }
+
+    static std::string to_json(const Line& line) {
+        Json worst = Json::object();
+        for (const auto& [dtype, share] : line.worst) worst[name_of(dtype)] = share;
+        Json object{{"kernel", line.name},
+                    {"status", status_of(line)},
+                    {"cases", line.cases},
+                    {"skipped", line.skipped},
+                    {"worst", worst}};
+        if (!line.problem.empty()) object["problem"] = line.problem;
+        return json_line(object);
+    }
+
+    static std::string to_text(const Line& line) {
+        std::string worst;
+        for (const auto& [dtype, share] : line.worst) worst += fmt::format("  {} {:.2f}", name_of(dtype), share);
+        return fmt::format("{:<28}{:>4} cases{:>22}  {}{}{}\n", line.name, line.cases, worst, status_of(line),
+                           line.skipped > 0 ? fmt::format(" ({} skipped)", line.skipped) : "",
+                           line.problem.empty() ? "" : ": " + line.problem);
+    }
+
+    const Options& options_;
+    World& world_;
+    Machine machine_;
+    bench::Comparer comparer_;
+    std::vector<std::string> failed_;
+    int64_t cases_ = 0;
+};
+
+// Of the first kernel that is wrong; empty if none is.
+std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
+    constexpr Workload little{.tokens = 19, .longest = 14, .most_inputs = 128, .most_outputs = 128, .most_experts = 8};
+    bench::Comparer comparer(device);
+    for (bench::Case& chosen : cases_of_model(spec.config, little, {std::nullopt})) {
+        chosen.treatment.layouts = {bench::Layout::padded};
+        const bench::Verdict verdict = comparer.compare(chosen, spec.dtype, false);
+        if (!verdict.skipped.empty())
+            log::warning(fmt::format("{} is not checked: {}", chosen.kernel, verdict.skipped));
+        if (!verdict.problem.empty()) return fmt::format("the kernel {} is wrong: {}", chosen.kernel, verdict.problem);
+    }
+    return "";
+}
+
+}  // namespace
+
+void check_quickly(const World& world, Group& everyone, const ModelSpec& spec) {
+    const auto stop_at = [&](const std::string& mine) {
+        if (const std::string problem = shared_problem(world, mine); !problem.empty())
+            throw RunError("{}. Training here would go wrong; `titanite check` says more", problem);
+    };
+    stop_at(find_wrong_kernel(everyone.device(), spec));
+    for (const CollectiveVerdict& verdict : check_collectives(everyone, true))
+        stop_at(verdict.problem.empty() ? ""
+                                        : fmt::format("the collective {} is wrong: {}", verdict.name, verdict.problem));
+}
+
+void run_check(const Options& options, World& world) { Check(options, world).run(); }
 
 }  // namespace titanite

@@ -3,10 +3,11 @@
 
 #include "model/model.h"
 #include "parallel/group.h"
+#include "parallel/world.h"
 
 namespace titanite {
 
 // Every rank must call this. A RunError names the kernel that is wrong.
-void check_quickly(Group& everyone, const ModelSpec& spec);
+void check_quickly(const World& world, Group& everyone, const ModelSpec& spec);
 
 }  // namespace titanite

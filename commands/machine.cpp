@@ -116,7 +116,7 @@ Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
         // The check also warms up the libraries, so that what is free afterwards really is.
         if (spec != nullptr && spec->trained) {
             gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu)));
-            check_quickly(group, *spec);
+            check_quickly(world, group, *spec);
             gpu->synchronize();
             group.take_wait_seconds();
             gpu->take_product_flops();

@@ -1,7 +1,197 @@
+// titanite microbench: each kernel at a model's shapes, checked and then timed.
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <set>
+
 #include "commands/commands.h"
+#include "commands/kernel_cases.h"
+#include "commands/machine.h"
+#include "core/json.h"
+#include "core/log.h"
+#include "data/byte_tokenizer.h"
+#include "data/tokenizer.h"
+#include "kernels/bench/compare.h"
+#include "kernels/bench/timing.h"
+#include "model/folder.h"
+#include "model/presets.h"
 
 namespace titanite {
+namespace {
 
-void run_microbench(const Options& /*options*/, World& /*world*/) { throw RunError("microbench is not written yet"); }
+// A preset becomes a config by way of the files that `titanite new` would write.
+ModelConfig config_of_preset(const std::string& name) {
+    std::string path = fs::temp_directory_path() / "titanite-XXXXXX";
+    if (mkdtemp(path.data()) == nullptr) throw RunError("cannot make the folder {}; set TMPDIR", path);
+    const std::unique_ptr<std::string, void (*)(std::string*)> remover(&path, [](std::string* folder) {
+        std::error_code ignored;
+        fs::remove_all(*folder, ignored);
+    });
+    write_byte_tokenizer(path);
+    write_preset(name, Tokenizer(path), path);
+    ModelConfig config = ModelConfig::load(path, false);
+    // The tiny presets get experts beside their MLP, so that a toy run covers every kernel.
+    if (name.starts_with("tiny")) config.decoder.experts = {8, 2, 32, true, {true, false}};
+    return config;
+}
+
+struct ModelShapes {
+    std::string name;
+    ModelConfig config;
+};
+
+std::vector<ModelShapes> read_models(const Options& options) {
+    std::vector<std::string> names{"qwen3-vl-2b", "qwen3-vl-8b", "qwen3-vl-30b-a3b"};
+    if (!options.model.empty()) names = {options.model};
+    std::vector<ModelShapes> models;
+    models.reserve(names.size());
+    for (const std::string& name : names) {
+        models.push_back(
+            {name, is_preset(name) ? config_of_preset(name) : ModelConfig::load(find_model_folder(name), false)});
+    }
+    return models;
+}
+
+struct Result {
+    bench::Verdict verdict;
+    bench::Timing timing;  // only if the kernel is right
+
+    const char* status() const {
+        return !verdict.problem.empty() ? "failed" : verdict.skipped.empty() ? "ok" : "skipped";
+    }
+};
+
+class Microbench {
+public:
+    Microbench(const Options& options, World& world)
+        : options_(options),
+          models_(read_models(options)),
+          machine_(options, world),
+          device_(*machine_.device),
+          comparer_(device_) {
+        const int64_t tokens = options.micro_tokens.value_or(device_.gpu() != nullptr ? 8192 : 128);
+        timed_ = {.tokens = tokens, .longest = 2048};
+        checked_ = {.tokens = std::min<int64_t>(tokens, 200), .longest = 136, .most_outputs = 4608, .most_experts = 8};
+    }
+
+    void run() {
+        std::vector<bench::Case> all;
+        for (const ModelShapes& model : models_) {
+            for (bench::Case& one : cases_of(model, timed_)) all.push_back(std::move(one));
+        }
+        require_known_kernels(options_, all);
+
+        bandwidth_ = bench::measure_bandwidth(device_);
+        for (const DType dtype : dtypes_to_try(options_)) {
+            flops_ = bench::measure_flops(device_, dtype);
+            print_peaks(dtype);
+            results_.clear();
+            for (const ModelShapes& model : models_) run_model(model, dtype);
+        }
+        if (!failed_.empty()) throw RunError("these failed the check: {}", fmt::join(failed_, ", "));
+    }
+
+private:
+    std::vector<bench::Case> cases_of(const ModelShapes& model, const Workload& workload) const {
+        return cases_of_model(model.config, workload, attention_to_try(device_));
+    }
+
+    void run_model(const ModelShapes& model, DType dtype) {
+        const std::vector<bench::Case> timed = cases_of(model, timed_);
+        const std::vector<bench::Case> checked = cases_of(model, checked_);
+        if (!options_.json) {
+            fmt::print("\n{}, {}\n{:<28}{:<17}{:<42}{:>11}{:>19}{:>9}\n", model.name, name_of(dtype), "kernel", "part",
+                       "sizes", "time", "rate", "of peak");
+        }
+        for (size_t i = 0; i < timed.size(); i++) {
+            if (!is_picked(options_, timed[i]) || !timed[i].takes(dtype)) continue;
+            const auto [known, is_new] = results_.try_emplace(timed[i].name() + " " + timed[i].sizes);
+            Result& result = known->second;
+            if (is_new) result = measure(checked[i], timed[i], dtype);
+            if (!result.verdict.problem.empty()) failed_.insert(timed[i].name());
+            fmt::print("{}", options_.json ? to_json(model, timed[i], dtype, result) : to_text(timed[i], result));
+            std::fflush(stdout);
+        }
+    }
+
+    Result measure(const bench::Case& checked, const bench::Case& timed, DType dtype) {
+        Result result{{.skipped = bench::lack_of_memory(device_, timed, dtype)}};
+        if (result.verdict.skipped.empty()) result.verdict = comparer_.compare(checked, dtype, false);
+        if (!result.verdict.skipped.empty() || !result.verdict.problem.empty()) return result;
+        try {
+            result.timing = bench::time_case(device_, timed, dtype);
+        } catch (const InputError& error) {  // cuDNN may refuse the full size alone
+            result.verdict.skipped = error.what();
+        } catch (const RunError& error) {
+            result.verdict.problem = error.what();
+        }
+        return result;
+    }
+
+    double share_of_peak(const bench::Timing& timing) const {
+        return timing.rate() / (timing.is_product ? flops_ : bandwidth_);
+    }
+
+    void print_peaks(DType dtype) const {
+        const std::string device = device_.gpu() != nullptr ? device_.gpu()->facts().name : "cpu";
+        if (options_.json) {
+            fmt::print("{}", json_line({{"device", device},
+                                        {"dtype", name_of(dtype)},
+                                        {"peak_gb_per_s", bandwidth_ / 1e9},
+                                        {"peak_tflop_per_s", flops_ / 1e12}}));
+        } else {
+            fmt::print("\nMeasured peaks of {}: {:.4g} GB/s in a copy, {:.4g} TFLOP/s in a product of {}\n", device,
+                       bandwidth_ / 1e9, flops_ / 1e12, name_of(dtype));
+        }
+    }
+
+    std::string to_json(const ModelShapes& model, const bench::Case& timed, DType dtype, const Result& result) const {
+        const auto& [verdict, timing] = result;
+        Json object{{"model", model.name},          {"dtype", name_of(dtype)}, {"kernel", timed.name()},
+                    {"part", timed.treatment.part}, {"sizes", timed.sizes},    {"status", result.status()}};
+        if (timing.seconds == 0) {
+            object["problem"] = verdict.problem + verdict.skipped;
+            return json_line(object);
+        }
+        object["worst"] = verdict.worst;
+        object["seconds"] = timing.seconds;
+        object["bytes"] = timing.bytes;
+        object["flops"] = timing.flops;
+        object[timing.is_product ? "tflop_per_s" : "gb_per_s"] = timing.rate() / (timing.is_product ? 1e12 : 1e9);
+        object["share_of_peak"] = share_of_peak(timing);
+        return json_line(object);
+    }
+
+    std::string to_text(const bench::Case& timed, const Result& result) const {
+        const auto& [verdict, timing] = result;
+        const std::string start = fmt::format("{:<28}{:<17}{:<42}", timed.name(), timed.treatment.part, timed.sizes);
+        if (timing.seconds == 0)
+            return fmt::format("{}{}: {}{}\n", start, result.status(), verdict.problem, verdict.skipped);
+        return fmt::format("{}{:>8.3f} ms{:>11.4g} {:<7}{:>8.0f}%\n", start, timing.seconds * 1e3,
+                           timing.rate() / (timing.is_product ? 1e12 : 1e9), timing.is_product ? "TFLOP/s" : "GB/s",
+                           100 * share_of_peak(timing));
+    }
+
+    const Options& options_;
+    std::vector<ModelShapes> models_;
+    Machine machine_;
+    Device& device_;
+    bench::Comparer comparer_;
+    Workload timed_{};
+    Workload checked_{};
+    double bandwidth_ = 0;
+    double flops_ = 0;
+    std::map<std::string, Result> results_;  // models have some shapes in common
+    std::set<std::string> failed_;
+};
+
+}  // namespace
+
+void run_microbench(const Options& options, World& world) {
+    if (world.size() > 1) throw InputError("microbench times one device; run it without mpirun");
+    Microbench(options, world).run();
+}
 
 }  // namespace titanite

@@ -59,6 +59,7 @@ struct Options {
     // Checking and timing kernels
     std::vector<std::string> kernels;  // globs
     std::string only_dtype;
+    std::string sizes = "auto";
 
     // Generating
     std::optional<std::string> prompt;

@@ -1,0 +1,183 @@
+#include "commands/kernel_cases.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+namespace titanite {
+namespace {
+
+constexpr int64_t head_rows = 4096;  // the head works in chunks
+
+bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
+
+std::vector<bench::Length> cut(int64_t tokens, int64_t longest) {
+    std::vector<bench::Length> lengths;
+    for (int64_t first = 0; first < tokens; first += longest) lengths.push_back({std::min(longest, tokens - first)});
+    return lengths;
+}
+
+class ModelCases {
+public:
+    ModelCases(const Workload& workload, const bench::Implementations& attention)
+        : workload_(workload), tokens_(workload.tokens), attention_(attention) {}
+
+    void decoder(const DecoderConfig& config) {
+        const bench::Heads heads{config.heads, config.key_heads, config.head_size};
+        part("embedding").embedding(tokens_, std::min(config.vocabulary, workload_.most_outputs), config.width);
+        part("decoder").rope_table(tokens_, heads.size, 3);
+        cases.norm(tokens_, config.width, false, false);
+        cases.norm(tokens_, config.width, false, true);
+        cases.add(tokens_, config.width, true);
+        linear("decoder qkv", tokens_, config.width, (heads.query + 2 * heads.key) * heads.size);
+        part("decoder").rope(tokens_, heads, config.qk_norm);
+        attention(workload_.longest, heads, true);
+        linear("decoder out", tokens_, heads.query * heads.size, config.width);
+
+        if (config.experts) experts(*config.experts, config.width);
+        if (config.experts && std::count(config.experts->in_layer.begin(), config.experts->in_layer.end(), false) == 0)
+            return;
+        linear("decoder gate_up", tokens_, config.width, 2 * config.mlp_width);
+        part("decoder").swiglu(tokens_, config.mlp_width);
+        linear("decoder down", tokens_, config.mlp_width, config.width);
+    }
+
+    void head(const DecoderConfig& config) {
+        const int64_t rows = std::min(tokens_, head_rows);
+        linear("head", rows, config.width, config.vocabulary);
+        cases.cross_entropy(rows, config.vocabulary, true);
+        cases.copy(rows, config.width);
+        cases.zero(tokens_ * config.width);
+        cases.add_to_rows(rows, tokens_, config.width);
+    }
+
+    void optimizer(int64_t width) {
+        const int64_t count = 4 * tokens_ * width;
+        part("optimizer").optimizer(count);
+        cases.copy(count, 1, true);
+    }
+
+    void vision(const VisionConfig& config, int64_t decoder_width) {
+        const bench::Heads heads{config.heads, config.heads, config.width / config.heads};
+        const int64_t image_patches = divide_up(workload_.longest, 2);
+        std::vector<std::pair<int, int>> grids;
+        for (const bench::Length& image : cut(tokens_, image_patches)) {
+            auto rows = static_cast<int>(std::sqrt(image.queries));
+            while (image.queries % rows != 0) rows--;
+            grids.emplace_back(rows, image.queries / rows);
+        }
+        part("patches").normalize_pixels(tokens_, config.patch_values());
+        linear("patches", tokens_, config.patch_values(), config.width, true);
+        cases.positions(grids, config.table_side, config.width);
+
+        part("vit").norm(tokens_, config.width, true, true);
+        linear("vit qkv", tokens_, config.width, 3 * config.width, true);
+        part("vit").rope(tokens_, heads, false);
+        attention(image_patches, heads, false);
+        linear("vit out", tokens_, config.width, config.width, true);
+        linear("vit fc1", tokens_, config.width, config.mlp_width, true);
+        cases.add_row_sum(tokens_, config.mlp_width);
+        part("vit").gelu(tokens_, config.mlp_width, config.exact_gelu ? Gelu::erf : Gelu::tanh, false);
+        linear("vit fc2", tokens_, config.mlp_width, config.width, true);
+
+        const int64_t merged = divide_up(tokens_, config.merge * config.merge);
+        const int64_t width = config.merge * config.merge * config.width;
+        part("merger").norm(merged, width, true, false);
+        cases.gelu(merged, width, Gelu::erf, false);
+        linear("merger fc1", merged, width, width, true);
+        linear("merger fc2", merged, width, decoder_width, true);
+    }
+
+    bench::Cases cases;
+
+private:
+    bench::Cases& part(const char* name) {
+        cases.treatment.part = name;
+        return cases;
+    }
+
+    int64_t inputs(int64_t count) const { return std::min(count, workload_.most_inputs); }
+    int64_t outputs(int64_t count) const { return std::min(count, workload_.most_outputs); }
+
+    void linear(const char* name, int64_t rows, int64_t in, int64_t out, bool bias = false) {
+        part(name).linear(rows, inputs(in), outputs(out), bias);
+    }
+
+    void attention(int64_t longest, bench::Heads heads, bool causal) {
+        for (const auto& implementation : attention_) {
+            cases.treatment.attention = implementation;
+            cases.attention(cut(tokens_, longest), heads, causal);
+        }
+        cases.treatment.attention.reset();
+    }
+
+    void experts(const ExpertsConfig& config, int64_t width) {
+        const int64_t k = config.per_token;
+        std::vector<int64_t> counts(std::min(config.count, workload_.most_experts));  // of a router that is even-handed
+        const Random random(0, "routing");
+        for (int64_t choice = 0; choice < tokens_ * k; choice++) counts[random.bits(choice) % counts.size()]++;
+
+        part("router").linear(tokens_, inputs(width), config.count, false, true);
+        cases.router(tokens_, config.count, k, config.normalize);
+        cases.sort_by_expert(tokens_, config.count, k);
+        part("experts gate_up").grouped_linear(counts, inputs(width), outputs(2 * config.width));
+        part("experts").swiglu(tokens_ * k, config.width);
+        part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));
+        part("experts").combine(tokens_, k, width);
+    }
+
+    Workload workload_;
+    int64_t tokens_;
+    const bench::Implementations& attention_;
+};
+
+}  // namespace
+
+std::vector<bench::Case> cases_of_model(const ModelConfig& config, const Workload& workload,
+                                        const bench::Implementations& attention) {
+    ModelCases model(workload, attention);
+    model.decoder(config.decoder);
+    model.head(config.decoder);
+    model.optimizer(config.decoder.width);
+    if (config.vision) model.vision(*config.vision, config.decoder.width);
+    return std::move(model.cases.list);
+}
+
+bench::Implementations attention_to_try(const Device& device) {
+    const Gpu* gpu = device.gpu();
+    if (gpu == nullptr) return {std::nullopt};
+    if (gpu->settings.attention != AttentionKernels::automatic) return {gpu->settings.attention};
+    const int generation = gpu->facts().architecture / 10;
+    if (generation == 9 || generation == 10) return {AttentionKernels::native, AttentionKernels::cudnn};
+    return {AttentionKernels::native};
+}
+
+std::vector<DType> dtypes_to_try(const Options& options) {
+    if (options.only_dtype.empty()) return {DType::fp32, DType::bf16};
+    return {options.only_dtype == "bf16" ? DType::bf16 : DType::fp32};
+}
+
+const char* name_of(DType dtype) { return dtype == DType::bf16 ? "bf16" : "fp32"; }
+
+bool is_picked(const Options& options, const std::string& name) {
+    return options.kernels.empty() || std::any_of(options.kernels.begin(), options.kernels.end(),
+                                                  [&](const std::string& glob) { return matches(glob, name); });
+}
+
+bool is_picked(const Options& options, const bench::Case& candidate) {
+    return is_picked(options, candidate.kernel) || is_picked(options, candidate.name());
+}
+
+void require_known_kernels(const Options& options, const std::vector<bench::Case>& cases,
+                           const std::vector<std::string>& other_names) {
+    std::set<std::string> names(other_names.begin(), other_names.end());
+    for (const bench::Case& known : cases) names.insert({known.kernel, known.name()});
+    for (const std::string& glob : options.kernels) {
+        if (std::none_of(names.begin(), names.end(), [&](const std::string& name) { return matches(glob, name); }))
+            throw InputError("--kernel {:.80} matches none of {}", glob, fmt::join(names, ", "));
+    }
+}
+
+}  // namespace titanite

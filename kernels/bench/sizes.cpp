@@ -1,0 +1,202 @@
+// The sizes at which `titanite check` tries each operation.
+#include "kernels/bench/cases.h"
+
+namespace titanite::bench {
+namespace {
+
+// Many experts, most with a few rows and some with none.
+std::vector<int64_t> uneven(int64_t experts, int64_t most) {
+    std::vector<int64_t> counts(experts);
+    for (int64_t e = 0; e < experts; e++) counts[e] = e % 5 == 0 ? 0 : Random(0, "counts").bits(e) % (most + 1);
+    return counts;
+}
+
+// Every operation that works row by row. `variant` goes through the optional tensors and the other forms.
+void add_row_cases(Cases& cases, int64_t rows, int64_t width, int variant) {
+    const bool odd = variant % 2 == 1;
+    const bool second_pair = variant / 2 % 2 == 1;
+    cases.zero(rows * width);
+    cases.copy(rows, width, odd, second_pair);
+    cases.add(rows, width, odd);
+    cases.add_row_sum(rows, width);
+    cases.optimizer(rows * width);
+    cases.swiglu(rows, width);
+    cases.gelu(rows, width, odd ? Gelu::erf : Gelu::tanh, second_pair);
+    cases.norm(rows, width, odd, second_pair);
+    cases.cross_entropy(rows, width, variant % 4 != 2);
+    cases.embedding(rows, rows / 2 + 1, width);
+    cases.add_to_rows(rows, rows + 3, width);
+    cases.normalize_pixels(rows, 3 * width);
+    cases.combine(rows, 1 + variant % 3, width);
+}
+
+// Widths allow 128-bit loads here, so that one tensor at a time can forbid them.
+void add_misaligned_cases(Cases& cases, const Implementations& attention) {
+    cases.treatment = {.layouts = {Layout::odd_start, Layout::odd_stride}};
+    add_row_cases(cases, 2, 16, 3);
+    cases.copy(2, 16, true, false);
+    cases.copy(2, 16, false, true);
+    cases.copy(2, 16);
+    cases.add(2, 16, false);
+    cases.gelu(2, 16, Gelu::tanh, false);
+    cases.rope_table(2, 16, 3);
+    cases.rope(2, {2, 1, 16}, true);
+    cases.positions({{2, 2}}, 2, 16);
+    cases.router(2, 8, 4, true);
+    cases.sort_by_expert(2, 8, 4);
+    cases.linear(8, 16, 24, true);
+    cases.grouped_linear({3, 5}, 16, 24);
+    for (const auto& implementation : attention) {
+        cases.treatment.attention = implementation;
+        cases.attention({{5}}, {2, 1, 16}, true);
+    }
+}
+
+void add_attention_cases(Cases& cases) {
+    cases.attention({}, {2, 1, 16}, true);
+    cases.attention({{1}}, {2, 2, 64}, true);
+    cases.attention({{1}, {1}, {2}, {1}}, {2, 2, 32}, false);
+    cases.attention({{15}, {16}, {17}, {1}}, {4, 2, 8}, true);
+    cases.attention({{33}, {70}}, {3, 1, 10}, true);
+    cases.attention({{7}, {67}}, {2, 2, 10}, false);
+    cases.attention({{63}, {64}, {65}}, {2, 1, 32}, true);
+    cases.attention({{129}, {31}}, {1, 1, 64}, false);
+    cases.attention({{4}, {68}}, {2, 2, 72}, false);
+    cases.attention({{32}, {35}}, {1, 1, 80}, true);
+    cases.attention({{131}, {3}}, {2, 1, 128}, true);
+    cases.attention({{260}, {128}}, {1, 1, 16}, true);
+    cases.attention({{1, 130}}, {4, 2, 32}, true);
+    cases.attention({{5, 69}, {66, 100}, {3}}, {2, 1, 16}, true);
+    cases.attention({{3, 70}, {20, 21}}, {2, 2, 16}, false);
+    // exp(-lse) overflows here, and makes a NaN of any key outside the sequence that is not masked.
+    cases.attention({{64}, {9}}, {2, 1, 64}, true, -150);
+    cases.attention({{70}}, {1, 1, 64}, false, -150);
+}
+
+}  // namespace
+
+void add_awkward_cases(Cases& cases, const Implementations& attention) {
+    cases.treatment = {.layouts = {Layout::dense, Layout::padded}};
+    constexpr std::pair<int64_t, int64_t> shapes[]{{0, 16},  {1, 1},    {1, 8},    {3, 7},   {5, 36},   {7, 129},
+                                                   {33, 64}, {9, 1152}, {2, 1031}, {67, 24}, {2, 4616}, {1, 12296}};
+    int variant = 0;
+    for (const auto& [rows, width] : shapes) add_row_cases(cases, rows, width, variant++);
+    for (const int64_t width : {72, 33}) {
+        for (int form = 0; form < 4; form++) cases.norm(3, width, form % 2 == 1, form >= 2);
+    }
+    cases.norm(300, 16, true, true);
+    cases.add_row_sum(1100, 10);
+    cases.optimizer(70001);
+    cases.copy(1001, 1, true);
+    cases.cross_entropy(5, 151936, true);
+    cases.cross_entropy(3, 50257, true, 100);
+    cases.cross_entropy(7, 300, false, -100);
+    cases.embedding(300, 5, 40);
+    cases.embedding(1100, 2000, 8);
+    cases.combine(5, 8, 264);
+
+    for (const int64_t rows : {0, 1, 37}) cases.rope_table(rows, rows == 1 ? 10 : 128, rows == 1 ? 1 : 3);
+    cases.rope_table(19, 72, 4);
+    for (const bool with_norm : {true, false}) {
+        cases.rope(0, {2, 1, 16}, with_norm);
+        cases.rope(1, {1, 1, 8}, with_norm);
+        cases.rope(70, {2, 1, 16}, with_norm);
+        for (const int64_t size : {10, 32, 64, 72, 80}) cases.rope(5, {3, 2, size}, with_norm);
+        cases.rope(3, {32, 4, 128}, with_norm);
+    }
+
+    cases.positions({}, 4, 16);
+    cases.positions({{1, 1}}, 1, 7);
+    cases.positions({{2, 2}, {1, 6}, {5, 1}}, 4, 36);
+    cases.positions({{18, 16}, {2, 4}}, 3, 8);
+    cases.positions({{2, 6}}, 5, 1160);
+
+    for (const bool normalize : {true, false}) {
+        cases.router(0, 8, 2, normalize);
+        cases.router(1, 1, 1, normalize);
+        cases.router(9, 5, 5, normalize);
+        cases.router(35, 33, 3, normalize);
+        cases.router(11, 128, 8, normalize);
+        cases.router(11, 128, 8, normalize, true);
+        cases.router(3, 300, 10, normalize, true);
+    }
+    cases.sort_by_expert(0, 8, 2);
+    cases.sort_by_expert(1, 1, 1);
+    cases.sort_by_expert(11, 5, 3);
+    cases.sort_by_expert(70, 128, 8);
+    cases.sort_by_expert(9, 300, 10);
+    cases.sort_by_expert(2100, 6, 2);
+
+    cases.linear(0, 16, 24, true);
+    cases.linear(1, 1, 1);
+    cases.linear(1, 64, 40, true);
+    cases.linear(5, 7, 13, true);
+    cases.linear(33, 36, 8, false, true);
+    cases.linear(9, 24, 10, true, true);
+    cases.linear(129, 72, 136, true);
+    cases.linear(3, 1031, 65);
+    cases.grouped_linear({0, 0, 0}, 16, 8);
+    cases.grouped_linear({1}, 1, 1);
+    cases.grouped_linear({3, 0, 17, 1, 0}, 13, 7);
+    cases.grouped_linear({0, 15, 16, 33}, 36, 20);
+    cases.grouped_linear({127, 128, 129, 64}, 32, 16);
+    cases.grouped_linear({65, 2}, 136, 72);
+    cases.grouped_linear({5, 260}, 24, 136);
+    cases.grouped_linear(uneven(128, 1), 8, 8);
+
+    for (const auto& implementation : attention) {
+        cases.treatment = {.layouts = {Layout::padded, Layout::dense}, .attention = implementation};
+        if (implementation == AttentionKernels::cudnn)
+            cases.treatment.layouts.pop_back();  // each compiles for a second
+        add_attention_cases(cases);
+    }
+    add_misaligned_cases(cases, attention);
+}
+
+void add_large_cases(Cases& cases, const Implementations& attention) {
+    cases.treatment = {};
+    add_row_cases(cases, 70001, 72, 1);  // more rows than 16 bits count
+    add_row_cases(cases, 4099, 2048, 2);
+    add_row_cases(cases, 1500, 4301, 3);
+    cases.cross_entropy(300, 151936, true);
+    cases.embedding(16384, 151936, 64);
+    cases.rope_table(70001, 128, 3);
+    cases.rope(4099, {16, 8, 128}, true);
+    cases.rope(4099, {16, 16, 72}, false);
+    cases.positions({{128, 96}, {30, 46}}, 48, 1152);
+    cases.router(70001, 128, 8, true);
+    cases.sort_by_expert(70001, 128, 8);
+    cases.linear(2051, 1152, 4304, true);
+    cases.linear(100, 256, 151936);
+    cases.linear(70001, 64, 128, false, true);
+    cases.grouped_linear(uneven(128, 400), 512, 384);
+    for (const auto& implementation : attention) {
+        cases.treatment.attention = implementation;
+        cases.attention({{4099}, {1}, {700}, {1024}}, {8, 2, 128}, true);
+        cases.attention({{2304}, {64}, {900}}, {16, 16, 72}, false);
+        cases.attention(std::vector<Length>(300, {37}), {4, 4, 64}, false);
+        cases.attention({{1088}, {192}}, {4, 2, 128}, true, -150);
+    }
+
+    constexpr int64_t far = int64_t{1} << 31;
+    constexpr int64_t width = 4096;
+    cases.treatment = {.rows_before = far};
+    cases.zero(1001);
+    cases.optimizer(1001);
+    cases.treatment = {.rows_before = far / width};
+    cases.copy(3, width);
+    cases.add(3, width, true);
+    cases.add_row_sum(3, width);
+    cases.swiglu(3, width / 2);
+    cases.gelu(3, width, Gelu::tanh, true);
+    cases.norm(3, width, false, false);
+    cases.rope(3, {24, 8, 128}, true);
+    cases.embedding(20, 9, width);
+    cases.add_to_rows(3, 9, width);
+    cases.linear(3, 16, width);
+    cases.grouped_linear({2, 3}, 16, width);
+    cases.treatment = {.rows_before = divide_up(far, 151936)};
+    cases.cross_entropy(7, 151936, true);
+}
+
+}  // namespace titanite::bench
