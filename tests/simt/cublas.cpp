@@ -201,7 +201,8 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
     require(handles().erase(handle) == 1, "cuBLASLt: the handle was never made, or has been destroyed");
-    cudaDeviceSynchronize();  // as the real one does, with the same risk of waiting for a collective
+    require_no_pending_chain("cublasLtDestroy");
+    cudaDeviceSynchronize();
     delete handle;
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -37,7 +37,6 @@ struct Library {
     std::set<std::string> used_ids;
     int group_depth = 0;
     std::vector<Call> group;
-    int64_t launches_pending = 0;
     std::string last_error;
 };
 
@@ -82,7 +81,7 @@ void check_config(const ncclConfig_t* config) {
 
 // --- Launching
 
-// A GPU would go on with these while its host waits for another. Here they run only when asked to.
+// A GPU would go on with these while its host waits for another. Here only one thread at a time may wait in a mesh.
 void finish_launches() {
     for (const ncclComm* communicator : library().communicators)
         if (communicator->last_launch != nullptr) check_cuda(cudaEventSynchronize(communicator->last_launch));
@@ -124,11 +123,9 @@ void launch(const std::vector<Call>& calls) {
     connect(communicator, operations);
 
     for (const Call& call : calls) make_wait(stream, call.stream);
-    library().launches_pending++;
     enqueue_in_chain(&library(), stream, operations.front().name(),
                      [operations, unless_aborted = std::weak_ptr(communicator.mesh)] {
                          if (const std::shared_ptr<Mesh> mesh = unless_aborted.lock()) run_launch(operations, *mesh);
-                         library().launches_pending--;
                      });
     if (communicator.last_launch == nullptr)
         check_cuda(cudaEventCreateWithFlags(&communicator.last_launch, cudaEventDisableTiming));
@@ -165,7 +162,6 @@ ncclResult_t join(ncclComm_t* result, const std::string& id, int rank, int size)
                 "NCCL: several communicators can deadlock unless NCCL_LAUNCH_ORDER_IMPLICIT=1 is set before the first");
     }
 
-    check_cuda(cudaDeviceSynchronize());  // the real library allocates here, which waits for the GPU
     auto mesh = std::make_shared<Mesh>(id, rank, size);
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, current_device()));
@@ -221,6 +217,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniq
                                     ncclConfig_t* config) {
     check_outside_group("ncclCommInitRank");
     check_config(config);
+    require_no_pending_chain("ncclCommInitRank");  // it allocates
     return join(communicator, {id.internal, strnlen(id.internal, sizeof(id.internal))}, rank, size);
 }
 
@@ -236,7 +233,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ch
     check_outside_group("ncclCommSplit");
     check_config(config);
     Mesh& mesh = *live(parent, "ncclCommSplit").mesh;
-    require(library().launches_pending == 0, "ncclCommSplit: operations are outstanding");
+    require_no_pending_chain("ncclCommSplit");
     require(color >= 0 || color == NCCL_SPLIT_NOCOLOR, "ncclCommSplit: there is no color {}", color);
 
     Wish mine{color, key, mesh.rank};

@@ -56,9 +56,7 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 void check_deadline(double start, const std::string& waiting) {
     static const char* const chosen = std::getenv("TITANITE_SIMT_TIMEOUT");
     const double seconds = chosen != nullptr ? std::atof(chosen) : 600;
-    require(now() - start < seconds,
-            "NCCL: no answer in {} s (TITANITE_SIMT_TIMEOUT): {}. A peer's launch runs only when its host waits for it",
-            seconds, waiting);
+    require(now() - start < seconds, "NCCL: no answer in {} s (TITANITE_SIMT_TIMEOUT): {}", seconds, waiting);
 }
 
 // --- Sockets

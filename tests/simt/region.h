@@ -36,8 +36,7 @@ inline bool overlap(const Region& a, const Region& b) {
     return false;
 }
 
-// Under ASan the arena poisons what is no tensor's. The host may have freed a tensor and placed another by the time
-// that a stream's work runs, so this is asked at the call.
+// Under ASan the arena poisons what is no tensor's. ASan would not see what oneDNN does with the memory.
 inline void require_live_memory(const Region& region, int64_t alignment, const std::string& what) {
     require_device_memory(region.start, region.extent(), alignment, what);
 #ifdef __SANITIZE_ADDRESS__

@@ -229,7 +229,7 @@ const bool bad_calls[] = {
             r.join();
         }),
 
-    add("a split with a collective outstanding", "operations are outstanding", 3,
+    add("a split with a collective outstanding", "ncclCommSplit is a hidden synchronisation", 3,
         [](Rank& r, bool planted) {
             ncclComm_t all = r.join();
             r.sum(all);
