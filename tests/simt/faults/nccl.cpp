@@ -14,6 +14,15 @@ namespace {
 
 using Ids = std::array<ncclUniqueId, 2>;
 
+// A barrier that NCCL knows nothing of, like MPI's. Each rank closes its copy of a pipe's writing end, or dies.
+std::array<int, 2> barrier;
+
+void meet_on_hosts() {
+    close(barrier[1]);
+    char byte = 0;
+    if (read(barrier[0], &byte, 1) != 0) throw std::runtime_error("the barrier failed");
+}
+
 struct Rank {
     Rank(int number, int ranks, const Ids& shared_ids) : rank(number), size(ranks), ids(shared_ids) {}
     Rank(const Rank&) = delete;
@@ -62,13 +71,16 @@ bool add(const char* name, const char* symptom, int ranks, void (*body)(Rank&, b
     return add_fault(std::string("nccl: ") + name, symptom, [=](bool planted) {
         Ids ids;
         for (ncclUniqueId& id : ids) ncclGetUniqueId(&id);
+        setenv("TITANITE_SIMT_STREAMS", "late", 1);
         setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+        if (pipe(barrier.data()) != 0) throw std::runtime_error("no pipe");
         for (int number = 0; number < ranks; number++) {
             if (fork() != 0) continue;
             setenv("NCCL_HOSTID", std::to_string(number).c_str(), 1);
             Rank rank(number, ranks, ids);
             return body(rank, planted);
         }
+        close(barrier[1]);
         int succeeded = 0;
         for (int status = 0; wait(&status) > 0;) succeeded += status == 0;
         if (succeeded != ranks) throw std::runtime_error("a rank failed");
@@ -141,9 +153,9 @@ const bool hangs[] = {
         [](Rank& r, bool planted) {
             if (planted) setenv("TITANITE_SIMT_TIMEOUT", "0.2", 1);
             ncclComm_t all = r.join();
-            if (planted && r.rank == 1) usleep(600'000);
+            if (planted && r.rank == 1) meet_on_hosts();
             r.sum(all);
-            if (planted) _exit(0);  // so that only the call itself can have blocked
+            if (!planted || r.rank == 0) meet_on_hosts();
         }),
 
     add("a peer ends early", "it has ended", 2,
@@ -189,10 +201,12 @@ const bool wrong_answers[] = {
 
     add("relying on the order of a sum", "depends on its order", 3,
         [](Rank& r, bool planted) {
+            constexpr int count = 1 << 17;  // more than a socket holds
             const float large = planted ? 1e9F : 1e3F;
-            const Floats terms(std::vector<float>(48, std::array{large, -large, 1.0F}[r.rank]), r.stream);
-            ncclAllReduce(terms.data(), terms.data(), 48, ncclFloat, ncclSum, r.join(), r.stream);
-            if (terms.read(r.stream) != std::vector<float>(48, 1)) throw std::runtime_error("it depends on its order");
+            const Floats terms(std::vector<float>(count, std::array{large, -large, 1.0F}[r.rank]), r.stream);
+            ncclAllReduce(terms.data(), terms.data(), count, ncclFloat, ncclSum, r.join(), r.stream);
+            if (terms.read(r.stream) != std::vector<float>(count, 1))
+                throw std::runtime_error("it depends on its order");
         }),
 };
 
