@@ -1,6 +1,9 @@
 // The emulator catches each fault in tests/simt/faults/, and passes the same code without the fault.
+#include <future>
 #include <sstream>
 
+#include "kernels/cuda/runtime.h"
+#include "tests/simt/simt.h"
 #include "tests/support/program.h"
 
 namespace titanite::test {
@@ -29,5 +32,14 @@ TEST_CASE("planted faults: runtime") { check_faults_of("runtime"); }
 TEST_CASE("planted faults: cublas") { check_faults_of("cublas"); }
 TEST_CASE("planted faults: cudnn") { check_faults_of("cudnn"); }
 TEST_CASE("planted faults: nccl") { check_faults_of("nccl"); }
+
+// Otherwise a sound program would hang, with one rank in MPI and another in a collective that needs it.
+TEST_CASE("emulator: a collective runs while the host waits for something else") {
+    static const int chain = 0;
+    std::promise<void> ran;
+    const cuda::Stream stream = cuda::make_stream();
+    simt::enqueue_in_chain(&chain, stream.get(), "collective", [&] { ran.set_value(); });
+    CHECK(ran.get_future().wait_for(std::chrono::seconds(60)) == std::future_status::ready);
+}
 
 }  // namespace titanite::test

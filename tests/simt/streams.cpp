@@ -67,7 +67,7 @@ struct State {
     std::map<const void*, ChainEnd> chains;
     Dice dice{"streams"};
     bool working = false;
-    int64_t calls = 0;  // other than polls
+    int64_t calls = 0;                    // other than polls
     std::atomic<std::thread::id> issuer;  // who enqueued last
 };
 

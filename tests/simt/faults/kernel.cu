@@ -133,10 +133,10 @@ __global__ void unwritten_global(float* out, float* in, bool planted) {
     for (int i = threadIdx.x; i < count; i += threads) out[i] = (planted ? out[i] : 0) + in[i];
 }
 
-// `shift` floats are added to the source and `bytes` are copied, if the fault is planted.
-template <int shift, int bytes>
+// The fault adds `shift` floats to the source and `extra` bytes to its size.
+template <int shift, int extra>
 __global__ void bad_copy(float* out, float* in, bool planted) {
-    copy_async(&shared_quads()[threadIdx.x], in + 4 * threadIdx.x + (planted ? shift : 0), planted ? bytes : 16);
+    copy_async(&shared_quads()[threadIdx.x], in + 4 * threadIdx.x + planted * shift, 16 + planted * extra);
     commit_copies();
     wait_copies<0>();
     quad(out, threadIdx.x) = shared_quads()[threadIdx.x];
@@ -156,8 +156,8 @@ const bool memory[]{
     add_kernel_fault<misaligned_load>("a misaligned 128-bit load", "misaligned address"),
     add_kernel_fault<unwritten_shared>("shared memory read before it is written", "wrong answer"),
     add_kernel_fault<unwritten_global>("global memory read before it is written", "wrong answer"),
-    add_kernel_fault<bad_copy<2, 16>>("a misaligned cp.async", "is not aligned to 16 bytes"),
-    add_kernel_fault<bad_copy<0, 32>>("a cp.async with too large a source", "a source size of 32"),
+    add_kernel_fault<bad_copy<2, 0>>("a misaligned cp.async", "is not aligned to 16 bytes"),
+    add_kernel_fault<bad_copy<0, 16>>("a cp.async with too large a source", "a source size of 32"),
     add_kernel_fault<bad_ldmatrix<8>>("a misaligned ldmatrix", "a row of ldmatrix"),
     add_kernel_fault<bad_ldmatrix<16>>("an ldmatrix past shared memory", "is not in shared memory"),
 };

@@ -271,5 +271,10 @@ const bool hidden[]{
     add("a kernel's first launch beside a collective", "Loading nothing at its first use is a hidden", first_launch),
 };
 
+const bool misspelt = add_fault("runtime: a misspelt setting", "TITANITE_SIMT_MEMORY is", [](bool planted) {
+    setenv("TITANITE_SIMT_MEMORY", planted ? "1GB" : "1G", 1);
+    allocate(1 << 30);
+});
+
 }  // namespace
 }  // namespace titanite::simt
