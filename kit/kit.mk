@@ -7,6 +7,7 @@ KIT_BUILD := build/kit
 KIT := build/titanite-gpu-kit.tar.gz
 REHEARSAL := $(BUILD)/rehearsal/titanite-gpu-kit
 SOURCES += kit/judge.cpp
+CUDA_TEST_PROGRAMS += $(REHEARSAL)/run
 
 .PHONY: gpu-kit gpu-kit-rehearsal
 gpu-kit:
