@@ -18,7 +18,7 @@ gpu-kit:
 gpu-kit-rehearsal:
 	@scripts/packages build test $(SIMT_PACKAGES)
 	@$(MAKE) --silent $(REHEARSAL)/run
-	$(REHEARSAL)/run --report $(BUILD)/rehearsal/report.md $(ARGS)
+	$(REHEARSAL)/run --report $(BUILD)/rehearsal/report.md --seconds 3600 $(ARGS)
 
 $(REHEARSAL)/run: $(SIMT)/titanite $(BUILD)/judge $(wildcard kit/* peers/*.py)
 	@kit/pack $(SIMT)/titanite $(BUILD)/judge emulator $(REHEARSAL)

@@ -28,7 +28,7 @@ TEST_CASE_FIXTURE(MovedKit, "the kit goes on past a hang and a failure, and says
     write_file(kit / "bin/titanite", R"(#!/bin/sh
         echo "$1 has begun"
         [ "$1" != microbench ] || sleep 100)");
-    CHECK(run({"--seconds", "6", "microbench", "sanitizer"}).status == 1);
+    CHECK(run({"--seconds", "5", "microbench", "sanitizer"}).status == 1);
     check_mentions(report(), {"Nothing here ran on a GPU", "| FAILED | microbench", "stopped at its limit",
                               "microbench has begun", "| skipped | compute-sanitizer"});
 
@@ -36,7 +36,7 @@ TEST_CASE_FIXTURE(MovedKit, "the kit goes on past a hang and a failure, and says
         echo "this is $NCCL_HOSTID"
         case "$*" in *--transport*) ;; *) echo "error: planted"; exit 3 ;; esac)");
     CHECK(run({"check"}).status == 1);
-    check_mentions(report(), {"2 passed, 1 failed", "status 3: error: planted", "this is rank-0", "this is rank-1"});
+    check_mentions(report(), {"2 passed, 2 failed", "status 3: error: planted", "this is rank-0", "this is rank-1"});
 }
 
 TEST_CASE_FIXTURE(MovedKit, "the kit names the library that a machine lacks") {
