@@ -5,7 +5,7 @@
 
 #include "tests/simt/cudnn_attention.h"
 #include "tests/simt/cudnn_controls.h"
-#include "tests/simt/simt.h"
+#include "tests/simt/region.h"
 
 struct cudnnContext {
     int device = titanite::simt::current_device();
@@ -138,7 +138,7 @@ private:
 
 // The large terms of what the real plans ask for.
 int64_t workspace_of(const AttentionGraph& graph, int architecture) {
-    const int64_t descriptors = 512 * graph.slots();
+    const int64_t descriptors = 256 * graph.slots();
     if (!graph.is_backward()) return descriptors;
     const int64_t longest = graph.q->dims[2];
     const int64_t tokens = packs_scratch(architecture) ? *graph.options.most_queries : graph.slots() * longest;
@@ -208,7 +208,7 @@ error_t Graph::get_workspace_size(int64_t& bytes) const {
 error_t Graph::execute(cudnnHandle_t handle, Addresses& addresses, void* workspace) const {
     check_handle(handle);
     require(workspace_bytes_.has_value(), "cuDNN: the graph is not built");
-    require_device_memory(workspace, *workspace_bytes_, 16, "cuDNN's workspace");
+    require_live_memory({workspace, *workspace_bytes_}, 16, "cuDNN's workspace");
     CudnnControls& controls = cudnn_controls();
     (attention_->is_backward() ? controls.backwards : controls.forwards)++;
     if (attention_->options.deterministic) controls.deterministic_backwards++;
