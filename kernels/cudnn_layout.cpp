@@ -83,9 +83,9 @@ int64_t AttentionForward::gpu_scratch_bytes() const {
     return suits_cudnn(*this) ? CudnnLayout(*this).scratch_bound() : 0;
 }
 
-// Our own kernels keep one number for each of lse.
+// Our own kernels keep two numbers for each of lse.
 int64_t AttentionBackward::gpu_scratch_bytes() const {
-    return std::max(forward.lse.bytes(), suits_cudnn(forward) ? CudnnLayout(*this).scratch_bound() : 0);
+    return std::max(2 * forward.lse.bytes(), suits_cudnn(forward) ? CudnnLayout(*this).scratch_bound() : 0);
 }
 
 }  // namespace titanite

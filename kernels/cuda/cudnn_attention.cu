@@ -4,6 +4,7 @@
 #include "kernels/cuda/cudnn_attention.h"
 #include "kernels/cuda/cudnn_graph.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/reduce.cuh"
 
 namespace titanite::cuda {
 namespace {
@@ -11,7 +12,6 @@ namespace {
 // Earlier versions have known faults in packed attention, or lack it on some GPUs.
 constexpr int64_t oldest_version = 91801;
 
-constexpr int warp_lanes = 32;
 constexpr int block_threads = 128;
 
 // The sequences as cuDNN wants them: for each of q, k, v, out and lse, the element at which each one starts.
@@ -35,15 +35,14 @@ struct Slots {
 __global__ void fill_slots(Slots slots, const int32_t* token_offsets, int sequences) {
     const int lane = static_cast<int>(threadIdx.x);
     int filled = 0;
-    for (int first = 0; first < sequences; first += warp_lanes) {
+    for (int first = 0; first < sequences; first += warp_size) {
         const int i = first + lane;
         const int32_t length = i < sequences ? token_offsets[i + 1] - token_offsets[i] : 0;
-        const uint32_t kept = __ballot_sync(~0U, length > 0);
+        const uint32_t kept = __ballot_sync(all_lanes, length > 0);
         if (length > 0) slots.set(filled + __popc(kept & ((1U << lane) - 1)), token_offsets[i], length);
         filled += __popc(kept);
     }
-    for (int slot = filled + lane; slot <= slots.count; slot += warp_lanes)
-        slots.set(slot, token_offsets[sequences], 0);
+    for (int slot = filled + lane; slot <= slots.count; slot += warp_size) slots.set(slot, token_offsets[sequences], 0);
 }
 
 // A matrix whose rows are heads side by side. Sizes count bf16 numbers.
@@ -58,7 +57,7 @@ struct Heads {
 // Copies each head, cut short or filled up with zeros. A block owns a token. Memory bandwidth is the limit.
 template <class Chunk>
 __global__ void copy_heads(Heads to, Heads from, int heads) {
-    constexpr int step = sizeof(Chunk) / sizeof(Bf16);
+    constexpr int step = sizeof(Chunk) / 2;
     Bf16* target = to.data + blockIdx.x * to.stride;
     const Bf16* source = from.data + blockIdx.x * from.stride;
     for (int column = step * static_cast<int>(threadIdx.x); column < heads * to.size; column += step * block_threads) {
@@ -107,7 +106,7 @@ public:
             slots.strides[i] = i < forward_operands ? shape_.strides[i] : shape_.heads;
         }
 
-        launch<fill_slots>(gpu_, {1, warp_lanes}, slots, op_.sequences.query_offsets.data<int32_t>(),
+        launch<fill_slots>(gpu_, {1, warp_size}, slots, op_.sequences.query_offsets.data<int32_t>(),
                            static_cast<int>(op_.sequences.count()));
         convert(slots, false);
         cudnn.run(shape_, addresses);
@@ -163,7 +162,7 @@ std::string version_text(int64_t number) {
 // A new plan is compiled and loaded in mid-step, and loading may wait for the collectives that are running. That is
 // no more than a download does. It cannot deadlock, since all ranks start their collectives in one order, and so
 // the rank that is furthest behind waits only for those that all the others have started.
-std::string obstacle(Gpu& gpu, const CudnnLayout& layout) {
+std::string obstacle(Gpu& gpu, const CudnnLayout& layout, int64_t declared_bytes) {
     if (Cudnn::version() < oldest_version)
         return fmt::format("it is {}, older than {}", version_text(Cudnn::version()), version_text(oldest_version));
     if (layout.shape.deterministic && !layout.shape.packed_lse)
@@ -173,7 +172,7 @@ std::string obstacle(Gpu& gpu, const CudnnLayout& layout) {
 
     // A user who asks for cuDNN may spend whatever memory happens to be free on it.
     const int64_t bytes = layout.workspace_at + plan.workspace_bytes;
-    if (bytes <= layout.scratch_bound() && !layout.is_wasteful()) return "";
+    if (bytes <= declared_bytes) return "";
     if (gpu.settings.attention == AttentionKernels::cudnn && gpu.arena().has_room(bytes)) return "";
     return fmt::format("it needs {} of scratch, which is more than there is for it", format_bytes(bytes));
 }
@@ -184,11 +183,11 @@ bool is_wanted(const Gpu& gpu, const AttentionForward& op) {
     return gpu.settings.attention == AttentionKernels::cudnn || generation == 9 || generation == 10;
 }
 
-bool run(Gpu& gpu, const AttentionForward& op, const CudnnLayout& layout) {
+bool run(Gpu& gpu, const AttentionForward& op, const CudnnLayout& layout, int64_t declared_bytes) {
     const bool demanded = gpu.settings.attention == AttentionKernels::cudnn;
     if (layout.is_wasteful() && !demanded) return false;
     Library& library = gpu.library<Library>();
-    if (const std::string reason = obstacle(gpu, layout); !reason.empty()) {
+    if (const std::string reason = obstacle(gpu, layout, declared_bytes); !reason.empty()) {
         if (demanded) throw InputError("cuDNN cannot compute this attention: {}. Use --attention native", reason);
         if (!std::exchange(library.warned, true))
             log::warning(fmt::format("attention falls back from cuDNN to titanite's own kernels: {}", reason));
@@ -201,12 +200,13 @@ bool run(Gpu& gpu, const AttentionForward& op, const CudnnLayout& layout) {
 }  // namespace
 
 bool run_with_cudnn(Gpu& gpu, const AttentionForward& op) {
-    return is_wanted(gpu, op) && run(gpu, op, CudnnLayout(op, gpu.facts().architecture));
+    return is_wanted(gpu, op) && run(gpu, op, CudnnLayout(op, gpu.facts().architecture), op.gpu_scratch_bytes());
 }
 
 bool run_with_cudnn(Gpu& gpu, const AttentionBackward& op) {
     return is_wanted(gpu, op.forward) &&
-           run(gpu, op.forward, CudnnLayout(op, gpu.facts().architecture, gpu.settings.deterministic));
+           run(gpu, op.forward, CudnnLayout(op, gpu.facts().architecture, gpu.settings.deterministic),
+               op.gpu_scratch_bytes());
 }
 
 }  // namespace titanite::cuda

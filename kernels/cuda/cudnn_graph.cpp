@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <exception>
+#include <tuple>
 
 namespace titanite::cuda {
 namespace {
@@ -101,7 +102,7 @@ void check(cudnnStatus_t status) {
     if (status != CUDNN_STATUS_SUCCESS) throw RunError("{}", cudnnGetErrorString(status));
 }
 
-void check(fe::error_t status) {
+void check(fe::error_t&& status) {
     if (status.is_bad()) throw RunError("{}", status.get_message());
 }
 
@@ -112,11 +113,10 @@ int64_t Cudnn::version() { return static_cast<int64_t>(cudnnGetVersion()); }
 // After an error nothing is freed, for the reason given in runtime.h.
 Cudnn::~Cudnn() {
     if (std::uncaught_exceptions() > 0) {
-        static auto* const abandoned = new std::vector<decltype(plans_)>;
-        abandoned->push_back(std::move(plans_));
+        std::ignore = plans_.release();
         return;
     }
-    plans_.clear();
+    plans_.reset();
     if (handle_ != nullptr) cudnnDestroy(handle_);
 }
 
@@ -131,8 +131,8 @@ cudnnContext* Cudnn::handle() {
 }
 
 const CudnnPlan& Cudnn::plan(const CudnnShape& shape) {
-    const auto known = plans_.find(shape);
-    return known != plans_.end() ? known->second : plans_[shape] = compile(shape);
+    const auto known = plans_->find(shape);
+    return known != plans_->end() ? known->second : plans_->emplace(shape, compile(shape)).first->second;
 }
 
 // The frontend reports some failures by a status and others by an exception.
@@ -159,7 +159,7 @@ void Cudnn::run(const CudnnShape& shape, const CudnnAddresses& addresses) {
         {query_lengths_id, addresses.lengths}, {key_lengths_id, addresses.lengths}, {lse_id, addresses.lse}};
     for (int i = 0; i < shape.operands(); i++) by_id[first_operand_id + i] = addresses.operands[i];
     for (int i = 0; i < std::ssize(addresses.offsets); i++) by_id[first_offsets_id + i] = addresses.offsets[i];
-    fe::error_t status = plans_.at(shape).graph->execute(handle(), by_id, addresses.workspace);
+    fe::error_t status = plans_->at(shape).graph->execute(handle(), by_id, addresses.workspace);
     if (status.is_bad())
         throw RunError("cuDNN failed while running attention: {}. Try --attention native", status.get_message());
 }

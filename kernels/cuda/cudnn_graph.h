@@ -48,6 +48,8 @@ public:
     void run(const CudnnShape& shape, const CudnnAddresses& addresses);
 
 private:
+    using Plans = std::map<CudnnShape, CudnnPlan>;
+
     CudnnPlan compile(const CudnnShape& shape);
     cudnnContext* handle();
 
@@ -55,7 +57,7 @@ private:
     CUstream_st* stream_ = nullptr;
     std::string description_;
     cudnnContext* handle_ = nullptr;
-    std::map<CudnnShape, CudnnPlan> plans_;
+    std::unique_ptr<Plans> plans_ = std::make_unique<Plans>();
 };
 
 }  // namespace titanite::cuda

@@ -204,12 +204,15 @@ TEST_CASE_FIXTURE(CudnnTest, "cudnn: only when asked for does it take more scrat
 
 TEST_CASE_FIXTURE(CudnnTest, "cudnn on Hopper: scratch stays within what is declared") {
     const Tensor all_outside_the_arena = gpu.scratch(DType::uint8, (64 << 20) - Arena::alignment);
-    const Problem problem(gpu, {4, 2, 72, {100, 60}, true, 8});
+    DType dtype = DType::bf16;
+    SUBCASE("by cuDNN") {}
+    SUBCASE("by our kernels") { dtype = DType::fp32; }
+    const Problem problem(gpu, {4, 2, 72, {100, 60}, true, 8, dtype});
     const auto check_scratch = [&](const auto& op) {
         gpu.run(op);
         const int64_t taken = gpu.arena().peak() - gpu.arena().used();
         CHECK(taken <= op.describe().gpu_scratch_bytes);
-        CHECK(taken > op.describe().gpu_scratch_bytes / 2);
+        CHECK(taken >= op.describe().gpu_scratch_bytes / 2);
     };
     check_scratch(problem.op.forward);
     check_scratch(problem.op);
@@ -217,10 +220,10 @@ TEST_CASE_FIXTURE(CudnnTest, "cudnn on Hopper: scratch stays within what is decl
 
 TEST_CASE_FIXTURE(CudnnTest, "cudnn on Hopper: micro-batches of different sizes share their plans") {
     for (const std::vector<int32_t>& lengths : {std::vector{3}, {200, 1}, {9, 8, 7, 6, 5, 4, 3, 2}})
-        CHECK(passes(automatic, automatic, {1, 1, 16, lengths}) == "fb");
+        CHECK(passes(automatic, automatic, {1, 1, 16, lengths, false}) == "fb");
     CHECK(seen.builds == 2);
     for (const std::vector<int32_t>& lengths : {std::vector{1025}, std::vector(9, 4), std::vector(129, 16)})
-        CHECK(passes(automatic, automatic, {1, 1, 16, lengths}) == "fb");
+        CHECK(passes(automatic, automatic, {1, 1, 16, lengths, false}) == "fb");
     CHECK(seen.builds == 8);
 }
 
