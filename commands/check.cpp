@@ -27,10 +27,9 @@ std::string shared_problem(const World& world, const std::string& mine) {
     return "";
 }
 
-// The emulator has a handful of multiprocessors, and even a slice of a real GPU has more.
 bool wants_large_cases(const Options& options, const World& world, const Device& device) {
-    const std::vector<int> sizes = world.all_gather_values(device.gpu() ? device.gpu()->facts().multiprocessors : 0);
-    return options.sizes == "all" || (options.sizes == "auto" && *std::min_element(sizes.begin(), sizes.end()) > 8);
+    const std::vector<int> large = world.all_gather_values<int>(is_large(device));
+    return options.sizes == "all" || (options.sizes == "auto" && std::count(large.begin(), large.end(), 0) == 0);
 }
 
 // One kernel's or collective's result.
@@ -105,15 +104,16 @@ private:
         return line;
     }
 
+    // Several ranks are started for the collectives' sake, so --kernel does not leave them out.
     void check_group() {
-        const std::vector<std::string> names = collective_names();
-        if (std::none_of(names.begin(), names.end(), [&](const auto& name) { return is_picked(options_, name); }))
-            return;
-        if (world_.size() == 1) log::note("on one rank the collectives send nothing; try them under mpirun");
-        for (const CollectiveVerdict& verdict : check_collectives(machine_.group, false)) {
-            if (is_picked(options_, verdict.name))
-                report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
+        if (world_.size() == 1) {
+            const std::vector<std::string> names = collective_names();
+            const auto picked = [&](const std::string& name) { return is_picked(options_, name); };
+            if (std::none_of(names.begin(), names.end(), picked)) return;
+            log::note("on one rank the collectives send nothing; try them under mpirun");
         }
+        for (const CollectiveVerdict& verdict : check_collectives(machine_.group, false))
+            report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
     }
 
     void report(Line line) {
@@ -159,7 +159,13 @@ private:
 
 // Of the first kernel that is wrong; empty if none is.
 std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
-    constexpr Workload little{.tokens = 19, .longest = 14, .most_inputs = 128, .most_outputs = 128, .most_experts = 8};
+    const int64_t tokens = is_large(device) ? 150 : 19;  // where there is time for it, more than one tile
+    const Workload little{.tokens = tokens,
+                          .longest = tokens - 5,
+                          .most_labels = 7,
+                          .most_inputs = 256,
+                          .most_outputs = 256,
+                          .most_experts = 8};
     bench::Comparer comparer(device);
     for (bench::Case& chosen : cases_of_model(spec.config, little, {std::nullopt})) {
         chosen.treatment.layouts = {bench::Layout::padded};

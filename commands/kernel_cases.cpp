@@ -9,8 +9,6 @@
 namespace titanite {
 namespace {
 
-constexpr int64_t head_rows = 4096;  // the head works in chunks
-
 bool matches(const std::string& glob, const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; }
 
 std::vector<bench::Length> cut(int64_t tokens, int64_t longest) {
@@ -45,7 +43,7 @@ public:
     }
 
     void head(const DecoderConfig& config) {
-        const int64_t rows = std::min(tokens_, head_rows);
+        const int64_t rows = std::min(tokens_, workload_.most_labels);
         linear("head", rows, config.width, config.vocabulary);
         cases.cross_entropy(rows, config.vocabulary, true);
         cases.copy(rows, config.width);

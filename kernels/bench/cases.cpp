@@ -136,24 +136,25 @@ void Cases::optimizer(int64_t count) {
 
 // --- activation.h, norm.h, rope.h and cross_entropy.h
 
-void Cases::swiglu(int64_t rows, int64_t width) {
+void Cases::swiglu(int64_t rows, int64_t width, double deviation) {
     declare("swiglu", shape(rows, width), [=](Operands& in) {
-        return Call(SwigluForward{in.output(rows, width), in.input(rows, 2 * width, {}, 3)});
+        return Call(SwigluForward{in.output(rows, width), in.input(rows, 2 * width, {}, deviation)});
     });
     declare("swiglu_backward", shape(rows, width), [=](Operands& in) {
-        return Call(
-            SwigluBackward{in.output(rows, 2 * width), in.input(rows, width), in.input(rows, 2 * width, {}, 3)});
+        return Call(SwigluBackward{in.output(rows, 2 * width), in.input(rows, width),
+                                   in.input(rows, 2 * width, {}, deviation)});
     });
 }
 
-void Cases::gelu(int64_t rows, int64_t width, Gelu form, bool in_place) {
+void Cases::gelu(int64_t rows, int64_t width, Gelu form, bool in_place, double deviation) {
     const std::string sizes = shape(rows, width) + (form == Gelu::erf ? ", erf" : ", tanh");
     declare("gelu", sizes, [=](Operands& in) {
-        return Call(GeluForward{in.output(rows, width), in.input(rows, width, {}, 3), form});
+        return Call(GeluForward{in.output(rows, width), in.input(rows, width, {}, deviation), form});
     });
     declare("gelu_backward", sizes + when(in_place, ", in place"), [=](Operands& in) {
         const Tensor dy = in.input(rows, width);
-        return Call(GeluBackward{in_place ? dy : in.output(rows, width), dy, in.input(rows, width, {}, 3), form});
+        return Call(
+            GeluBackward{in_place ? dy : in.output(rows, width), dy, in.input(rows, width, {}, deviation), form});
     });
 }
 

@@ -77,8 +77,8 @@ public:
     void optimizer(int64_t count);
 
     // activation.h, norm.h, rope.h and cross_entropy.h
-    void swiglu(int64_t rows, int64_t width);
-    void gelu(int64_t rows, int64_t width, Gelu form, bool in_place);
+    void swiglu(int64_t rows, int64_t width, double deviation = 3);
+    void gelu(int64_t rows, int64_t width, Gelu form, bool in_place, double deviation = 3);
     void norm(int64_t rows, int64_t width, bool bias, bool residual);
     void rope_table(int64_t rows, int64_t head_size, int64_t axes);
     void rope(int64_t rows, Heads heads, bool with_norm);

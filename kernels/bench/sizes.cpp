@@ -40,7 +40,7 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.add(2, 16, false);
     cases.gelu(2, 16, Gelu::tanh, false);
     cases.rope_table(2, 16, 3);
-    cases.rope(2, {2, 1, 16}, true);
+    cases.rope(2, {2, 1, 128}, true);
     cases.positions({{2, 2}}, 2, 16);
     cases.router(2, 8, 4, true);
     cases.sort_by_expert(2, 8, 4);
@@ -65,6 +65,8 @@ void add_attention_cases(Cases& cases) {
     cases.attention({{32}, {35}}, {1, 1, 80}, true);
     cases.attention({{131}, {3}}, {2, 1, 128}, true);
     cases.attention({{260}, {128}}, {1, 1, 16}, true);
+    cases.attention({{3}, {18}}, {1, 1, 100}, false);
+    cases.attention(std::vector<Length>(35, {2}), {1, 1, 16}, true);  // more sequences than a warp has lanes
     cases.attention({{1, 130}}, {4, 2, 32}, true);
     cases.attention({{5, 69}, {66, 100}, {3}}, {2, 1, 16}, true);
     cases.attention({{3, 70}, {20, 21}}, {2, 2, 16}, false);
@@ -84,6 +86,9 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     for (const int64_t width : {72, 33}) {
         for (int form = 0; form < 4; form++) cases.norm(3, width, form % 2 == 1, form >= 2);
     }
+    cases.swiglu(4, 64, 60);  // exponentials overflow
+    for (const Gelu form : {Gelu::erf, Gelu::tanh}) cases.gelu(4, 64, form, false, 60);
+    cases.norm(3, 6152, true, true);
     cases.norm(300, 16, true, true);
     cases.add_row_sum(1100, 10);
     cases.optimizer(70001);
@@ -101,7 +106,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
         cases.rope(0, {2, 1, 16}, with_norm);
         cases.rope(1, {1, 1, 8}, with_norm);
         cases.rope(70, {2, 1, 16}, with_norm);
-        for (const int64_t size : {10, 32, 64, 72, 80}) cases.rope(5, {3, 2, size}, with_norm);
+        for (const int64_t size : {10, 32, 64, 72, 80, 126}) cases.rope(5, {3, 2, size}, with_norm);
         cases.rope(3, {32, 4, 128}, with_norm);
     }
 
@@ -158,6 +163,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     add_row_cases(cases, 70001, 72, 1);  // more rows than 16 bits count
     add_row_cases(cases, 4099, 2048, 2);
     add_row_cases(cases, 1500, 4301, 3);
+    cases.norm(1500, 6152, true, true);
     cases.cross_entropy(300, 151936, true);
     cases.embedding(16384, 151936, 64);
     cases.rope_table(70001, 128, 3);
