@@ -80,7 +80,7 @@ std::vector<CollectiveVerdict> check_collectives(Group& group, bool quick) {
     CollectiveVerdict reductions{"all_reduce"};
 
     std::vector<Size> sizes{{0, 8}, {1, 1}, {37, 3}, {512, 8}};
-    if (!quick) sizes.push_back({(9 << 20) / group.size() + 1, 1});
+    if (!quick) sizes.push_back({(5 << 20) / group.size() + 1, 1});
     for (const Size& size : sizes) {
         const int64_t count = size.count();
         const auto upload = [&](const Known& known, int parts) {

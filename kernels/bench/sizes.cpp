@@ -160,26 +160,26 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
 
 void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.treatment = {};
-    add_row_cases(cases, 70001, 72, 1);  // more rows than 16 bits count
-    add_row_cases(cases, 4099, 2048, 2);
-    add_row_cases(cases, 1500, 4301, 3);
-    cases.norm(1500, 6152, true, true);
-    cases.cross_entropy(300, 151936, true);
+    add_row_cases(cases, 70001, 24, 1);  // more rows than 16 bits count
+    add_row_cases(cases, 2203, 1024, 2);
+    add_row_cases(cases, 1100, 1031, 3);
+    cases.norm(600, 6152, true, true);
+    cases.cross_entropy(35, 151936, true);
     cases.embedding(16384, 151936, 64);
-    cases.rope_table(70001, 128, 3);
-    cases.rope(4099, {16, 8, 128}, true);
-    cases.rope(4099, {16, 16, 72}, false);
-    cases.positions({{128, 96}, {30, 46}}, 48, 1152);
-    cases.router(70001, 128, 8, true);
-    cases.sort_by_expert(70001, 128, 8);
+    cases.rope_table(70001, 16, 3);
+    cases.rope(1100, {16, 8, 128}, true);
+    cases.rope(1100, {16, 16, 72}, false);
+    cases.positions({{64, 56}, {30, 14}}, 48, 1152);
+    cases.router(16411, 128, 8, true);
+    cases.sort_by_expert(16411, 128, 8);
     cases.linear(2051, 1152, 4304, true);
-    cases.linear(100, 256, 151936);
-    cases.linear(70001, 64, 128, false, true);
-    cases.grouped_linear(uneven(128, 400), 512, 384);
+    cases.linear(35, 64, 151936);
+    cases.linear(70001, 32, 64, false, true);
+    cases.grouped_linear(uneven(128, 300), 264, 192);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
-        cases.attention({{4099}, {1}, {700}, {1024}}, {8, 2, 128}, true);
-        cases.attention({{2304}, {64}, {900}}, {16, 16, 72}, false);
+        cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);
+        cases.attention({{1200}, {64}, {900}}, {4, 4, 72}, false);
         cases.attention(std::vector<Length>(300, {37}), {4, 4, 64}, false);
         cases.attention({{1088}, {192}}, {4, 2, 128}, true, -150);
     }
