@@ -135,7 +135,7 @@ $(BUILD)/flags: FORCE
 $(BUILD)/link-flags: FORCE
 	$(call remember,$(LINK_LIBRARIES) $(CUDA_LIBS))
 remember = @echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@
-FORCE:
+.PHONY: FORCE  # or .SECONDARY would let it be missing without effect
 
 ifndef CUDA_MISSING
 include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk kit/*.mk)
