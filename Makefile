@@ -41,7 +41,7 @@ test:
 	@scripts/packages build test $(CUDA_PACKAGES) $(SIMT_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests $(CUDA_TEST_PROGRAMS)
 	@$(if $(CUDA_MISSING),echo "The CUDA back end is left untested: $(CUDA_MISSING)." >&2)
-	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--test-case='$(TESTS)')
+	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--no-skip --test-case='$(TESTS)')
 
 lint:
 	@scripts/packages build test python lint $(SIMT_PACKAGES)

@@ -39,7 +39,7 @@ struct Matmul {
 // The same three products for E experts at once. Activations are sorted by expert, which owns their rows
 // offsets[e] to offsets[e + 1]. The weights (b, or for at_b out) are E matrices stacked.
 struct GroupedMatmul {
-    Tensor out;
+    Tensor out;  // in the type of a and b, but for at_b fp32
     Tensor a;
     Tensor b;
     Product product;
@@ -58,6 +58,7 @@ struct GroupedMatmul {
     }
 
     OpInfo describe() const {
+        EXPECT(product == Product::at_b || out.dtype() == a.dtype());
         const int64_t flops = part(0, 0, a.rows()).describe().flops;
         return {"grouped_matmul", product == Product::at_b ? reads(a, b, offsets, out) : reads(a, b, offsets),
                 writes(out), flops, true};

@@ -30,7 +30,7 @@ DeviceMemory allocate(int64_t bytes) {
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
         throw RunError(
-            "out of GPU memory: {} could not be allocated. Lower --max-memory, or end what else uses the GPU",
+            "out of GPU memory: {} could not be allocated. End what else uses the GPU, or lower --max-memory",
             format_bytes(bytes));
     }
     check(status, "allocating memory");

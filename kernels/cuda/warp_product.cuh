@@ -109,7 +109,10 @@ __device__ __forceinline__ void tensor_core_step(Sums<rows, columns>& sums, cons
 // Likewise over 1 of the depth, in fp32. `a` has a value for each of the lane's rows.
 template <int rows, int columns, class B>
 __device__ __forceinline__ void plain_step(Sums<rows, columns>& sums, const float (&a)[rows / 8], const B& b, int k) {
-    sums.for_each([&](float& sum, Spot at) { sum += a[at.own_row] * *b.at(at.column, k); });
+    float values[columns / 4];
+#pragma unroll
+    for (int c = 0; c < sums.own_columns; c++) values[c] = *b.at(sums.column(c), k);
+    sums.for_each([&](float& sum, Spot at) { sum += a[at.own_row] * values[at.own_column]; });
 }
 
 // sums += the product of two tiles. The warp's part starts at (row, column) of the whole result.

@@ -51,6 +51,19 @@ TEST_CASE("memory: the null device's peak equals the real one, on every rank") {
     }
 }
 
+TEST_CASE("flops: a step's products are 6 for each weight and token, and attention's") {
+    const ModelSpec spec = spec_of(fixture("llama/model"), DType::bf16);
+    const DecoderConfig& c = spec.config.decoder;
+    const auto device = Device::null(Backend::cuda);
+    Group group = Group::of_all(*device, nullptr, 1, 0);
+    Model model(spec, group);
+    run_batch(model, plan_batch({{100, 30}}, 1, 100), {});
+    const int64_t layer_weights = c.width * (2 * (c.heads + c.key_heads) * c.head_size + 3 * c.mlp_width);
+    const int64_t attention = 12 * (100 * 101 / 2) * c.heads * c.head_size;
+    CHECK(device->take_product_flops() ==
+          c.layers * (6 * layer_weights * 100 + attention) + 6 * c.vocabulary * c.width * 30);
+}
+
 TEST_CASE("memory: the presets have their published sizes, and FSDP divides them") {
     const std::map<std::string, int64_t> sizes{{"qwen3-vl-2b", 2'127'532'032},
                                                {"qwen3-vl-4b", 4'437'815'808},

@@ -52,12 +52,7 @@ TEST_CASE("reference: inspect gives the tokens and labels") {
 TEST_CASE("reference: generate gives the greedy answer") {
     for (const char* name : {"qwen3-moe", "vl-odd"}) {
         const ReferenceCase reference(name);
-        const Json& expected = reference.expected["generate"];
-        Words words{"generate",         "--model",          reference.folder / "model",       "--prompt",
-                    expected["prompt"], "--max-new-tokens", expected["max-new-tokens"].dump()};
-        for (const Json& image : expected.value("images", Json::array()))
-            words = words + Words{"--image", reference.folder / image.get<std::string>()};
-        CHECK(succeed(words).out == expected["text"].get<std::string>() + "\n");
+        CHECK(succeed(reference.generate_words()).out == reference.greedy_answer());
     }
 }
 

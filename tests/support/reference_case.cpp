@@ -13,6 +13,15 @@ struct Tolerance {
 constexpr Tolerance bf16_dense{5e-3, 1e-1, 1.2e-1};
 constexpr Tolerance bf16_moe{2e-2, 5e-1, 6e-1};
 
+Tolerance tolerance_of(const ReferenceCase& reference, bool bf16) {
+    const Json& own = reference.expected["tolerance"];
+    if (!bf16) return {own["loss"], own["grad_norm"], own["update"]};
+    const std::string type = read_json(reference.folder / "model/config.json")["model_type"];
+    return type.ends_with("moe") ? bf16_moe : bf16_dense;
+}
+
+bool asks_for_bf16(const Words& flags) { return std::find(flags.begin(), flags.end(), "bf16") != flags.end(); }
+
 double squared_distance(const Weights& a, const Weights& b) {
     double sum = 0;
     for (size_t i = 0; i < a.values.size(); i++) sum += std::pow(static_cast<double>(a.values[i]) - b.values[i], 2);
@@ -67,18 +76,36 @@ void ReferenceCase::check_training(int ranks, const Words& flags, const Words& e
     INFO(folder.filename().string(), " on ", ranks, " ranks");
     const Scratch scratch;
     succeed(train_words(scratch / "run") + flags, ranks, environment);
-    check_run(scratch / "run", std::find(flags.begin(), flags.end(), "bf16") != flags.end());
+    check_run(scratch / "run", asks_for_bf16(flags));
 }
 
 void ReferenceCase::check_run(const fs::path& out, bool bf16) const {
-    const bool moe = read_json(folder / "model/config.json")["model_type"].get<std::string>().ends_with("moe");
-    const Json& own = expected["tolerance"];
-    const Tolerance tolerance = !bf16 ? Tolerance{own["loss"], own["grad_norm"], own["update"]}
-                                : moe ? bf16_moe
-                                      : bf16_dense;
+    const Tolerance tolerance = tolerance_of(*this, bf16);
     const double loss_error = check_steps(expected["steps"], read_lines(out / "metrics.jsonl"), tolerance);
     if (bf16) CHECK(loss_error > 1e-6);  // or nothing was rounded
     check_weights(folder, read_weights(out / "model"), tolerance.update, bf16);
+}
+
+void ReferenceCase::check_first_steps(int steps, int ranks, const Words& flags, const Words& environment) const {
+    INFO(folder.filename().string(), " on ", ranks, " ranks");
+    const Scratch scratch;
+    succeed(train_words(scratch / "run") + flags + Words{"--steps", std::to_string(steps)}, ranks, environment);
+    check_steps(Json(expected["steps"].begin(), expected["steps"].begin() + steps),
+                read_lines(scratch / "run/metrics.jsonl"), tolerance_of(*this, asks_for_bf16(flags)));
+}
+
+Words ReferenceCase::generate_words() const {
+    const Json& asked = expected["generate"];
+    Words result{"generate",
+                 "--model",
+                 folder / "model",
+                 "--prompt",
+                 asked["prompt"],
+                 "--max-new-tokens",
+                 asked["max-new-tokens"].dump()};
+    for (const Json& image : asked.value("images", Json::array()))
+        result = result + Words{"--image", folder / image.get<std::string>()};
+    return result;
 }
 
 }  // namespace titanite::test

@@ -24,6 +24,13 @@ public:
     void check_training(int ranks, const Words& flags = {}, const Words& environment = {}) const;
     void check_run(const fs::path& out, bool bf16) const;  // the comparison alone
 
+    // Trains only so far, and compares those steps.
+    void check_first_steps(int steps, int ranks, const Words& flags, const Words& environment) const;
+
+    // For the cases that have a greedy answer.
+    Words generate_words() const;
+    std::string greedy_answer() const { return expected["generate"]["text"].get<std::string>() + "\n"; }
+
     const fs::path folder;
     const Json expected;
 };

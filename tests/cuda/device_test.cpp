@@ -1,0 +1,110 @@
+// Finding a GPU, or saying why not; its memory; and its figures.
+#include <cstdlib>
+#include <numeric>
+
+#include "commands/run_log.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/peaks.h"
+#include "tests/cuda/emulated.h"
+
+namespace titanite::test {
+namespace {
+
+// One token from a small model, which is the least work that opens a device.
+Words one_token(const Words& flags) {
+    return Words{"generate", "--model", fixture("qwen3-moe/model"), "--prompt", "a", "--max-new-tokens", "1"} + flags;
+}
+
+}  // namespace
+
+TEST_CASE("gpu: --device cuda says what is missing, and auto says why it took the CPU") {
+    const std::map<std::string, std::string> causes{
+        {"TITANITE_SIMT_DRIVER=none", "no NVIDIA driver"}, {"TITANITE_SIMT_DRIVER=stub", "no NVIDIA driver"},
+        {"TITANITE_SIMT_DRIVER=old", "too old"},           {"TITANITE_SIMT_GPUS=0", "finds no GPU"},
+        {"CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES"}, {"TITANITE_SIMT_ARCH=75", "needs sm_80"}};
+    for (const auto& cause : causes) {
+        const Words environment = emulated() + Words{cause.first};
+        check_refused(one_token(on_gpu), {"--device cuda", cause.second}, 1, environment);
+        check_mentions(succeed(one_token({}), 1, environment).errors, {"device: cpu (", cause.second});
+    }
+    check_mentions(succeed(one_token({}), 1, emulated()).errors, {"test instrument", "device: cuda (found "});
+}
+
+TEST_CASE("gpu: a GPU that the driver sees and the run cannot use is not passed over quietly") {
+    const Scratch scratch;
+    const fs::path source = scratch.write(
+        "driver.c", "int cuInit(unsigned flags) { return 0; }\nint cuDeviceGetCount(int* n) { *n = 1; return 0; }\n");
+    const std::string compile =
+        fmt::format("g++ -x c -shared -fPIC '{}' -o '{}'", source.string(), (scratch / "libcuda.so.1").string());
+    REQUIRE(std::system(compile.c_str()) == 0);
+    const Words host = emulated() + Words{"TITANITE_SIMT_ARCH=75", "LD_LIBRARY_PATH=" + source.parent_path().string()};
+    check_mentions(succeed(one_token({}), 1, host).errors, {"GPU WILL STAY IDLE"});
+    CHECK(succeed(one_token({"--device", "cpu"}), 1, host).errors.find("IDLE") == std::string::npos);
+}
+
+TEST_CASE("gpu: flags that cannot be met are refused") {
+    check_refused(one_token({"--attention", "cudnn"}), {"--dtype bf16"}, 1, emulated());
+    check_refused(one_token({"--device", "cpu", "--transport", "nccl"}), {"--transport nccl", "GPU"}, 1, emulated());
+
+    const Scratch scratch;
+    const fs::path wide = scratch.copy(fixture("qwen3/model"), "wide");
+    patch_json(wide / "config.json", R"({"head_dim": 256})");
+    const Words words = one_token({"--model", wide, "--init", "scratch"});
+    check_refused(words + on_gpu, {"256", "up to 128"}, 1, emulated());
+    check_mentions(succeed(words, 1, emulated()).errors, {"device: cpu", "up to 128"});
+}
+
+TEST_CASE("gpu: ranks that share one go through the host") {
+    const Words one_gpu = emulated() + Words{"TITANITE_SIMT_GPUS=1"};
+    check_mentions(succeed(one_token({}), 2, one_gpu).errors, {"more ranks than GPUs"});
+    check_refused(one_token({"--transport", "nccl"}), {"a GPU for each rank", "--transport mpi"}, 2, one_gpu);
+    CHECK(succeed(one_token({}), 2, emulated()).errors.find("more ranks") == std::string::npos);
+}
+
+TEST_CASE("gpu: too little memory is refused with the size needed") {
+    const Scratch scratch;
+    succeed({"new", "--model", "llama-3.2-1b", "--out", scratch / "model"});
+    const Words train{"train",         "--model", scratch / "model",
+                      "--init",        "scratch", "--out",
+                      scratch / "run", "--data",  scratch.write("a.jsonl", R"({"text": "some words"})")};
+    check_refused(train + on_gpu, {"needs at least 14.", "GiB", "more GPUs"}, 1, emulated());
+    const Outcome tiny = attempt(one_token(on_gpu), 1, emulated() + Words{"TITANITE_SIMT_MEMORY=1M"});
+    CHECK(tiny.status != 0);
+    check_mentions(tiny.errors, {"out of GPU memory", "64.0 MiB"});
+    check_mentions(succeed(one_token({"--max-memory", "100"}), 1, emulated()).errors, {"--max-memory is lowered"});
+}
+
+TEST_CASE("gpu: uploads survive going round the ring of pinned memory") {
+    Gpu gpu(0, {});
+    gpu.take_memory(256 << 20);
+    std::vector<int32_t> values((10 << 20) + 1);
+    std::vector<Tensor> tensors;
+    for (int start = 0; start < 4; start++) {
+        std::iota(values.begin(), values.end(), start);
+        tensors.push_back(gpu.upload(values, std::ssize(values)));
+    }
+    for (int start = 0; start < 4; start++) {
+        std::iota(values.begin(), values.end(), start);
+        CHECK((gpu.download<int32_t>(tensors[start]) == values));
+    }
+}
+
+TEST_CASE("gpu: MFU is the products' share of a known peak") {
+    CHECK(cuda::bf16_peak_of("NVIDIA H100 80GB HBM3") == 989e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA H100 PCIe") == 756e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA A100-SXM4-80GB") == 312e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA A100-SXM4-80GB MIG 1g.10gb") == 0);
+    CHECK(cuda::bf16_peak_of("NVIDIA RTX A1000") == 0);
+
+    const Scratch scratch;
+    RunLog log({.out = scratch / "run"}, 9);
+    log.add({.step = 2, .seconds = 2, .ranks = {{.flops = 100, .peak_flops = 100}, {.flops = 50, .peak_flops = 100}}},
+            {});
+    log.add({.step = 3, .seconds = 2, .ranks = {{.flops = 100}}}, {});
+    const std::vector<Json> lines = read_lines(scratch / "run/metrics.jsonl");
+    CHECK(lines[0]["mfu"] == 0.375);
+    CHECK(lines[0]["ranks"][1]["mfu"] == 0.25);
+    CHECK(lines[1]["mfu"].is_null());
+}
+
+}  // namespace titanite::test

@@ -1,0 +1,87 @@
+// The CUDA back end takes the same steps as transformers. Here it runs on the emulator.
+#include "tests/cuda/emulated.h"
+
+namespace titanite::test {
+namespace {
+
+// Every step and every final weight.
+void check_whole(const std::string& name, int ranks, const Words& flags, const Words& settings = {}) {
+    ReferenceCase(name).check_training(ranks, on_gpu + flags, emulated() + settings);
+}
+
+// The second step's loss shows whether the first one's update was right.
+void check_start(const std::string& name, int ranks, const Words& flags, const Words& settings = {}) {
+    ReferenceCase(name).check_first_steps(2, ranks, on_gpu + flags, emulated() + settings);
+}
+
+}  // namespace
+
+TEST_CASE("gpu reference: fp32 on 1 rank") { check_whole("qwen3-moe", 1, {}); }
+
+TEST_CASE("gpu reference: fp32 on 2 ranks, by NCCL, with streams in another order") {
+    check_start("vl-odd", 2, {"--micro-tokens", "100"}, {"TITANITE_SIMT_SEED=1"});
+}
+
+TEST_CASE("gpu reference: bf16 with cuDNN's attention") {
+    check_start("vl-moe", 2, {"--dtype", "bf16", "--attention", "cudnn"});
+}
+
+TEST_CASE("gpu reference: bf16 with our own attention, in the least shared memory") {
+    check_start("vl-odd", 1, {"--dtype", "bf16", "--attention", "native"}, {"TITANITE_SIMT_ARCH=86"});
+}
+
+TEST_CASE("gpu reference: 3 ranks share a GPU through the host") {
+    check_whole("qwen3-moe", 3, {"--transport", "mpi"}, {"TITANITE_SIMT_GPUS=1"});
+}
+
+TEST_CASE("gpu reference: a rank without samples makes the same calls") {
+    const Scratch scratch;
+    const auto losses = [&](const std::string& out, int ranks, const Words& flags) {
+        succeed(ReferenceCase("vl-odd").train_words(scratch / out) + Words{"--batch-size", "1", "--steps", "2"} + flags,
+                ranks, emulated());
+        return read_lines(scratch / out / "metrics.jsonl");
+    };
+    const std::vector<Json> expected = losses("cpu", 1, {}), actual = losses("gpu", 2, on_gpu);
+    CHECK(actual[1]["ranks"][1]["tokens"] == 0);
+    for (const char* key : {"loss", "grad_norm"})
+        CHECK(actual[1][key].get<double>() == doctest::Approx(expected[1][key].get<double>()).epsilon(1e-5));
+}
+
+TEST_CASE("gpu reference: --deterministic repeats bit for bit, whatever the order of threads and streams") {
+    const Scratch scratch;
+    const auto weights = [&](const std::string& out, const Words& flags, const std::string& seed) {
+        succeed(ReferenceCase("qwen3-moe").train_words(scratch / out) + on_gpu + Words{"--steps", "1"} + flags, 3,
+                emulated() + Words{"TITANITE_SIMT_SEED=" + seed});
+        return read_weights(scratch / out / "model");
+    };
+    const Words bf16{"--dtype", "bf16"};
+    const WeightMap first = weights("first", bf16 + Words{"--deterministic"}, "1");
+    CHECK(first == weights("second", bf16 + Words{"--deterministic"}, "2"));
+    CHECK(first != weights("free", bf16 + Words{"--attention", "native"}, "2"));  // NCCL's own order of sums
+}
+
+TEST_CASE("gpu reference: generate gives the greedy answer") {
+    const ReferenceCase reference("vl-odd");
+    CHECK(succeed(reference.generate_words() + on_gpu, 1, emulated()).out == reference.greedy_answer());
+}
+
+TEST_CASE("gpu reference: eval gives the CPU's figures") {
+    const Words words = ReferenceCase("qwen3-moe").words("eval") + Words{"--json", "--batch-size", "5"};
+    const Json expected = succeed(words).json_lines()[0],
+               actual = succeed(words + on_gpu, 2, emulated()).json_lines()[0];
+    CHECK(actual["loss"].get<double>() == doctest::Approx(expected["loss"].get<double>()).epsilon(1e-6));
+    for (const char* key : {"samples", "label_tokens", "exact_match"}) CHECK(actual[key] == expected[key]);
+}
+
+// Only when it is asked for by name: make test TESTS='slow*'
+TEST_CASE("slow: every case in both types, on 1 and 2 emulated GPUs" * doctest::skip()) {
+    for (const std::string& name : case_names) {
+        for (const int ranks : {1, 2}) {
+            check_whole(name, ranks, {});
+            for (const char* attention : {"cudnn", "native"})
+                check_whole(name, ranks, {"--dtype", "bf16", "--attention", attention});
+        }
+    }
+}
+
+}  // namespace titanite::test
