@@ -19,7 +19,7 @@ struct Matmul {
     Tensor a;
     Tensor b;
     Product product;
-    Tensor bias;  // optional (N), added to each row
+    Tensor bias;  // optional (N), added to each row; only where all have one type
 
     int64_t depth() const { return product == Product::at_b ? a.rows() : a.columns(); }
 
@@ -28,7 +28,8 @@ struct Matmul {
         EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !accumulates)));
         EXPECT(out.rows() == (accumulates ? a.columns() : a.rows()));
         EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
-        EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && !accumulates));
+        EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && bias.dtype() == a.dtype() &&
+                         !accumulates));
         return {"matmul", accumulates ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(),
                 true};
     }

@@ -25,7 +25,7 @@ void check(ncclResult_t status, std::string_view doing) {
                    ncclGetErrorString(status), ncclGetLastError(nullptr));
 }
 
-// NCCL reads these at its first use. What the user has set stands.
+// NCCL reads these at its first use.
 void configure() {
     int version = 0;
     check(ncclGetVersion(&version), "starting");
@@ -34,8 +34,8 @@ void configure() {
                          version / 10000, version / 100 % 100);
     }
     // Two communicators on a GPU can deadlock unless every rank starts their kernels in one order: the host's.
-    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
-    // Connect now rather than at first use, so that the buffers exist before the arena takes what is free.
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+    // Unless the user says otherwise, connect now, so that the buffers exist before the arena takes what is free.
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 }
 
