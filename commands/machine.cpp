@@ -36,10 +36,6 @@ std::unique_ptr<Device> open_cpu(const Options& options, const World& world, con
     const int threads = choose_threads(options, share);
     log::note(fmt::format("device: cpu{}, {}, {} of {}", why.empty() ? "" : " (" + why + ")", options.dtype,
                           count_of(world.size(), "rank"), count_of(threads, "thread")));
-    if (share.idle_cores > 0) {
-        log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
-                                 count_of(share.idle_cores, "core")));
-    }
     if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
         log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
     }
@@ -52,6 +48,10 @@ std::unique_ptr<Device> open_device(const Options& options, const World& world, 
     if (options.fsdp.value_or(world.size()) != world.size()) {
         throw InputError("--fsdp {0} needs {0} ranks, and this job has {1}; leave it out, or use `mpirun -np {0}`",
                          *options.fsdp, world.size());
+    }
+    if (share.idle_cores > 0) {  // a run on GPUs needs them too, to prepare its data
+        log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
+                                 count_of(share.idle_cores, "core")));
     }
     GpuSearch search = find_gpu(options, world, share.place_on_host, spec);
     if (!search.gpu) return open_cpu(options, world, share, search.why_not);

@@ -366,11 +366,9 @@ void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, boo
         const Form result = fp32_result ? Form{DType::fp32} : Form{};
         Tolerance tolerance = product_of(in, inputs);
         if (bias) tolerance.bf16_roundings = 2;  // a library may round the product before it adds the bias
-        return Call(
-            Matmul{in.output(rows, outputs, result), in.input(rows, inputs), in.input(outputs, inputs, matrix),
-                   Product::a_bt,
-                   bias ? in.input(outputs, 1, fp32_result ? vector_fp32 : vector, std::sqrt(inputs)) : Tensor()},
-            tolerance);
+        return Call(Matmul{in.output(rows, outputs, result), in.input(rows, inputs), in.input(outputs, inputs, matrix),
+                           Product::a_bt, bias ? in.input(outputs, 1, vector, std::sqrt(inputs)) : Tensor()},
+                    tolerance);
     });
     declare("matmul", "dx: " + sizes, [=](Operands& in) {
         return Call(

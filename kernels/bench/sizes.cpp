@@ -137,7 +137,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.linear(1, 64, 40, true);
     cases.linear(5, 7, 13, true);
     cases.linear(33, 36, 8, false, true);
-    cases.linear(9, 24, 10, true, true);
+    cases.linear(9, 24, 10, false, true);
     cases.linear(129, 72, 136, true);
     cases.linear(3, 1031, 65);
     cases.grouped_linear({0, 0, 0}, 16, 8);

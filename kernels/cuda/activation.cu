@@ -1,4 +1,5 @@
-// A thread owns one pack. Memory bandwidth is the limit, as long as the exponential is the one-instruction kind.
+// A thread owns one pack. Memory bandwidth is the limit, as long as the exponential and the division are the
+// one-instruction kinds.
 #include "kernels/activation.h"
 #include "kernels/cuda/reduce.cuh"
 
@@ -7,7 +8,7 @@ namespace {
 
 using namespace cuda;
 
-__device__ float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+__device__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
 template <class T, int n>
 __global__ void swiglu_kernel(Matrix<T> out, Matrix<const T> gate_up) {

@@ -6,7 +6,8 @@ namespace titanite::cuda {
 
 void check(cudaError_t status, std::string_view doing) {
     if (status == cudaSuccess) return;
-    throw RunError("CUDA failed while {}: {} ({})", doing, cudaGetErrorString(status), cudaGetErrorName(status));
+    throw RunError("CUDA failed while {}: {} ({}){}", doing, cudaGetErrorString(status), cudaGetErrorName(status),
+                   status == cudaErrorMemoryAllocation ? ". A lower --max-memory leaves NVIDIA's libraries more" : "");
 }
 
 // Non-blocking, since other streams would wait for the default stream and it for them.
