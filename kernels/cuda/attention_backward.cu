@@ -22,11 +22,18 @@ struct alignas(8) RowFacts {
     float expected_dp;  // rowsum(dout * out)
 };
 
+// Those of some consecutive queries. A query past the end of its sequence gets a p of 0.
+struct SomeRowFacts {
+    __device__ RowFacts operator[](int i) const { return i < count ? facts[i] : RowFacts{INFINITY, 0}; }
+
+    const RowFacts* facts;
+    int count;
+};
+
 // Head by head, so that neighbouring queries lie together.
 struct AllRowFacts {
-    // A query past the end gets a p of 0.
-    __device__ RowFacts at(const Sequence& sequence, int head, int query) const {
-        return query < sequence.queries ? facts[head * tokens + sequence.first_query + query] : RowFacts{INFINITY, 0};
+    __device__ SomeRowFacts from(const Sequence& sequence, int head, int query) const {
+        return {facts + head * tokens + sequence.first_query + query, sequence.queries - query};
     }
 
     RowFacts* facts;
@@ -74,8 +81,8 @@ __global__ void __launch_bounds__(tile_threads, 2)
     const int key_head = tile.head / in.sharing();
 
     Sums<warp_rows, d> dq_sums;
-    const RowFacts facts[]{rows.at(sequence, tile.head, query + dq_sums.row(0)),
-                           rows.at(sequence, tile.head, query + dq_sums.row(1))};
+    const SomeRowFacts ours = rows.from(sequence, tile.head, query);
+    const RowFacts facts[]{ours[dq_sums.row(0)], ours[dq_sums.row(1)]};
 
     const auto fetch = [&](int step, int side) {
         tiles.streamed[side].first.fetch(sequence.by_key(in.k, key_head).from(step * step_keys));
@@ -138,9 +145,10 @@ __global__ void __launch_bounds__(tile_threads, 2)
         if (key >= sequence.visible(query + step_queries - 1)) return;
         Sums<warp_rows, step_queries> p;   // at first s
         Sums<warp_rows, step_queries> ds;  // at first dp
-        RowFacts facts[p.own_columns];     // asked for now, to come while the products run
+        const SomeRowFacts ours = rows.from(sequence, head_at(step), query);
+        RowFacts facts[p.own_columns];  // asked for now, to come while the products run
 #pragma unroll
-        for (int c = 0; c < p.own_columns; c++) facts[c] = rows.at(sequence, head_at(step), query + p.column(c));
+        for (int c = 0; c < p.own_columns; c++) facts[c] = ours[p.column(c)];
         multiply<Product::a_bt>(p, k, q, warp() * warp_rows);
         multiply<Product::a_bt>(ds, v, dmixed, warp() * warp_rows);
         if (key + warp_rows > sequence.visible(query)) {

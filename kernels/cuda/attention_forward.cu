@@ -1,8 +1,9 @@
 // Flash attention's forward pass. A block owns a tile of queries, and each warp some of its rows. The tensor cores are
 // the limit, and next the exponentials.
 //
-// The softmax is taken as the keys go by. Each row keeps its largest score so far (top), its sum of 2^(score - top),
-// and the values weighted likewise. When the top rises, both sums are scaled down to match.
+// The softmax is taken as the keys go by. Each row keeps a score near its largest so far (top), its sum of
+// 2^(score - top), and the values weighted likewise. When the top rises, both sums are scaled down to match. Any top
+// gives the same result so long as nothing overflows, so it is left behind until a score passes it by a margin.
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/cudnn_attention.h"
 
@@ -10,6 +11,8 @@ namespace titanite {
 namespace {
 
 using namespace cuda;
+
+constexpr float margin = 8;
 
 template <class T, int d>
 struct Tiles {
@@ -51,19 +54,19 @@ __global__ void __launch_bounds__(tile_threads, 2)
         multiply<Product::a_bt>(p, tiles.q, tiles.k[side], warp() * warp_rows);
         sequence.mask(p, query, key);
 
-        float shrink[own_rows];
 #pragma unroll
         for (int r = 0; r < own_rows; r++) {
             float largest = -INFINITY;
 #pragma unroll
             for (int c = 0; c < p.own_columns; c++) largest = fmaxf(largest, p.own(r, c));
-            // Every query sees the first key, so this is finite from the first step on.
-            const float new_top = fmaxf(top[r], warp_reduce<Max>(largest, p.lanes_in_row) * in.base2_scale());
-            shrink[r] = fast_exp2(top[r] - new_top);
-            top[r] = new_top;
-            total[r] *= shrink[r];
+            largest = warp_reduce<Max>(largest, p.lanes_in_row) * in.base2_scale();
+            if (largest <= top[r] + margin) continue;  // never in the first step, since every query sees the first key
+            const float shrink = fast_exp2(top[r] - largest);
+            top[r] = largest;
+            total[r] *= shrink;
+#pragma unroll
+            for (int c = 0; c < mixed.own_columns; c++) mixed.own(r, c) *= shrink;
         }
-        mixed.for_each([&](float& sum, Spot at) { sum *= shrink[at.own_row]; });
         p.for_each([&](float& score, Spot at) {
             score = fast_exp2(score * in.base2_scale() - top[at.own_row]);
             total[at.own_row] += score;

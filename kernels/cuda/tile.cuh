@@ -13,7 +13,7 @@ struct Window {
 
     // What lies right of and below (row, column), which may be nothing.
     __device__ Window from(int row, int column = 0) const {
-        return {has(row, column) ? at(row, column) : data, stride, rows - row, columns - column};
+        return {at(row, column), stride, rows - row, columns - column};
     }
 
     // Whether every row starts on a multiple of that many bytes.
@@ -44,19 +44,20 @@ struct Tile {
 
     __device__ const T* at(int row, int column) const { return values + row * stride + column; }
 
-    // The whole block starts to copy the top left of a window here; pipeline() waits for it.
+    // The whole block starts to copy the top left of a window here; pipeline() waits for it. A thread keeps to one
+    // column of chunks, since working out addresses would otherwise take more instructions than the products do.
     __device__ void fetch(const Window<const T>& from) {
-        if (!from.is_aligned(16)) return fetch_slowly(from);
+        if (!from.is_aligned(16) || from.columns % chunk != 0) return fetch_slowly(from);
         constexpr int per_row = columns / chunk;
+        constexpr int rows_at_once = tile_threads / per_row;
+        const auto row = static_cast<int>(threadIdx.x % tile_threads / per_row);
+        const auto column = static_cast<int>(threadIdx.x % per_row * chunk);
+        const int rows_left = column < from.columns ? from.rows - row : 0;
+        const T* source = from.at(row, column);
 #pragma unroll
-        for (int first = 0; first < rows * per_row; first += tile_threads) {
-            const unsigned index = first + threadIdx.x % tile_threads;
-            if (index >= rows * per_row) break;
-            const int row = static_cast<int>(index / per_row);
-            const int column = static_cast<int>(index % per_row) * chunk;
-            const bool inside = from.has(row, column);
-            copy_async(values + row * stride + column, inside ? from.at(row, column) : from.data,
-                       inside ? min(from.columns - column, int{chunk}) * static_cast<int>(sizeof(T)) : 0);
+        for (int down = 0; down < rows; down += rows_at_once, source += rows_at_once * from.stride) {
+            if (row < rows_at_once && row + down < rows)
+                copy_async(values + (row + down) * stride + column, source, down < rows_left ? 16 : 0);
         }
     }
 
