@@ -67,7 +67,8 @@ TEST_CASE("gpu: too little memory is refused with the size needed") {
     const Words train{"train",         "--model", scratch / "model",
                       "--init",        "scratch", "--out",
                       scratch / "run", "--data",  scratch.write("a.jsonl", R"({"text": "some words"})")};
-    check_refused(train + on_gpu, {"needs at least 14.", "GiB", "more GPUs"}, 1, emulated());
+    // 16 bytes for each of 1.24 billion parameters.
+    check_refused(train + on_gpu, {"needs at least 18.", "GiB", "more GPUs"}, 1, emulated());
     const Outcome tiny = attempt(one_token(on_gpu), 1, emulated() + Words{"TITANITE_SIMT_MEMORY=1M"});
     CHECK(tiny.status != 0);
     check_mentions(tiny.errors, {"out of GPU memory", "64.0 MiB"});
