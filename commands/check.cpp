@@ -182,7 +182,9 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
 void check_quickly(const World& world, Group& everyone, const ModelSpec& spec) {
     const auto stop_at = [&](const std::string& mine) {
         if (const std::string problem = shared_problem(world, mine); !problem.empty())
-            throw RunError("{}. Training here would go wrong; `titanite check` says more", problem);
+            throw RunError(
+                "{}. Training here would go wrong; `titanite check` says more, and --no-check goes on regardless",
+                problem);
     };
     stop_at(find_wrong_kernel(everyone.device(), spec));
     for (const CollectiveVerdict& verdict : check_collectives(everyone, true))

@@ -174,6 +174,9 @@ std::vector<Flag> flags_of(Options& options) {
         {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},
         {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
     });
+    add("Machine", {train}, {
+        {"no-check", &o.no_check, "", "Do not check a GPU's kernels and collectives before training"},
+    });
     add("Output", {eval, inspect, check, microbench}, {
         {"json", &o.json, "", "Print JSON"},
     });

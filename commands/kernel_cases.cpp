@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "kernels/cudnn_layout.h"
+
 namespace titanite {
 namespace {
 
@@ -147,8 +149,7 @@ bench::Implementations attention_to_try(const Device& device) {
     const Gpu* gpu = device.gpu();
     if (gpu == nullptr) return {std::nullopt};
     if (gpu->settings.attention != AttentionKernels::automatic) return {gpu->settings.attention};
-    const int generation = gpu->facts().architecture / 10;
-    if (generation == 9 || generation == 10) return {AttentionKernels::native, AttentionKernels::cudnn};
+    if (prefers_cudnn(gpu->facts().architecture)) return {AttentionKernels::native, AttentionKernels::cudnn};
     return {AttentionKernels::native};
 }
 

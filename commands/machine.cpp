@@ -114,7 +114,7 @@ Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
         Gpu* gpu = device->gpu();
         if (gpu == nullptr) return;
         // The check also warms up the libraries, so that what is free afterwards really is.
-        if (spec != nullptr && spec->trained) {
+        if (spec != nullptr && spec->trained && !options.no_check) {
             gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu)));
             check_quickly(world, group, *spec);
             gpu->synchronize();

@@ -55,6 +55,7 @@ struct Options {
     bool deterministic = false;
     std::string attention = "auto";
     std::string transport = "auto";
+    bool no_check = false;
 
     // Checking and timing kernels
     std::vector<std::string> kernels;  // globs

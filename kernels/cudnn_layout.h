@@ -41,6 +41,9 @@ struct CudnnShape {
     auto operator<=>(const CudnnShape&) const = default;  // NOLINT(modernize-use-nullptr): clang 14 misreads this
 };
 
+// On Hopper and Blackwell, whose own instructions it uses. Elsewhere it needs far more memory, and has had more faults.
+inline bool prefers_cudnn(int architecture) { return architecture / 10 == 9 || architecture / 10 == 10; }
+
 // Self-attention in bf16, with something to compute.
 bool suits_cudnn(const AttentionForward& op);
 

@@ -178,9 +178,8 @@ std::string obstacle(Gpu& gpu, const CudnnLayout& layout, int64_t declared_bytes
 }
 
 bool is_wanted(const Gpu& gpu, const AttentionForward& op) {
-    const int generation = gpu.facts().architecture / 10;
     if (gpu.settings.attention == AttentionKernels::native || !suits_cudnn(op)) return false;
-    return gpu.settings.attention == AttentionKernels::cudnn || generation == 9 || generation == 10;
+    return gpu.settings.attention == AttentionKernels::cudnn || prefers_cudnn(gpu.facts().architecture);
 }
 
 bool run(Gpu& gpu, const AttentionForward& op, const CudnnLayout& layout, int64_t declared_bytes) {

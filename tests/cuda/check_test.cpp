@@ -1,14 +1,12 @@
 // `check`, `microbench` and the quick check of `train`, on the emulator.
 #include <set>
 
-#include "tests/support/reference_case.h"
+#include "tests/cuda/emulated.h"
 
 namespace titanite::test {
 namespace {
 
 const Words check{"check", "--device", "cuda", "--threads", "1", "--json"};
-
-Words emulator(const Words& settings = {}) { return Words{use_program("simt/titanite")} + settings; }
 
 std::set<std::string> with_status(const Outcome& outcome, const std::string& status) {
     std::set<std::string> names;
@@ -21,7 +19,7 @@ std::set<std::string> with_status(const Outcome& outcome, const std::string& sta
 }  // namespace
 
 TEST_CASE("cuda check: every kernel passes, with both attentions") {
-    const Outcome outcome = succeed(check, 1, emulator());
+    const Outcome outcome = succeed(check, 1, emulated());
     for (const Json& line : outcome.json_lines()) CHECK_MESSAGE(line["skipped"] == 0, line.dump());
     check_mentions(outcome.out, {"attention_backward (native)", "attention_backward (cudnn)", "grouped_matmul"});
 }
@@ -32,7 +30,7 @@ TEST_CASE("cuda check: every kernel passes under ASan and UBSan") {
 }
 
 TEST_CASE("cuda check: on Ampere cuDNN is tried only when asked for") {
-    const Words ampere = emulator({"TITANITE_SIMT_ARCH=80"});
+    const Words ampere = emulated({"TITANITE_SIMT_ARCH=80"});
     const Words attention = check + Words{"--kernel", "attention", "--dtype", "bf16"};
     CHECK(with_status(succeed(attention, 1, ampere), "ok") == std::set<std::string>{"attention (native)"});
     CHECK(with_status(succeed(attention + Words{"--attention", "cudnn"}, 1, ampere), "ok") ==
@@ -41,7 +39,7 @@ TEST_CASE("cuda check: on Ampere cuDNN is tried only when asked for") {
 
 TEST_CASE("cuda check: the collectives pass on two ranks, by NCCL and through the host") {
     for (const char* transport : {"nccl", "mpi"}) {
-        const Outcome outcome = succeed(check + Words{"--kernel", "zero", "--transport", transport}, 2, emulator());
+        const Outcome outcome = succeed(check + Words{"--kernel", "zero", "--transport", transport}, 2, emulated());
         CHECK(with_status(outcome, "ok") ==
               std::set<std::string>{"zero", "all_gather", "reduce_scatter", "all_reduce"});
     }
@@ -49,7 +47,7 @@ TEST_CASE("cuda check: the collectives pass on two ranks, by NCCL and through th
 
 TEST_CASE("cuda check: a broken kernel is named, and the others are still tried") {
     const Outcome outcome =
-        attempt(check + Words{"--kernel", "rope*"}, 1, emulator({"TITANITE_SIMT_BREAK=rope_table_kernel"}));
+        attempt(check + Words{"--kernel", "rope*"}, 1, emulated({"TITANITE_SIMT_BREAK=rope_table_kernel"}));
     CHECK(outcome.status == 1);
     CHECK(with_status(outcome, "failed") == std::set<std::string>{"rope_table"});
     CHECK(with_status(outcome, "ok") == std::set<std::string>{"rope", "rope_backward"});
@@ -57,13 +55,13 @@ TEST_CASE("cuda check: a broken kernel is named, and the others are still tried"
 
     // The backward gets its inputs from the reference, so it is not blamed.
     const Outcome router = attempt(check + Words{"--kernel", "router*", "--dtype", "fp32"}, 1,
-                                   emulator({"TITANITE_SIMT_BREAK=router_kernel"}));
+                                   emulated({"TITANITE_SIMT_BREAK=router_kernel"}));
     CHECK(with_status(router, "failed") == std::set<std::string>{"router"});
 }
 
 TEST_CASE("cuda check: a broken collective is named") {
     const Outcome outcome =
-        attempt(check + Words{"--kernel", "all_*"}, 2, emulator({"TITANITE_SIMT_BREAK=ncclReduceScatter"}));
+        attempt(check + Words{"--kernel", "all_*"}, 2, emulated({"TITANITE_SIMT_BREAK=ncclReduceScatter"}));
     CHECK(outcome.status == 1);
     CHECK(with_status(outcome, "failed") == std::set<std::string>{"reduce_scatter"});
 }
@@ -73,7 +71,7 @@ TEST_CASE("cuda check: train stops at a broken kernel or collective, before it w
         const Scratch scratch;
         const Outcome outcome = attempt(ReferenceCase("vl-moe").train_words(scratch / "run") +
                                             Words{"--device", "cuda", "--dtype", "bf16", "--threads", "1"},
-                                        ranks, emulator({"TITANITE_SIMT_BREAK=" + broken}));
+                                        ranks, emulated({"TITANITE_SIMT_BREAK=" + broken}));
         CHECK(outcome.status == 1);
         check_mentions(outcome.errors, {message, "titanite check"});
         CHECK(!fs::exists(scratch / "run"));
@@ -83,11 +81,19 @@ TEST_CASE("cuda check: train stops at a broken kernel or collective, before it w
     stops("ncclAllGather", 2, "the collective all_gather is wrong");
 }
 
+TEST_CASE("cuda check: train's check passes at a real GPU's sizes, and --no-check leaves it out") {
+    ReferenceCase("vl-odd").check_first_steps(1, 1, on_gpu + Words{"--dtype", "bf16"},
+                                              emulated({"TITANITE_SIMT_SMS=132"}));
+    const Scratch scratch;
+    succeed(ReferenceCase("qwen3-moe").train_words(scratch / "run") + on_gpu + Words{"--steps", "1", "--no-check"}, 1,
+            emulated({"TITANITE_SIMT_BREAK=adamw_kernel"}));
+}
+
 TEST_CASE("cuda microbench: a wrong kernel gets no time") {
     const Outcome outcome =
         attempt({"microbench", "--device", "cuda", "--model", "tiny-vl", "--micro-tokens", "8", "--dtype", "bf16",
                  "--threads", "1", "--max-memory", "0.004", "--kernel", "swiglu*", "--json"},
-                1, emulator({"TITANITE_SIMT_BREAK=swiglu_backward_kernel"}));
+                1, emulated({"TITANITE_SIMT_BREAK=swiglu_backward_kernel"}));
     CHECK(outcome.status == 1);
     CHECK(with_status(outcome, "ok") == std::set<std::string>{"swiglu"});
     CHECK(with_status(outcome, "failed") == std::set<std::string>{"swiglu_backward"});

@@ -23,7 +23,7 @@ TEST_CASE("gpu: --device cuda says what is missing, and auto says why it took th
         {"TITANITE_SIMT_DRIVER=old", "too old"},           {"TITANITE_SIMT_GPUS=0", "finds no GPU"},
         {"CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES"}, {"TITANITE_SIMT_ARCH=75", "needs sm_80"}};
     for (const auto& cause : causes) {
-        const Words environment = emulated() + Words{cause.first};
+        const Words environment = emulated({cause.first});
         check_refused(one_token(on_gpu), {"--device cuda", cause.second}, 1, environment);
         check_mentions(succeed(one_token({}), 1, environment).errors, {"device: cpu (", cause.second});
     }
@@ -37,7 +37,7 @@ TEST_CASE("gpu: a GPU that the driver sees and the run cannot use is not passed 
     const std::string compile =
         fmt::format("g++ -x c -shared -fPIC '{}' -o '{}'", source.string(), (scratch / "libcuda.so.1").string());
     REQUIRE(std::system(compile.c_str()) == 0);
-    const Words host = emulated() + Words{"TITANITE_SIMT_ARCH=75", "LD_LIBRARY_PATH=" + source.parent_path().string()};
+    const Words host = emulated({"TITANITE_SIMT_ARCH=75", "LD_LIBRARY_PATH=" + source.parent_path().string()});
     check_mentions(succeed(one_token({}), 1, host).errors, {"GPU WILL STAY IDLE"});
     CHECK(succeed(one_token({"--device", "cpu"}), 1, host).errors.find("IDLE") == std::string::npos);
 }
@@ -55,7 +55,7 @@ TEST_CASE("gpu: flags that cannot be met are refused") {
 }
 
 TEST_CASE("gpu: ranks that share one go through the host") {
-    const Words one_gpu = emulated() + Words{"TITANITE_SIMT_GPUS=1"};
+    const Words one_gpu = emulated({"TITANITE_SIMT_GPUS=1"});
     check_mentions(succeed(one_token({}), 2, one_gpu).errors, {"more ranks than GPUs"});
     check_refused(one_token({"--transport", "nccl"}), {"a GPU for each rank", "--transport mpi"}, 2, one_gpu);
     CHECK(succeed(one_token({}), 2, emulated()).errors.find("more ranks") == std::string::npos);
@@ -69,7 +69,7 @@ TEST_CASE("gpu: too little memory is refused with the size needed") {
                       scratch / "run", "--data",  scratch.write("a.jsonl", R"({"text": "some words"})")};
     // 16 bytes for each of 1.24 billion parameters.
     check_refused(train + on_gpu, {"needs at least 18.", "GiB", "more GPUs"}, 1, emulated());
-    const Outcome tiny = attempt(one_token(on_gpu), 1, emulated() + Words{"TITANITE_SIMT_MEMORY=1M"});
+    const Outcome tiny = attempt(one_token(on_gpu), 1, emulated({"TITANITE_SIMT_MEMORY=1M"}));
     CHECK(tiny.status != 0);
     check_mentions(tiny.errors, {"out of GPU memory", "64.0 MiB"});
     check_mentions(succeed(one_token({"--max-memory", "100"}), 1, emulated()).errors, {"--max-memory is lowered"});

@@ -7,7 +7,7 @@ namespace titanite::test {
 
 inline const Words on_gpu{"--device", "cuda"};
 
-// An environment.
-inline Words emulated() { return {use_program("simt/titanite")}; }
+// An environment. `settings` are words like "TITANITE_SIMT_SEED=1".
+inline Words emulated(const Words& settings = {}) { return Words{use_program("simt/titanite")} + settings; }
 
 }  // namespace titanite::test

@@ -6,12 +6,12 @@ namespace {
 
 // Every step and every final weight.
 void check_whole(const std::string& name, int ranks, const Words& flags, const Words& settings = {}) {
-    ReferenceCase(name).check_training(ranks, on_gpu + flags, emulated() + settings);
+    ReferenceCase(name).check_training(ranks, on_gpu + flags, emulated(settings));
 }
 
 // The second step's loss shows whether the first one's update was right.
 void check_start(const std::string& name, int ranks, const Words& flags, const Words& settings = {}) {
-    ReferenceCase(name).check_first_steps(2, ranks, on_gpu + flags, emulated() + settings);
+    ReferenceCase(name).check_first_steps(2, ranks, on_gpu + flags, emulated(settings));
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ TEST_CASE("gpu reference: --deterministic repeats bit for bit, whatever the orde
     const Scratch scratch;
     const auto weights = [&](const std::string& out, const Words& flags, const std::string& seed) {
         succeed(ReferenceCase("qwen3-moe").train_words(scratch / out) + on_gpu + Words{"--steps", "1"} + flags, 3,
-                emulated() + Words{"TITANITE_SIMT_SEED=" + seed});
+                emulated({"TITANITE_SIMT_SEED=" + seed}));
         return read_weights(scratch / out / "model");
     };
     const Words bf16{"--dtype", "bf16"};

@@ -20,8 +20,6 @@ constexpr const char* default_streams = "eager";
 constexpr const char* default_streams = "late";
 #endif
 
-constexpr int multiprocessors = 4;
-
 thread_local int chosen_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 
@@ -161,7 +159,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->pciBusID = settings().gpus[device];
     properties->major = architecture() / 10;
     properties->minor = architecture() % 10;
-    properties->multiProcessorCount = multiprocessors;
+    properties->multiProcessorCount = static_cast<int>(std::max<int64_t>(1, number("SMS", "4", 1024)));
     properties->totalGlobalMem = settings().memory;
     properties->warpSize = 32;
     properties->maxThreadsPerBlock = 1024;
