@@ -172,7 +172,11 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
         const bench::Verdict verdict = comparer.compare(chosen, spec.dtype, false);
         if (!verdict.skipped.empty())
             log::warning(fmt::format("{} is not checked: {}", chosen.kernel, verdict.skipped));
-        if (!verdict.problem.empty()) return fmt::format("the kernel {} is wrong: {}", chosen.kernel, verdict.problem);
+        if (verdict.problem.empty()) continue;
+        const bool may_be_cudnn = chosen.kernel.starts_with("attention") && spec.dtype == DType::bf16 &&
+                                  device.gpu()->settings.attention != AttentionKernels::native;
+        return fmt::format("the kernel {} is wrong: {}{}", chosen.kernel, verdict.problem,
+                           may_be_cudnn ? ". Try --attention native" : "");
     }
     return "";
 }

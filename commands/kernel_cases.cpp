@@ -33,7 +33,12 @@ public:
         cases.add(tokens_, config.width, true);
         linear("decoder qkv", tokens_, config.width, (heads.query + 2 * heads.key) * heads.size);
         part("decoder").rope(tokens_, heads, config.qk_norm);
-        attention(workload_.longest, heads, true);
+        attention(cut(tokens_, workload_.longest), heads, true);
+        if (workload_.uneven_too) {
+            std::vector<bench::Length> uneven = cut(tokens_ / 2, divide_up(workload_.longest, 16));
+            uneven.push_back({tokens_ - tokens_ / 2});
+            attention(uneven, heads, true);
+        }
         linear("decoder out", tokens_, heads.query * heads.size, config.width);
 
         if (config.experts) experts(*config.experts, config.width);
@@ -75,7 +80,7 @@ public:
         part("vit").norm(tokens_, config.width, true, true);
         linear("vit qkv", tokens_, config.width, 3 * config.width, true);
         part("vit").rope(tokens_, heads, false);
-        attention(image_patches, heads, false);
+        attention(cut(tokens_, image_patches), heads, false);
         linear("vit out", tokens_, config.width, config.width, true);
         linear("vit fc1", tokens_, config.width, config.mlp_width, true);
         cases.add_row_sum(tokens_, config.mlp_width);
@@ -105,10 +110,10 @@ private:
         part(name).linear(rows, inputs(in), outputs(out), bias);
     }
 
-    void attention(int64_t longest, bench::Heads heads, bool causal) {
+    void attention(const std::vector<bench::Length>& lengths, bench::Heads heads, bool causal) {
         for (const auto& implementation : attention_) {
             cases.treatment.attention = implementation;
-            cases.attention(cut(tokens_, longest), heads, causal);
+            cases.attention(lengths, heads, causal);
         }
         cases.treatment.attention.reset();
     }

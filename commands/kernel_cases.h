@@ -15,9 +15,10 @@ struct Workload {
     int64_t most_inputs = INT64_MAX;
     int64_t most_outputs = INT64_MAX;  // and rows of the embedding
     int64_t most_experts = INT64_MAX;
+    bool uneven_too = false;  // adds attention over one long sample among many short ones
 };
 
-// The operations of a training step. Every workload gives the same ones in the same order.
+// The operations of a training step. Whatever the sizes, they are the same ones in the same order.
 std::vector<bench::Case> cases_of_model(const ModelConfig& config, const Workload& workload,
                                         const bench::Implementations& attention);
 

@@ -72,12 +72,13 @@ public:
           device_(*machine_.device),
           comparer_(device_) {
         const int64_t tokens = options.micro_tokens.value_or(is_large(device_) ? 8192 : 128);
-        timed_ = {.tokens = tokens, .longest = 2048};
+        timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true};
         checked_ = {.tokens = std::min<int64_t>(tokens, 200),
                     .longest = 136,
                     .most_labels = 14,
                     .most_outputs = 1152,
-                    .most_experts = 4};
+                    .most_experts = 4,
+                    .uneven_too = true};
     }
 
     void run() {

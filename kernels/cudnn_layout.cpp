@@ -52,7 +52,8 @@ void CudnnLayout::round_shape(const AttentionForward& op, int architecture) {
     shape.causal = op.sequences.causal;
     shape.packed_lse = generation != 8 && generation != 12;
     wasteful_ = !shape.packed_lse || (shape.deterministic && generation != 10);
-    shape.slots = wasteful_ ? bucket(op.sequences.count(), 1, 2) : bucket(op.sequences.count(), 8, 4);
+    const int64_t count = op.sequences.count();
+    shape.slots = bucket(count, wasteful_ ? 1 : count <= 8 ? 8 : 32, 2);
     shape.longest = bucket(op.sequences.longest, wasteful_ ? 128 : 1024, 2);
     shape.tokens = shape.backward && shape.packed_lse ? bucket(op.q.rows(), 2048, 2) : 0;
     shape.heads = op.heads();

@@ -9,7 +9,7 @@
 
 namespace titanite::cuda {
 
-// As many rows as let two blocks share a multiprocessor's shared memory in bf16.
+// As many rows as let two blocks share the shared memory of an A100's multiprocessor in bf16.
 template <class T, int d>
 constexpr int step_rows = (d > 80 ? 64 : 128) / sizeof(T);
 

@@ -72,23 +72,26 @@ __device__ Pack<n> load(const T* from) {
     return pack;
 }
 
-template <int n>
-__device__ void store(float* to, const Pack<n>& pack) {
+template <class T, int n>
+__device__ void store(T* to, const Pack<n>& pack) {
+    constexpr bool is_fp32 = std::is_same_v<T, float>;
     if constexpr (n > 1) {
-        Bits<float, n> bits;
-        for (int i = 0; i < n; i++) bits.words[i] = __float_as_uint(pack[i]);
-        *reinterpret_cast<Bits<float, n>*>(to) = bits;
-    } else {
+        Bits<T, n> bits;
+        constexpr int words = n / Bits<T, n>::per_word;
+        for (int i = 0; i < words; i++) {
+            if constexpr (is_fp32) {
+                bits.words[i] = __float_as_uint(pack[i]);
+            } else {
+                bits.words[i] = pack_bf16(pack[2 * i], pack[2 * i + 1]);
+            }
+        }
+        if constexpr (words >= 4) {
+            for (int i = 0; i < words; i += 4) store_words(to + i * Bits<T, n>::per_word, bits.words + i);
+        } else {
+            *reinterpret_cast<Bits<T, n>*>(to) = bits;
+        }
+    } else if constexpr (is_fp32) {
         *to = pack[0];
-    }
-}
-
-template <int n>
-__device__ void store(Bf16* to, const Pack<n>& pack) {
-    if constexpr (n > 1) {
-        Bits<Bf16, n> bits;
-        for (int i = 0; i < n; i += 2) bits.words[i / 2] = pack_bf16(pack[i], pack[i + 1]);
-        *reinterpret_cast<Bits<Bf16, n>*>(to) = bits;
     } else {
         *to = static_cast<Bf16>(pack_bf16(pack[0], 0));
     }

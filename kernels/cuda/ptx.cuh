@@ -26,6 +26,13 @@ __device__ inline float fast_exp2(float x) {
     return y;
 }
 
+// Four words to an aligned place. Left to itself, nvcc sometimes stores them one by one.
+__device__ inline void store_words(void* to, const uint32_t* words) {
+    asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3])
+                 : "memory");
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

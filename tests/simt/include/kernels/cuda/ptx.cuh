@@ -21,6 +21,10 @@ inline float fast_exp2(float x) {
     return y < std::numeric_limits<float>::min() ? 0 : y;
 }
 
+inline void store_words(void* to, const uint32_t* words) {
+    *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+}
+
 inline void copy_async(void* shared, const void* global, int bytes) { simt::start_copy(shared, global, bytes); }
 
 inline void commit_copies() { simt::commit_group(); }
