@@ -122,7 +122,8 @@ $(BUILD)/run_tests: $(call objects,$(filter tests/%,$(SOURCES)) $(LIBRARY_SOURCE
 $(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
 	$(call link)
 
-$(BUILD)/tests/%.o: EXTRA := -O0
+UNOPTIMISED := -O0$(if $(findstring FORTIFY,$(CPPFLAGS)), -U_FORTIFY_SOURCE)
+$(BUILD)/tests/%.o: EXTRA := $(UNOPTIMISED)
 $(BUILD)/kernels/cpu/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
 $(BUILD)/%.o: % $(BUILD)/flags
 	$(call compile,$(COMPILE) $(EXTRA) -x c++)

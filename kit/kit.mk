@@ -23,7 +23,7 @@ gpu-kit-rehearsal:
 $(REHEARSAL)/run: $(SIMT)/titanite $(BUILD)/judge $(wildcard kit/* peers/*.py)
 	@kit/pack $(SIMT)/titanite $(BUILD)/judge emulator $(REHEARSAL)
 
-$(BUILD)/kit/judge.cpp.o: EXTRA := -O0
+$(BUILD)/kit/judge.cpp.o: EXTRA := $(UNOPTIMISED)
 $(BUILD)/judge: $(call objects,kit/judge.cpp tests/support/program.cpp tests/support/reference_case.cpp \
     core/files.cpp core/json.cpp core/safetensors.cpp core/text.cpp)
 	$(call link)

@@ -26,7 +26,7 @@ $(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/nvcc-flags
 $(BUILD)/nvcc-flags: FORCE
 	$(call remember,$(NVCC_COMPILE))
 
-$(call objects,$(FRONTEND_SOURCE)): EXTRA := -O0 -isystem $(CUDNN_FRONTEND_HOME)/include
+$(call objects,$(FRONTEND_SOURCE)): EXTRA := $(UNOPTIMISED) -isystem $(CUDNN_FRONTEND_HOME)/include
 $(call objects,$(FRONTEND_SOURCE)): $(BUILD)/frontend-flags | $(FRONTEND_HEADER)
 $(BUILD)/frontend-flags: FORCE
 	$(call remember,$(CUDNN_FRONTEND_HOME))
