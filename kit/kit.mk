@@ -12,7 +12,8 @@ CUDA_TEST_PROGRAMS += $(REHEARSAL)/run
 .PHONY: gpu-kit gpu-kit-rehearsal
 gpu-kit:
 	@scripts/packages build test $(CUDA_PACKAGES)
-	@$(MAKE) --silent BUILD=$(KIT_BUILD) ARCH=x86-64-v3 CUDA_ARCHS='$(KIT_ARCHS)' SANITIZE= $(KIT_BUILD)/titanite $(KIT_BUILD)/judge
+	@$(MAKE) --silent BUILD=$(KIT_BUILD) ARCH=x86-64-v3 CUDA_ARCHS='$(KIT_ARCHS)' SANITIZE= RELOCATABLE=1 \
+	    $(KIT_BUILD)/titanite $(KIT_BUILD)/judge
 	@kit/pack $(KIT_BUILD)/titanite $(KIT_BUILD)/judge "x86-64-v3, $(addprefix sm_,$(KIT_ARCHS))" $(KIT_BUILD)/titanite-gpu-kit $(KIT)
 
 gpu-kit-rehearsal:

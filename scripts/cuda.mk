@@ -37,3 +37,7 @@ ifeq ($(CUDNN_FRONTEND_HOME),build/cudnn-frontend)
 else
 	$(error CUDNN_FRONTEND_HOME is $(CUDNN_FRONTEND_HOME), which lacks include/cudnn_frontend.h)
 endif
+
+# The old kind of search path also serves what the libraries load in their turn. Without it, an NVRTC that the system does
+# not know cannot find its other half, and cuDNN builds no attention. It outranks LD_LIBRARY_PATH, so the kit does without.
+CUDA_LIBS += $(if $(RELOCATABLE),,-Wl,--disable-new-dtags)
