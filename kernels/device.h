@@ -61,7 +61,8 @@ public:
         if (observer) observer(info);
     }
     std::function<void(const OpInfo&)> observer;
-    int64_t take_product_flops() { return std::exchange(product_flops_, 0); }  // since the last call
+    // Those since the last call. The count then goes on from `restart`.
+    int64_t take_product_flops(int64_t restart = 0) { return std::exchange(product_flops_, restart); }
 
     // The only ways between the host and a tensor. The host's memory is free again when they return, and a download
     // waits for all that was run before it. The null device ignores uploads and downloads zeros.

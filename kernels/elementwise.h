@@ -30,16 +30,31 @@ struct Copy {
     void cuda(Gpu& gpu) const;
 };
 
-// out = a + b, where out may be a or b
+// out = a + b, where out may be a or b. Each may be some columns of a wider tensor.
 struct Add {
     Tensor out;
     Tensor a;
     Tensor b;
 
     OpInfo describe() const {
-        EXPECT(out.like(a) && out.like(b) && out.contiguous() && a.contiguous() && b.contiguous());
+        EXPECT(out.like(a) && out.like(b));
         return {"add", reads(a, b), writes(out), out.size()};
     }
+    void cpu() const;
+    void cuda(Gpu& gpu) const;
+};
+
+// out = the sum of the n parts, added in order in fp32 and rounded once
+struct SumParts {
+    Tensor out;    // (R, C)
+    Tensor parts;  // (n R, C)
+
+    OpInfo describe() const {
+        EXPECT(out.dtype() == parts.dtype() && out.contiguous() && parts.contiguous());
+        EXPECT(parts.has_shape(part_count() * out.rows(), out.columns()));
+        return {"sum_parts", reads(parts), writes(out), parts.size()};
+    }
+    int64_t part_count() const { return out.rows() > 0 ? parts.rows() / out.rows() : 0; }
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };

@@ -5,6 +5,7 @@
 
 #include "kernels/adamw.h"
 #include "kernels/attention.h"
+#include "kernels/balance.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/elementwise.h"
 #include "kernels/matmul.h"
@@ -107,8 +108,14 @@ void Cases::copy(int64_t rows, int64_t width, bool from_fp32, bool to_fp32) {
 
 void Cases::add(int64_t rows, int64_t width, bool in_place) {
     declare("add", shape(rows, width) + when(in_place, ", in place"), [=](Operands& in) {
-        const Tensor a = in.input(rows, width, flat);
-        return Call(Add{in_place ? a : in.output(rows, width, flat), a, in.input(rows, width, flat)});
+        const Tensor a = in.input(rows, width);
+        return Call(Add{in_place ? a : in.output(rows, width), a, in.input(rows, width)});
+    });
+}
+
+void Cases::sum_parts(int64_t parts, int64_t rows, int64_t width) {
+    declare("sum_parts", fmt::format("{} of {}", parts, shape(rows, width)), [=](Operands& in) {
+        return Call(SumParts{in.output(rows, width, flat), in.input(parts * rows, width, flat)});
     });
 }
 
@@ -207,23 +214,72 @@ void Cases::rope(int64_t rows, Heads heads, bool with_norm) {
     });
 }
 
-void Cases::cross_entropy(int64_t rows, int64_t words, bool gradient, double mean) {
-    const std::string sizes = shape(rows, words) + when(!gradient, ", no gradient") + when(mean != 0, ", far from 0");
-    declare("cross_entropy", sizes, [=](Operands& in) {
-        // Seven rows repeat. In the first the target is the largest; in the next two it ties with the first word, and
-        // with the last.
-        const Random random = in.random();
-        const Values targets = tabulate(7, [&](int64_t row) {
+namespace {
+
+// Seven rows, which repeat. In the first the target is the largest; in the next two it ties with the first word, and
+// with the last.
+struct Predictions {
+    static constexpr int64_t rows = 7;
+
+    Predictions(const Random& random, int64_t vocabulary, double mean)
+        : words(vocabulary),
+          logits(noise(random, rows * words, 2, mean)),
+          tolerance{128 + 4 * std::abs(mean), 0, 1.0 / words} {
+        targets = tabulate(rows, [&](int64_t row) {
             return row == 3 ? 0 : row == 4 ? words - 1 : random.bits(-1 - row) % words;
         });
-        Values logits = noise(random, 7 * words, 2, mean);
         const auto raise = [&](int64_t row, int64_t word) { logits[row * words + word] = mean + 8; };
         for (int64_t row = 0; row < 3; row++) raise(row, targets[row]);
         raise(1, 0);
         raise(2, words - 1);
-        return Call(CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, words, {}, logits),
-                                 in.given(rows, 1, indices, targets), gradient ? 0.25F : 0},
-                    {128 + 4 * std::abs(mean), 0, 1.0 / words});
+    }
+
+    Values columns(int64_t first, int64_t count) const {
+        return tabulate(rows * count, [&](int64_t i) { return logits[i / count * words + first + i % count]; });
+    }
+
+    int64_t words;
+    Values logits;
+    Values targets;
+    Tolerance tolerance;
+};
+
+}  // namespace
+
+void Cases::cross_entropy(int64_t rows, int64_t words, bool gradient, double mean) {
+    const std::string sizes = shape(rows, words) + when(!gradient, ", no gradient") + when(mean != 0, ", far from 0");
+    declare("cross_entropy", sizes, [=](Operands& in) {
+        const Predictions whole(in.random(), words, mean);
+        return Call(CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, words, {}, whole.logits),
+                                 in.given(rows, 1, indices, whole.targets), gradient ? 0.25F : 0},
+                    whole.tolerance);
+    });
+}
+
+void Cases::split_cross_entropy(int64_t rows, const std::vector<int64_t>& words, size_t part, bool gradient,
+                                double mean) {
+    const std::string sizes = fmt::format("{} of {}{}{}", shape(rows, words[part]), total(words),
+                                          when(!gradient, ", no gradient"), when(mean != 0, ", far from 0"));
+    const auto summarize = [=](Operands& in, const Predictions& whole, size_t index, const Tensor& summary) {
+        const int64_t first = std::accumulate(words.begin(), words.begin() + index, int64_t{0});
+        return SummarizeLogits{summary, in.given(rows, words[index], {}, whole.columns(first, words[index])),
+                               in.given(rows, 1, indices, whole.targets), first};
+    };
+    declare("summarize_logits", sizes, [=](Operands& in) {
+        const Predictions whole(in.random(), total(words), mean);
+        // Beside the lowest float, any error would pass for a rounding.
+        return Call(summarize(in, whole, part, in.output(rows, 4, flat_fp32)), words[part] == 0 ? exact : Tolerance{});
+    });
+    declare("split_cross_entropy", sizes, [=](Operands& in) {
+        const Predictions whole(in.random(), total(words), mean);
+        const Tensor summaries = in.output(std::ssize(words) * rows, 4, flat_fp32);
+        std::vector<SummarizeLogits> parts;
+        for (size_t i = 0; i < words.size(); i++)
+            parts.push_back(in.prepare(summarize(in, whole, i, summaries.slice_rows(i * rows, rows))));
+        const SummarizeLogits& mine = parts[part];
+        return Call(SplitCrossEntropy{in.output(rows, 2, flat_fp32), mine.logits, summaries, mine.targets,
+                                      mine.first_word, gradient ? 0.25F : 0},
+                    whole.tolerance);
     });
 }
 
@@ -294,7 +350,7 @@ void Cases::positions(const std::vector<std::pair<int, int>>& grids, int64_t sid
     });
 }
 
-// --- router.h
+// --- router.h and balance.h
 
 void Cases::router(int64_t rows, int64_t experts, int64_t k, bool normalize, bool ties) {
     const std::string sizes =
@@ -344,6 +400,28 @@ void Cases::combine(int64_t rows, int64_t k, int64_t width) {
         return Call(CombineBackward{in.output(rows * k, width), in.output(rows, k, flat_fp32), in.input(rows, width),
                                     in.input(rows * k, width), slots(in), in.input(rows, k, flat_fp32)},
                     sum_of(width));
+    });
+}
+
+void Cases::balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k) {
+    const int64_t rows = total(lengths);
+    const int64_t samples = std::ssize(lengths);
+    const std::string sizes = fmt::format("{} in {}, {} of {}", rows, samples, k, experts);
+    declare("count_choices", sizes, [=](Operands& in) {
+        const Random random = in.random();
+        const Values choices = tabulate(rows * k, [&](int64_t i) { return random.bits(i) % experts; });
+        return Call(CountChoices{in.output(samples, experts, vector_fp32), in.given(rows, k, indices, choices),
+                                 offsets_of(in, lengths)},
+                    exact);
+    });
+    declare("balance_loss", sizes, [=](Operands& in) {
+        const Random random = in.random();
+        const Values counts =
+            tabulate(samples * experts, [&](int64_t i) { return random.bits(i) % 50 + (i % experts == 0); });
+        return Call(
+            BalanceLoss{in.output(rows, 1, flat_fp32), in.input(rows, experts), in.input(rows, experts, flat_fp32, 2),
+                        in.given(samples, experts, vector_fp32, counts), offsets_of(in, lengths), k, 1.5F},
+            {.least_typical = static_cast<double>(k)});  // the size of E f and of the loss, which cancel
     });
 }
 

@@ -73,6 +73,7 @@ public:
     void zero(int64_t count);
     void copy(int64_t rows, int64_t width, bool from_fp32 = false, bool to_fp32 = false);
     void add(int64_t rows, int64_t width, bool in_place);
+    void sum_parts(int64_t parts, int64_t rows, int64_t width);
     void add_row_sum(int64_t rows, int64_t width);
     void optimizer(int64_t count);
 
@@ -83,6 +84,8 @@ public:
     void rope_table(int64_t rows, int64_t head_size, int64_t axes);
     void rope(int64_t rows, Heads heads, bool with_norm);
     void cross_entropy(int64_t rows, int64_t words, bool gradient, double mean = 0);
+    void split_cross_entropy(int64_t rows, const std::vector<int64_t>& words, size_t part, bool gradient,
+                             double mean = 0);
 
     // rows.h and patches.h
     void embedding(int64_t rows, int64_t table_rows, int64_t width);
@@ -90,10 +93,11 @@ public:
     void normalize_pixels(int64_t rows, int64_t width);
     void positions(const std::vector<std::pair<int, int>>& grids, int64_t side, int64_t width);
 
-    // router.h
+    // router.h and balance.h
     void router(int64_t rows, int64_t experts, int64_t k, bool normalize, bool ties = false);
     void sort_by_expert(int64_t rows, int64_t experts, int64_t k);
     void combine(int64_t rows, int64_t k, int64_t width);
+    void balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k);
 
     // matmul.h and attention.h. A layer has all three products.
     void linear(int64_t rows, int64_t in, int64_t out, bool bias = false, bool fp32_result = false);

@@ -28,7 +28,7 @@ struct Expected {
         const int64_t width = operand.compared.columns();
         double all_squares = 0;
         for (int64_t row = 0; row < std::ssize(row_rms); row++) {
-            read_row(&values[row * width], operand, bytes, row);
+            read_row(values.data() + row * width, operand, bytes, row);
             double squares = 0;
             for (int64_t i = row * width; i < (row + 1) * width; i++) squares += 1.0 * values[i] * values[i];
             row_rms[row] = std::sqrt(squares / width);
@@ -86,7 +86,7 @@ struct Trial {
             const Operand& operand = operands.list()[i];
             const Tensor& tensor = operand.compared;
             const Bytes& bytes = after.emplace_back(operands.snapshot(i));
-            const bool written = operand.is_among(call.info.writes);
+            const bool written = operand.is_among(call.info.writes) && tensor.size() > 0;
             Verdict found;
             if (written) found = compare_values(operand, bytes, expected[i], call.tolerance);
             for (int64_t row = 0; row < tensor.rows() && written; row++) {  // these bytes may differ, and no others

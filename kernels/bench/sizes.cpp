@@ -18,12 +18,14 @@ void add_row_cases(Cases& cases, int64_t rows, int64_t width, int variant) {
     cases.zero(rows * width);
     cases.copy(rows, width, odd, second_pair);
     cases.add(rows, width, odd);
+    cases.sum_parts(1 + variant % 5, rows, width);
     cases.add_row_sum(rows, width);
     cases.optimizer(rows * width);
     cases.swiglu(rows, width);
     cases.gelu(rows, width, odd ? Gelu::erf : Gelu::tanh, second_pair);
     cases.norm(rows, width, odd, second_pair);
     cases.cross_entropy(rows, width, variant % 4 != 2);
+    cases.split_cross_entropy(rows, {width, width}, variant % 2, variant % 4 != 2);
     cases.embedding(rows, rows / 2 + 1, width);
     cases.add_to_rows(rows, rows + 3, width);
     cases.normalize_pixels(rows, 3 * width);
@@ -44,6 +46,7 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.positions({{2, 2}}, 2, 16);
     cases.router(2, 8, 4, true);
     cases.sort_by_expert(2, 8, 4);
+    cases.balance({2}, 8, 4);
     cases.linear(8, 16, 24, true);
     cases.grouped_linear({3, 5}, 16, 24);
     for (const auto& implementation : attention) {
@@ -96,6 +99,9 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.cross_entropy(5, 151936, true);
     cases.cross_entropy(3, 50257, true, 100);
     cases.cross_entropy(7, 300, false, -100);
+    for (size_t part = 0; part < 5; part++) cases.split_cross_entropy(7, {0, 40, 1, 23, 0}, part, true);
+    cases.split_cross_entropy(7, {300}, 0, true, -100);
+    cases.split_cross_entropy(3, {8, 37984, 16}, 1, true, 100);
     cases.embedding(300, 5, 40);
     cases.embedding(1100, 2000, 8);
     cases.combine(5, 8, 264);
@@ -131,6 +137,14 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.sort_by_expert(70, 128, 8);
     cases.sort_by_expert(9, 300, 10);
     cases.sort_by_expert(2100, 6, 2);
+    cases.balance({}, 8, 2);
+    cases.balance({0, 0}, 8, 2);
+    cases.balance({1}, 1, 1);
+    cases.balance({0, 3, 0, 0, 9, 1, 0}, 33, 3);
+    cases.balance({5, 2}, 128, 8);
+    cases.balance({3}, 300, 10);
+    cases.balance({300, 1}, 5, 4);
+    cases.balance(uneven(35, 2), 3, 2);
 
     cases.linear(0, 16, 24, true);
     cases.linear(1, 1, 1);
@@ -165,6 +179,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     add_row_cases(cases, 1100, 1031, 3);
     cases.norm(600, 6152, true, true);
     cases.cross_entropy(35, 151936, true);
+    cases.split_cross_entropy(35, {75968, 75968}, 1, true);
     cases.embedding(16384, 151936, 64);
     cases.rope_table(70001, 16, 3);
     cases.rope(1100, {16, 8, 128}, true);
@@ -172,6 +187,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.positions({{64, 56}, {30, 14}}, 48, 1152);
     cases.router(16411, 128, 8, true);
     cases.sort_by_expert(16411, 128, 8);
+    cases.balance({9000, 0, 1, 7410}, 128, 8);
     cases.linear(2051, 1152, 4304, true);
     cases.linear(35, 64, 151936);
     cases.linear(70001, 32, 64, false, true);

@@ -10,12 +10,35 @@ namespace titanite {
 namespace {
 
 template <class T>
-float largest(const T* x, int64_t count) {
-    float top = -std::numeric_limits<float>::infinity();
+float largest_of(const T* x, int64_t count) {
+    float top = std::numeric_limits<float>::lowest();
 #pragma omp simd reduction(max : top)
     for (int64_t i = 0; i < count; i++) top = widen(x[i]) > top ? widen(x[i]) : top;
     return top;
 }
+
+// Writes exp(x - top) and returns its sum: of short fp32 sums, so that a large vocabulary costs no precision.
+template <class T>
+double exponentiate(float* exps, const T* x, int64_t count, float top) {
+    double total = 0;
+    for (int64_t first = 0; first < count; first += 1024) {
+        total += cpu::sum(std::min<int64_t>(1024, count - first),
+                          [=](int64_t i) { return exps[first + i] = cpu::fast_exp(widen(x[first + i]) - top); });
+    }
+    return total;
+}
+
+// The target may lie outside x.
+template <class T>
+void write_gradient(T* x, const float* exps, int64_t count, double total, int64_t target, float gradient_scale) {
+    const auto scale = static_cast<float>(gradient_scale / total);
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) x[i] = narrow<T>(scale * exps[i]);
+    if (target >= 0 && target < count)
+        x[target] = narrow<T>(static_cast<float>(gradient_scale * (exps[target] / total - 1)));
+}
+
+thread_local cpu::Scratch scratch;  // for a row's exponentials
 
 }  // namespace
 
@@ -25,25 +48,61 @@ void CrossEntropy::cpu() const {
         cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
             T* x = logits.row<T>(t);
             const int32_t target = targets.data<int32_t>()[t];
-            const float before = largest(x, target);
-            const float top = std::max(before, largest(x + target, words - target));
+            const float before = largest_of(x, target);
+            const float top = std::max(before, largest_of(x + target, words - target));
 
-            thread_local cpu::Scratch scratch;
             float* exps = scratch.get(words);
-            double total = 0;  // of short fp32 sums, so that a large vocabulary costs no precision
-            for (int64_t first = 0; first < words; first += 1024) {
-                total += cpu::sum(std::min<int64_t>(1024, words - first), [=](int64_t i) {
-                    return exps[first + i] = cpu::fast_exp(widen(x[first + i]) - top);
-                });
-            }
+            const double total = exponentiate(exps, x, words, top);
             scores.row<float>(t)[0] = static_cast<float>(std::log(total) + (top - widen(x[target])));
             scores.row<float>(t)[1] = widen(x[target]) == top && before < top ? 1 : 0;
+            if (gradient_scale != 0) write_gradient(x, exps, words, total, target, gradient_scale);
+        });
+    });
+}
+
+void SummarizeLogits::cpu() const {
+    const int64_t words = logits.columns();
+    with_float_type(logits.dtype(), [&]<class T>(T) {
+        cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
+            const T* x = logits.row<T>(t);
+            const int64_t target = targets.data<int32_t>()[t] - first_word;
+            const float top = largest_of(x, words);
+            const T* best = std::find_if(x, x + words, [=](T logit) { return widen(logit) == top; });
+            float* out = summary.row<float>(t);
+            out[largest] = top;
+            out[sum] = static_cast<float>(exponentiate(scratch.get(words), x, words, top));
+            out[best_word] = static_cast<float>(first_word + (best - x));
+            out[target_logit] = target >= 0 && target < words ? widen(x[target]) : 0;
+        });
+    });
+}
+
+void SplitCrossEntropy::cpu() const {
+    using Column = SummarizeLogits;
+    const int64_t words = logits.columns();
+    with_float_type(logits.dtype(), [&]<class T>(T) {
+        cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
+            const float* best = summaries.row<float>(t);
+            for (int64_t row = t; row < summaries.rows(); row += logits.rows()) {
+                const float* part = summaries.row<float>(row);
+                if (part[Column::largest] > best[Column::largest]) best = part;
+            }
+            const float top = best[Column::largest];
+            double total = 0;
+            float target_logit = 0;
+            for (int64_t row = t; row < summaries.rows(); row += logits.rows()) {
+                const float* part = summaries.row<float>(row);
+                total += part[Column::sum] * cpu::fast_exp(part[Column::largest] - top);
+                target_logit += part[Column::target_logit];
+            }
+            const int32_t target = targets.data<int32_t>()[t];
+            scores.row<float>(t)[0] = static_cast<float>(std::log(total) + (top - target_logit));
+            scores.row<float>(t)[1] = best[Column::best_word] == static_cast<float>(target) ? 1 : 0;
             if (gradient_scale == 0) return;
 
-            const auto scale = static_cast<float>(gradient_scale / total);
-#pragma omp simd
-            for (int64_t i = 0; i < words; i++) x[i] = narrow<T>(scale * exps[i]);
-            x[target] = narrow<T>(static_cast<float>(gradient_scale * (exps[target] / total - 1)));
+            float* exps = scratch.get(words);
+            exponentiate(exps, logits.row<T>(t), words, top);
+            write_gradient(logits.row<T>(t), exps, words, total, target - first_word, gradient_scale);
         });
     });
 }

@@ -30,12 +30,32 @@ void Copy::cpu() const {
 
 void Add::cpu() const {
     with_float_type(out.dtype(), [&]<class T>(T) {
-        cpu::parallel_ranges(out.size(), 1, [&](int64_t first, int64_t end) {
-            T* sum = out.data<T>();
-            const T* left = a.data<T>();
-            const T* right = b.data<T>();
+        const auto add = [](T* sum, const T* left, const T* right, int64_t count) {
 #pragma omp simd
-            for (int64_t i = first; i < end; i++) sum[i] = narrow<T>(widen(left[i]) + widen(right[i]));
+            for (int64_t i = 0; i < count; i++) sum[i] = narrow<T>(widen(left[i]) + widen(right[i]));
+        };
+        if (out.contiguous() && a.contiguous() && b.contiguous()) {
+            cpu::parallel_ranges(out.size(), 1, [&](int64_t first, int64_t end) {
+                add(out.data<T>() + first, a.data<T>() + first, b.data<T>() + first, end - first);
+            });
+        } else {
+            cpu::parallel_rows(out.rows(), out.columns(),
+                               [&](int64_t t) { add(out.row<T>(t), a.row<T>(t), b.row<T>(t), out.columns()); });
+        }
+    });
+}
+
+void SumParts::cpu() const {
+    constexpr int64_t piece = 1024;  // its sums stay in cache
+    const int64_t count = part_count();
+    with_float_type(out.dtype(), [&]<class T>(T) {
+        cpu::parallel_rows(divide_up(out.size(), piece), count * piece, [&](int64_t index) {
+            const int64_t first = index * piece;
+            const int64_t length = std::min(piece, out.size() - first);
+            float sums[piece] = {};
+            for (int64_t part = 0; part < count; part++)
+                cpu::add_scaled(sums, parts.data<T>() + part * out.size() + first, 1, length);
+            cpu::convert(out.data<T>() + first, sums, length);
         });
     });
 }

@@ -4,6 +4,7 @@
 
 #include <omp.h>
 
+#include <cstring>
 #include <span>
 
 #include "kernels/cpu/gemm.h"
@@ -90,7 +91,11 @@ void compute_all(std::span<const Matmul> ops) {
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list
     tiles.clear();
     for (const Matmul& op : ops) {
-        EXPECT(op.depth() > 0 || op.product == Product::at_b);
+        if (op.depth() == 0 && op.product != Product::at_b) {  // a rank's share of a narrow layer can be nothing
+            EXPECT(!op.bias);
+            for (int64_t row = 0; row < op.out.rows(); row++)
+                std::memset(op.out.slice_rows(row, 1).address(), 0, op.out.slice_rows(row, 1).bytes());
+        }
         const Tile whole{&op, 0, op.out.rows(), 0, op.out.columns()};
         if (whole.work() > 0) cut(whole, std::max(least_work, share + share / 4), tiles);
     }

@@ -2,19 +2,10 @@
 #include "kernels/router.h"
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/softmax.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
-namespace {
-
-void softmax(float* p, const float* logits, int64_t count) {
-    const float top = *std::max_element(logits, logits + count);
-    for (int64_t e = 0; e < count; e++) p[e] = cpu::fast_exp(logits[e] - top);
-    const float total = cpu::sum(count, [=](int64_t e) { return p[e]; });
-    for (int64_t e = 0; e < count; e++) p[e] /= total;
-}
-
-}  // namespace
 
 void RouterForward::cpu() const {
     const int64_t count = logits.columns();
@@ -22,7 +13,7 @@ void RouterForward::cpu() const {
     cpu::parallel_rows(logits.rows(), 4 * k * count, [&](int64_t t) {
         thread_local cpu::Scratch scratch;
         float* p = scratch.get(count);
-        softmax(p, logits.row<float>(t), count);
+        cpu::softmax(p, logits.row<float>(t), count);
         float* weight = weights.row<float>(t);
         float total = 0;
         for (int64_t j = 0; j < k; j++) {
@@ -48,7 +39,7 @@ void RouterBackward::cpu() const {
             if (forward.normalize) {
                 std::fill_n(row, count, 0.0F);
             } else {
-                softmax(row, forward.logits.row<float>(t), count);
+                cpu::softmax(row, forward.logits.row<float>(t), count);
                 for (int64_t e = 0; e < count; e++) row[e] *= -expected;
             }
             for (int64_t j = 0; j < k; j++)

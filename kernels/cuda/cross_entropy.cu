@@ -11,57 +11,126 @@ using namespace cuda;
 
 constexpr int most_threads = 1024;
 
+struct Summary {
+    float top = -FLT_MAX;
+    float total = 0;  // of exp(logit - top)
+    int best = 0;     // the first word whose logit is top
+};
+
+// In one pass: the sum is scaled down whenever the largest logit grows. The whole block must call this.
+template <int n, class T>
+__device__ Summary summarize(const T* x, int words) {
+    const int stride = static_cast<int>(blockDim.x) * n;
+    Summary mine;
+#pragma unroll 2
+    for (int word = static_cast<int>(threadIdx.x) * n; word < words; word += stride) {
+        const Pack<n> pack = load<n>(x + word);
+        const float before = mine.top;
+        for (int i = 0; i < n; i++) {
+            if (pack[i] > mine.top) mine.best = word + i;
+            mine.top = fmaxf(mine.top, pack[i]);
+        }
+        mine.total *= fast_exp(before - mine.top);
+        for (int i = 0; i < n; i++) mine.total += fast_exp(pack[i] - mine.top);
+    }
+    const float top = block_reduce<Max>(mine.top);
+    const float total = block_reduce(mine.total * fast_exp(mine.top - top));
+    const float best = -block_reduce<Max>(-static_cast<float>(mine.top == top ? mine.best : words));
+    return {top, total, static_cast<int>(best)};
+}
+
+__device__ void write_scores(float* scores, const Summary& row, int target, float target_logit) {
+    scores[0] = logf(row.total) + (row.top - target_logit);
+    scores[1] = row.best == target ? 1 : 0;
+}
+
+// Backwards, since the end of the row is the likeliest to be in the cache still. The target may lie outside x.
+template <int n, class T>
+__device__ void write_gradient(T* x, int words, const Summary& row, int target, float gradient_scale) {
+    const int stride = static_cast<int>(blockDim.x) * n;
+    const float inverse = 1 / row.total;
+    for (int word = words - static_cast<int>(threadIdx.x + 1) * n; word >= 0; word -= stride) {
+        Pack<n> pack = load<n>(x + word);
+        for (int i = 0; i < n; i++)
+            pack[i] = gradient_scale * (fast_exp(pack[i] - row.top) * inverse - (word + i == target ? 1.0F : 0.0F));
+        store(x + word, pack);
+    }
+}
+
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
     cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, const int32_t* targets, float gradient_scale) {
     T* x = logits[blockIdx.x];
     const int words = static_cast<int>(logits.columns);
-    const int stride = static_cast<int>(blockDim.x) * n;
     const int target = targets[blockIdx.x];
     const float target_logit = load<1>(x + target)[0];
+    const Summary row = summarize<n>(x, words);
+    if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
+    if (gradient_scale != 0) write_gradient<n>(x, words, row, target, gradient_scale);
+}
 
-    // The largest logit and the sum of exp(logit - largest) in one pass: the sum is scaled down whenever the largest
-    // grows.
-    float top = -FLT_MAX;
-    float total = 0;
-    bool beaten = false;
-    int word = static_cast<int>(threadIdx.x) * n;
-#pragma unroll 2
-    for (; word < words; word += stride) {
-        const Pack<n> pack = load<n>(x + word);
-        const float before = top;
-        for (int i = 0; i < n; i++) top = fmaxf(top, pack[i]);
-        total *= fast_exp(before - top);
-        for (int i = 0; i < n; i++) {
-            total += fast_exp(pack[i] - top);
-            beaten |= word + i < target ? pack[i] >= target_logit : pack[i] > target_logit;
-        }
+using Column = SummarizeLogits;
+
+template <class T, int n>
+__global__ void __launch_bounds__(most_threads)
+    summarize_logits_kernel(Matrix<float> summary, Matrix<const T> logits, const int32_t* targets, int first_word) {
+    const T* x = logits[blockIdx.x];
+    const int words = static_cast<int>(logits.columns);
+    const Summary part = summarize<n>(x, words);
+    if (threadIdx.x != 0) return;
+    const int target = targets[blockIdx.x] - first_word;
+    float* out = summary[blockIdx.x];
+    out[Column::largest] = part.top;
+    out[Column::sum] = part.total;
+    out[Column::best_word] = static_cast<float>(first_word + part.best);
+    out[Column::target_logit] = target >= 0 && target < words ? load<1>(x + target)[0] : 0;
+}
+
+// There are few parts, so each thread joins their summaries for itself.
+template <class T, int n>
+__global__ void __launch_bounds__(most_threads)
+    split_cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, Matrix<const float> summaries,
+                               const int32_t* targets, int first_word, float gradient_scale) {
+    Summary row;
+    float target_logit = 0;
+    for (int64_t i = blockIdx.x; i < summaries.rows; i += logits.rows) {
+        const float* part = summaries[i];
+        const float top = fmaxf(row.top, part[Column::largest]);
+        if (top > row.top) row.best = static_cast<int>(part[Column::best_word]);
+        row.total = row.total * fast_exp(row.top - top) + part[Column::sum] * fast_exp(part[Column::largest] - top);
+        row.top = top;
+        target_logit += part[Column::target_logit];
     }
-    const float row_top = block_reduce<Max>(top);
-    total = block_reduce(total * fast_exp(top - row_top));
-    const float missed = block_reduce<Max>(beaten ? 1 : 0);
-    if (threadIdx.x == 0) {
-        scores[blockIdx.x][0] = logf(total) + (row_top - target_logit);
-        scores[blockIdx.x][1] = 1 - missed;
-    }
+    const int target = targets[blockIdx.x];
+    if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
     if (gradient_scale == 0) return;
+    write_gradient<n>(logits[blockIdx.x], static_cast<int>(logits.columns), row, target - first_word, gradient_scale);
+}
 
-    // Backwards, since the end of the row is the likeliest to be in the cache still.
-    const float inverse = 1 / total;
-    for (word -= stride; word >= 0; word -= stride) {
-        Pack<n> pack = load<n>(x + word);
-        for (int i = 0; i < n; i++)
-            pack[i] = gradient_scale * (fast_exp(pack[i] - row_top) * inverse - (word + i == target ? 1.0F : 0.0F));
-        store(x + word, pack);
-    }
+Shape one_block_each(const Tensor& logits, int n) {
+    return {logits.rows(), threads_for(logits.columns() / n / 8, most_threads), reduce_bytes};
 }
 
 }  // namespace
 
 void CrossEntropy::cuda(Gpu& gpu) const {
     with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
-        const Shape shape{logits.rows(), threads_for(logits.columns() / n / 8, most_threads), reduce_bytes};
-        launch<cross_entropy_kernel<T, n>>(gpu, shape, scores, logits, targets.data<int32_t>(), gradient_scale);
+        launch<cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, targets.data<int32_t>(),
+                                           gradient_scale);
+    });
+}
+
+void SummarizeLogits::cuda(Gpu& gpu) const {
+    with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
+        launch<summarize_logits_kernel<T, n>>(gpu, one_block_each(logits, n), summary, logits, targets.data<int32_t>(),
+                                              first_word);
+    });
+}
+
+void SplitCrossEntropy::cuda(Gpu& gpu) const {
+    with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
+        launch<split_cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, summaries,
+                                                 targets.data<int32_t>(), first_word, gradient_scale);
     });
 }
 

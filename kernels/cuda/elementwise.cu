@@ -14,12 +14,23 @@ __global__ void copy_kernel(Matrix<Out> out, Matrix<const In> x) {
 }
 
 template <class T, int n>
-__global__ void add_kernel(T* out, const T* a, const T* b, int64_t size) {
-    const int64_t i = thread_index() * n;
-    if (i >= size) return;
-    Pack<n> sum = load<n>(a + i);
-    sum.add(load<n>(b + i));
-    store(out + i, sum);
+__global__ void add_kernel(Matrix<T> out, Matrix<const T> a, Matrix<const T> b) {
+    const auto [row, column] = my_pack<n>(out.columns);
+    if (row >= out.rows) return;
+    Pack<n> sum = load<n>(a[row] + column);
+    sum.add(load<n>(b[row] + column));
+    store(out[row] + column, sum);
+}
+
+// Each part is one row.
+template <class T, int n>
+__global__ void sum_parts_kernel(T* out, Matrix<const T> parts) {
+    const int64_t column = thread_index() * n;
+    if (column >= parts.columns) return;
+    Pack<n> sum;
+#pragma unroll 4
+    for (int64_t part = 0; part < parts.rows; part++) sum.add(load<n>(parts[part] + column));
+    store(out + column, sum);
 }
 
 // The rows of x are dealt out to bands. out[band] = the sum of its rows, plus what was there if `add`.
@@ -72,9 +83,19 @@ void Copy::cuda(Gpu& gpu) const {
 }
 
 void Add::cuda(Gpu& gpu) const {
-    with_packs(out.size(), reads(as_one_row(out), as_one_row(a), as_one_row(b)), [&]<class T, int n>(Packs<T, n>) {
-        launch<add_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out.data<T>(), a.data<T>(), b.data<T>(),
-                                 out.size());
+    const bool flat = out.contiguous() && a.contiguous() && b.contiguous();
+    const Tensor sum = flat ? as_one_row(out) : out;
+    const Tensor left = flat ? as_one_row(a) : a;
+    const Tensor right = flat ? as_one_row(b) : b;
+    with_packs(sum.columns(), reads(sum, left, right), [&]<class T, int n>(Packs<T, n>) {
+        launch<add_kernel<T, n>>(gpu, one_thread_each(out.size() / n), sum, left, right);
+    });
+}
+
+void SumParts::cuda(Gpu& gpu) const {
+    const Tensor rows = parts.reshape(part_count(), out.size());
+    with_packs(out.size(), reads(as_one_row(out), rows), [&]<class T, int n>(Packs<T, n>) {
+        launch<sum_parts_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out.data<T>(), rows);
     });
 }
 

@@ -1,29 +1,11 @@
 // Routing is little work, and is limited by latency. The two combines are limited by memory bandwidth.
-#include <cfloat>
-
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/softmax.cuh"
 #include "kernels/router.h"
 
 namespace titanite {
 namespace {
 
 using namespace cuda;
-
-// Of one token's logits. The whole warp makes it.
-struct Softmax {
-    __device__ Softmax(const float* row, int count) : logits(row) {
-        for (int e = lane(); e < count; e += warp_size) top = fmaxf(top, logits[e]);
-        top = warp_reduce<Max>(top);
-        for (int e = lane(); e < count; e += warp_size) total += expf(logits[e] - top);
-        total = warp_reduce(total);
-    }
-
-    __device__ float operator()(int e) const { return expf(logits[e] - top) / total; }
-
-    const float* logits;
-    float top = -FLT_MAX;
-    float total = 0;
-};
 
 // A warp owns a token. Positive floats compare as their bits do, so a probability's bits followed by the expert's
 // number counted downwards make a key that orders the experts, with no ties. Even NaN then chooses k different ones.

@@ -1,6 +1,7 @@
 // Each backward kernel against finite differences of its forward kernel, at sizes that fill no vector exactly.
 #include "kernels/activation.h"
 #include "kernels/attention.h"
+#include "kernels/balance.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
@@ -148,6 +149,16 @@ TEST_CASE_FIXTURE(KernelTest, "gradient: the router, normalized or not") {
         run(RouterBackward{dlogits, dweights, op});
         check_gradient(dlogits, logits, dweights, forward);
     }
+}
+
+TEST_CASE_FIXTURE(KernelTest, "gradient: the balancing loss, added to what is there") {
+    const Tensor counts = from({4, 0, 1, 3, 0, 0, 0, 0, 0, 0, 1, 2, 0, 0, 9}, 3, 5), offsets = indices({0, 3, 3, 4});
+    const Tensor logits = random(4, 5), losses = output(4), dlogits = zeros(4, 5);
+    run(BalanceLoss{losses, dlogits, logits, counts, offsets, 2, 3});
+    run(BalanceLoss{losses, dlogits, logits, counts, offsets, 2, -1});
+    check_gradient(dlogits, logits, from({2, 2, 2, 2}, 4), [&] {
+        return run(BalanceLoss{losses, {}, logits, counts, offsets, 2, 0}), losses;
+    });
 }
 
 TEST_CASE_FIXTURE(KernelTest, "gradient: dispatching to experts and combining") {
