@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "commands/choose_layout.h"
 #include "commands/command_line.h"
 #include "commands/commands.h"
 #include "commands/run_log.h"
@@ -28,7 +29,7 @@ public:
           data_(options_, source_, machine_, world),
           schedule_(apply_training_defaults(options_, source_.spec.config.decoder.width, data_.dataset.size())),
           saving_(prepare_saving(options_, source_, schedule_, world)),
-          model_(build_model(options_, source_, machine_.group)),
+          model_(build_model(options_, source_, machine_.mesh)),
           optimizer_(model_->parameters(),
                      {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}) {
         options_.micro_tokens = data_.loader.options().micro_tokens;  // for config.toml
@@ -56,10 +57,10 @@ private:
         const double data_seconds = clock.seconds();
 
         // Forward and backward. Afterwards each rank has its shard of the gradient of the whole batch's mean loss.
-        const Scores scores = run_batch(*model_, batch.plan, batch.packs);
+        const BatchResult result = run_batch(*model_, batch.plan, batch.packs);
         const GradientNorm norm = optimizer_.gradient_norm();
 
-        const std::vector<double> sums = world_.all_gather_values(scores.loss);
+        const std::vector<double> sums = world_.all_gather_values(result.scores.loss);
         const double loss = std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(batch.plan.labels);
         if (!std::isfinite(loss) || !std::isfinite(norm.value)) {
             throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
@@ -72,12 +73,23 @@ private:
         machine_.device->synchronize();  // so that the times are this step's
 
         std::vector<RankMetrics> ranks = world_.all_gather_values(measure(batch.plan, data_seconds, clock));
-        return {step, loss, norm.value, lr, batch.plan.tokens, batch.plan.labels, clock.seconds(), std::move(ranks)};
+        return {step,
+                loss,
+                norm.value,
+                lr,
+                batch.plan.tokens,
+                batch.plan.labels,
+                clock.seconds(),
+                std::move(ranks),
+                result.routers};
     }
 
     RankMetrics measure(const BatchPlan& plan, double data_seconds, const Stopwatch& clock) {
-        RankMetrics mine{.data_seconds = data_seconds, .wait_seconds = machine_.group.take_wait_seconds()};
-        for (const Pack& pack : plan.packs[machine_.group.index()]) mine.tokens += pack.tokens;
+        RankMetrics mine{.data_seconds = data_seconds, .wait_seconds = machine_.mesh.take_wait_seconds()};
+        const Layout& layout = machine_.layout;
+        if (layout.pipeline.stages > 1) mine.stage = layout.stage_of(world_.rank());
+        for (const Pack& pack : plan.packs[layout.data_rank_of(world_.rank())])
+            mine.tokens += Cuts::even(pack.tokens, layout.cp)[machine_.mesh.cp().index()].count;
         mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
         mine.flops = machine_.device->take_product_flops();
         mine.peak_flops = machine_.peak_flops(source_.spec.dtype);
@@ -100,7 +112,7 @@ private:
 
     std::string save(const std::string& name) {
         const fs::path folder = fs::path(options_.out) / name;
-        save_model(*model_, saving_, folder);
+        save_model(*model_, world_, saving_, folder);
         world_.barrier();  // or a rank that fails next could end the job while rank 0 is still writing
         return folder;
     }
@@ -109,6 +121,7 @@ private:
         log::note(fmt::format("model: {}, {}, {}", source_.spec.config.type,
                               count_of(model_->parameters().count(), "parameter"),
                               options_.from_scratch() ? "from scratch" : "from " + options_.model));
+        if (world_.size() > 1) log::note("layout: " + describe(machine_.layout, source_.spec.config));
         log::note(fmt::format("run: {} in batches of {} from {}, lr {} ({}, {} of warm-up)",
                               count_of(schedule_.steps, "step"), options_.batch_size,
                               count_of(data_.dataset.size(), "sample"), schedule_.peak, schedule_.shape,

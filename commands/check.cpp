@@ -112,7 +112,7 @@ private:
             if (std::none_of(names.begin(), names.end(), picked)) return;
             log::note("on one rank the collectives send nothing; try them under mpirun");
         }
-        for (const CollectiveVerdict& verdict : check_collectives(machine_.group, false))
+        for (const CollectiveVerdict& verdict : check_collectives(machine_.mesh.all(), false))
             report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
     }
 

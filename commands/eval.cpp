@@ -15,13 +15,13 @@ void run_eval(const Options& options, World& world) {
     const ModelSource source(options);
     Machine machine(options, world, &source.spec);
     DataFeed data(options, source, machine, world);
-    const auto model = build_model(options, source, machine.group);
+    const auto model = build_model(options, source, machine.mesh);
 
     Scores mine;
     int64_t done = 0;
     Stopwatch shown;
     while (const std::optional<Batch> batch = data.loader.next()) {
-        mine += run_batch(*model, batch->plan, batch->packs);
+        mine += run_batch(*model, batch->plan, batch->packs).scores;
         done += std::ssize(batch->plan.samples);
         if (shown.seconds() < 2) continue;
         log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));

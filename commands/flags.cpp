@@ -92,6 +92,7 @@ std::vector<Flag> flags_of(Options& options) {
         }
     };
     const Flag::Range positive{1, 1e9};
+    const Flag::Range degree{1, 1e6};
     const Flag::Range count{0, 1e9};
     const Flag::Range beta{0, 0.99999999};
     const std::string presets = fmt::format("Presets: {}", fmt::join(preset_names(), ", "));
@@ -130,13 +131,29 @@ std::vector<Flag> flags_of(Options& options) {
         {"adam-eps", &o.adam_eps, "X", "Added after the square root", {1e-30, 1}},
         {"weight-decay", &o.weight_decay, "X", "Of matrices only. Default: 0; from scratch, 0.1", count},
         {"grad-clip", &o.grad_clip, "X", "The largest gradient norm; 0 for no clipping", {0, 1e38}},
+        {"moe-balance-loss", &o.moe_balance_loss, "W", "Weight of the routers' balancing loss", {0, 1e6}},
+        {"recompute", &o.recompute, "", "Activations that are made again, not kept", {}, {"none", "selective", "full"}},
         {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: as the input", {}, {"fp32", "bf16"}},
     });
     add("Batches", {train, eval}, {
         {"batch-size", &o.batch_size, "N", "Samples in one step, over all ranks", {1, 1e6}},
-        {"micro-tokens", &o.micro_tokens, "N", "In a micro-batch. Default: what fits, to 2048 (GPU: 16384)", positive},
+        {"micro-tokens", &o.micro_tokens, "N", "In a micro-batch. Default: up to 2048 (GPU: 16384) x cp x tp", positive},
         {"no-shuffle", &o.no_shuffle, "", "Take the samples in file order"},
-        {"fsdp", &o.fsdp, "N", "Ranks that share the parameters: all of them", positive},
+    });
+    add("Layout (dp x fsdp x cp x tp x pp = ranks; none changes what a step computes)", {train, eval}, {
+        {"dp", &o.dp, "N", "Replicas of the parameters", degree},
+        {"fsdp", &o.fsdp, "N", "Shards within a replica. Default: what the others leave", positive},
+        {"cp", &o.cp, "N", "Ranks that share out a micro-batch's tokens", degree},
+        {"tp", &o.tp, "N", "Ranks that share out the decoder's heads, widths and vocabulary", degree},
+        {"vision-tp", &o.vision_tp, "N", "Likewise for the ViT; it adds no ranks", degree},
+        {"ep", &o.ep, "N", "Ranks that share out the experts; it adds no ranks", degree},
+        {"pp", &o.pp, "N", "Pipeline stages", degree},
+        {"pp-schedule", &o.pp_schedule, "", "Their order of work", {}, {"gpipe", "1f1b", "interleaved", "zbv"}},
+        {"pp-chunks", &o.pp_chunks, "N", "Chunks of the model in a stage. Default: 2 for interleaved and zbv", degree},
+        {"fsdp-weights", &o.fsdp_weights, "", "Gathered for each use, or kept for the step", {}, {"regather", "keep"}},
+        {"replicate-below", &o.replicate_below, "SIZE", "Keep smaller tensors whole, as in 4MiB. Default: vectors"},
+        {"replicate", &o.replicate, "GLOB", "Keep these tensors whole, whatever their size"},
+        {"shard", &o.shard, "GLOB", "Shard these tensors, whatever --replicate says"},
     });
     add("Prompt", {generate}, {
         {"prompt", &o.prompt, "TEXT", "The user's turn"},

@@ -65,7 +65,7 @@ void run_generate(const Options& options, World& world) {
     const Machine machine(options, world, &source.spec);
     if (world.rank() != 0) return;  // one sequence is no work to share
 
-    Group alone(*machine.device, nullptr, {0}, 0);
+    Mesh alone(*machine.device);
     const auto model = build_model(options, source, alone);
     Generator generator(*model, std::ssize(unseen.input_ids) + limit);
     const Sampling sampling{options.temperature, options.top_k, options.top_p};

@@ -54,6 +54,11 @@ public:
         linear("head", rows, config.width, config.vocabulary);
         cases.cross_entropy(rows, config.vocabulary, true);
         cases.copy(rows, config.width);
+        // What tensor parallelism adds, on two ranks.
+        part("tp").split_cross_entropy(rows, {config.vocabulary / 2, config.vocabulary - config.vocabulary / 2}, 1,
+                                       true);
+        cases.sum_parts(2, divide_up(tokens_, 2), config.width);
+        part("head");
         cases.zero(tokens_ * config.width);
         cases.add_to_rows(rows, tokens_, config.width);
     }
@@ -127,6 +132,8 @@ private:
         part("router").linear(tokens_, inputs(width), config.count, false, true);
         cases.router(tokens_, config.count, k, config.normalize);
         cases.sort_by_expert(tokens_, config.count, k);
+        cases.balance({tokens_ - tokens_ / 2, tokens_ / 2}, config.count, k);
+        cases.add_row_sum(2, config.count);
         part("experts gate_up").grouped_linear(counts, inputs(width), outputs(2 * config.width));
         part("experts").swiglu(tokens_ * k, config.width);
         part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "commands/check.h"
+#include "commands/choose_layout.h"
 #include "commands/find_gpu.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -45,10 +46,6 @@ std::unique_ptr<Device> open_cpu(const Options& options, const World& world, con
 
 std::unique_ptr<Device> open_device(const Options& options, const World& world, const HostShare& share,
                                     const ModelSpec* spec) {
-    if (options.fsdp.value_or(world.size()) != world.size()) {
-        throw InputError("--fsdp {0} needs {0} ranks, and this job has {1}; leave it out, or use `mpirun -np {0}`",
-                         *options.fsdp, world.size());
-    }
     if (share.idle_cores > 0) {  // a run on GPUs needs them too, to prepare its data
         log::warning(fmt::format("pinning leaves {} of this host idle; under mpirun, try --bind-to none",
                                  count_of(share.idle_cores, "core")));
@@ -85,14 +82,13 @@ bool choose_nccl(const Options& options, const World& world, const Gpu& gpu) {
         "--transport nccl needs a GPU for each rank, and some share one. Start fewer, or use --transport mpi");
 }
 
-std::unique_ptr<Link> link_all(const Options& options, const World& world, Device& device) {
-    if (world.size() == 1) return nullptr;
-    const std::vector<int> ranks = Group::first_ranks(world.size());
+Mesh::Connect choose_transport(const Options& options, const World& world, Device& device) {
     if constexpr (built_with_cuda) {
         Gpu* gpu = device.gpu();
-        if (gpu != nullptr && choose_nccl(options, world, *gpu)) return link_by_nccl(world, *gpu, ranks);
+        if (gpu != nullptr && choose_nccl(options, world, *gpu))
+            return [&world, gpu](const std::vector<int>& ranks) { return link_by_nccl(world, *gpu, ranks); };
     }
-    return link_by_mpi(world, device, ranks);
+    return [&](const std::vector<int>& ranks) { return link_by_mpi(world, device, ranks); };
 }
 
 // This rank's share of what is free. cuBLASLt, cuDNN and NCCL load kernels and make buffers as they go, so some is
@@ -107,18 +103,19 @@ std::unique_ptr<Link> link_all(const Options& options, const World& world, Devic
 }  // namespace
 
 Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
-    : share(find_host_share(world)),
+    : layout(choose_layout(options, world.size(), spec)),
+      share(find_host_share(world)),
       device(open_device(options, world, share, spec)),
-      group(Group::of_all(*device, link_all(options, world, *device), world.size(), world.rank())) {
+      mesh(*device, layout, world.rank(), choose_transport(options, world, *device)) {
     if constexpr (built_with_cuda) {
         Gpu* gpu = device->gpu();
         if (gpu == nullptr) return;
         // The check also warms up the libraries, so that what is free afterwards really is.
         if (spec != nullptr && spec->trained && !options.no_check) {
             gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu)));
-            check_quickly(world, group, *spec);
+            check_quickly(world, mesh.all(), *spec);
             gpu->synchronize();
-            group.take_wait_seconds();
+            mesh.take_wait_seconds();
             gpu->take_product_flops();
         }
         const int64_t usable = usable_memory(world, *gpu);

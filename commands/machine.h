@@ -3,8 +3,8 @@
 
 #include "commands/options.h"
 #include "model/model.h"
-#include "parallel/group.h"
 #include "parallel/host_share.h"
+#include "parallel/mesh.h"
 #include "parallel/world.h"
 
 namespace titanite {
@@ -17,9 +17,10 @@ struct Machine {
     // In FLOP/s, or 0 where it is not known. MFU is a share of this.
     double peak_flops(DType dtype) const;
 
+    Layout layout;
     HostShare share;
     std::unique_ptr<Device> device;
-    Group group;  // of all the ranks
+    Mesh mesh;
 };
 
 }  // namespace titanite

@@ -41,6 +41,7 @@ struct Options {
     double adam_eps = 1e-8;
     std::optional<double> weight_decay;
     double grad_clip = 1;
+    double moe_balance_loss = 0;
     int64_t seed = 0;
     bool no_shuffle = false;
     std::string save_dtype;
@@ -50,12 +51,28 @@ struct Options {
     std::string dtype = "fp32";
     std::optional<int64_t> threads;
     std::optional<int64_t> micro_tokens;
-    std::optional<int64_t> fsdp;
+
     std::optional<double> max_memory;  // GiB
     bool deterministic = false;
     std::string attention = "auto";
     std::string transport = "auto";
     bool no_check = false;
+
+    // Layout
+    int64_t dp = 1;
+    std::optional<int64_t> fsdp;
+    int64_t cp = 1;
+    int64_t tp = 1;
+    int64_t pp = 1;
+    int64_t ep = 1;
+    int64_t vision_tp = 1;
+    std::string pp_schedule = "1f1b";
+    std::optional<int64_t> pp_chunks;
+    std::string recompute = "none";
+    std::string fsdp_weights = "regather";
+    std::string replicate_below;
+    std::vector<std::string> replicate;
+    std::vector<std::string> shard;
 
     // Checking and timing kernels
     std::vector<std::string> kernels;  // globs

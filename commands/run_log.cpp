@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <numeric>
 #include <span>
 
 #include "commands/config_file.h"
@@ -24,11 +25,13 @@ Json mfu(std::span<const RankMetrics> ranks, double seconds) {
     return flops / (peak * seconds);
 }
 
-Json to_json(const StepMetrics& step) {
+std::string role_of(const RankMetrics& rank) { return rank.stage < 0 ? "all" : fmt::format("stage {}", rank.stage); }
+
+Json to_json(const StepMetrics& step, bool balances_routers) {
     Json ranks = Json::array();
     for (const RankMetrics& rank : step.ranks) {
         ranks.push_back({{"rank", ranks.size()},
-                         {"role", "all"},
+                         {"role", role_of(rank)},
                          {"tokens", rank.tokens},
                          {"compute_seconds", rank.compute_seconds},
                          {"wait_seconds", rank.wait_seconds},
@@ -38,16 +41,22 @@ Json to_json(const StepMetrics& step) {
                          {"parameter_bytes", rank.parameter_bytes},
                          {"data_bytes", rank.data_bytes}});
     }
-    return {{"step", step.step},
-            {"loss", step.loss},
-            {"grad_norm", step.grad_norm},
-            {"lr", step.lr},
-            {"tokens", step.tokens},
-            {"label_tokens", step.label_tokens},
-            {"seconds", step.seconds},
-            {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
-            {"mfu", mfu(step.ranks, step.seconds)},
-            {"ranks", ranks}};
+    Json line{{"step", step.step},
+              {"loss", step.loss},
+              {"grad_norm", step.grad_norm},
+              {"lr", step.lr},
+              {"tokens", step.tokens},
+              {"label_tokens", step.label_tokens},
+              {"seconds", step.seconds},
+              {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
+              {"mfu", mfu(step.ranks, step.seconds)}};
+    if (step.routers) {
+        line["moe_balance_loss"] = balances_routers ? Json(step.routers->balance_loss) : Json();
+        line["expert_load_max"] = step.routers->busiest;
+        line["experts_idle"] = step.routers->idle;
+    }
+    line["ranks"] = ranks;
+    return line;
 }
 
 }  // namespace
@@ -81,14 +90,18 @@ void RunLog::LineFile::append(const std::string& line) {
 }
 
 RunLog::RunLog(const Options& options, int64_t steps)
-    : folder_(create_out_folder(options.out)), steps_(steps), metrics_(folder_ / "metrics.jsonl") {
+    : folder_(create_out_folder(options.out)),
+      steps_(steps),
+      metrics_(folder_ / "metrics.jsonl"),
+      balances_routers_(options.moe_balance_loss > 0) {
     write_file(folder_ / "config.toml", config_file_text(options));
     if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
     list_skipped(tally);
-    metrics_.append(json_line(to_json(metrics)));
+    metrics_.append(json_line(to_json(metrics, balances_routers_)));
+    watch_balance(metrics);
     show_progress(metrics);
     last_step_ = metrics.step;
 }
@@ -107,6 +120,25 @@ void RunLog::list_skipped(const DataTally& tally) {
         const auto& [place, problem] = tally.skipped[listed_];
         skipped_->append(json_line({{"file", place.file.string()}, {"line", place.line}, {"reason", problem}}));
     }
+}
+
+// Looks at steps 10, 100, 1,000 and so on, and at the last. The first is left out, since libraries warm up in it.
+void RunLog::watch_balance(const StepMetrics& metrics) {
+    std::vector<double>& seconds = compute_seconds_;
+    seconds.resize(metrics.ranks.size());
+    for (size_t rank = 0; rank < seconds.size() && metrics.step > 1; rank++)
+        seconds[rank] += metrics.ranks[rank].compute_seconds;
+    if (metrics.step != next_look_ && metrics.step != steps_) return;
+    const auto slowest = std::max_element(seconds.begin(), seconds.end());
+    const double mean = std::accumulate(seconds.begin(), seconds.end(), 0.0) / static_cast<double>(seconds.size());
+    if (*slowest > 1.25 * mean && *slowest > 1) {
+        const auto rank = slowest - seconds.begin();
+        log::warning(
+            fmt::format("rank {} ({}) is the slowest: it computes {:.0f}% longer than the average, and the others wait",
+                        rank, role_of(metrics.ranks[rank]), 100 * (*slowest / mean - 1)));
+    }
+    seconds.clear();
+    next_look_ *= 10;
 }
 
 // The loss and the speed are those of all the steps since the line before.

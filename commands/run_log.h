@@ -7,10 +7,12 @@
 #include "commands/options.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"
+#include "model/step.h"
 
 namespace titanite {
 
 struct RankMetrics {
+    int stage = -1;  // in a pipeline
     int64_t tokens = 0;
     double data_seconds = 0;
     double wait_seconds = 0;
@@ -31,6 +33,7 @@ struct StepMetrics {
     int64_t label_tokens = 0;
     double seconds = 0;
     std::vector<RankMetrics> ranks;
+    std::optional<RouterMetrics> routers;
 };
 
 // An InputError if `out` holds a run already, or cannot be a folder.
@@ -59,6 +62,7 @@ private:
     };
 
     void list_skipped(const DataTally& tally);  // those that are new
+    void watch_balance(const StepMetrics& metrics);
     void show_progress(const StepMetrics& metrics);
 
     fs::path folder_;
@@ -67,6 +71,9 @@ private:
     LineFile metrics_;
     std::optional<LineFile> skipped_;
     size_t listed_ = 0;
+    bool balances_routers_;
+    std::vector<double> compute_seconds_;  // each rank's, since the last look at them
+    int64_t next_look_ = 10;
     Stopwatch clock_;
     // Since the last progress line.
     Stopwatch shown_;

@@ -3,6 +3,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "model/folder.h"
+#include "model/image_shares.h"
 #include "model/memory.h"
 #include "model/weights.h"
 
@@ -29,7 +30,10 @@ ImageProcessor read_image_processor(const Options& options, const fs::path& fold
 
 ModelSpec read_spec(const Options& options, const fs::path& folder) {
     const bool training = options.command == Command::train;
-    ModelSpec spec{.config = ModelConfig::load(folder, training), .trained = training};
+    ModelSpec spec{
+        .config = ModelConfig::load(folder, training), .trained = training, .balance_weight = options.moe_balance_loss};
+    if (spec.balance_weight > 0 && !spec.config.decoder.experts)
+        throw InputError("--moe-balance-loss is for a model with experts, and this one has none");
     spec.expert_layout = usual_expert_layout(spec.config);
     if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
     spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
@@ -51,25 +55,57 @@ EncoderOptions encoder_options(const Options& options, const fs::path& folder, c
     return encoder;
 }
 
-int64_t choose_micro_tokens(const Options& options, Backend backend, const MemoryLimit& limit) {
-    const int64_t wanted = options.micro_tokens.value_or(usual_micro_tokens(backend));
+int64_t choose_micro_tokens(const Options& options, const Machine& machine, const MemoryLimit& limit) {
+    const int64_t wanted =
+        options.micro_tokens.value_or(usual_micro_tokens(machine.device->backend()) * machine.layout.sharing_ranks());
     const auto fitting = std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
     if (wanted > fitting && options.micro_tokens)
         log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", fitting));
     return std::min(wanted, fitting);
 }
 
-LoaderOptions loader_options(const Options& options, Backend backend, const MemoryLimit& limit, const World& world) {
+// Only the pipeline's two ends need the words. The others are told how many samples there are.
+Dataset open_dataset_if_needed(const Options& options, const Layout& layout, const World& world) {
+    std::optional<Dataset> opened;
+    if (layout.reads_data(world.rank())) opened = open_dataset(options);
+    const int64_t size = world.all_gather_values(opened ? opened->size() : 0)[0];
+    return opened ? std::move(*opened) : Dataset(size);
+}
+
+// What fits on every rank, so that all come to the same plan.
+MemoryLimit agree_on_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t batch_size, const World& world) {
+    MemoryLimit least;
+    double image_tokens = std::numeric_limits<double>::infinity();
+    for (const MemoryLimit& limit : world.all_gather_values(find_memory_limit(spec, mesh, batch_size))) {
+        least.tokens = std::min(least.tokens, limit.tokens);
+        image_tokens = std::min(image_tokens, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    }
+    least.image_weight = static_cast<double>(least.tokens) / image_tokens - 1;
+    return least;
+}
+
+LoaderOptions loader_options(const Options& options, const ModelSpec& spec, const Machine& machine,
+                             const MemoryLimit& limit, const World& world) {
     const bool training = options.command == Command::train;
+    const Layout& layout = machine.layout;
+    const int stages = layout.pipeline.stages;
+    const int rank = world.rank();
+    const int64_t merge = spec.config.vision ? spec.config.vision->merge : 1;
     return {.batch_size = options.batch_size,
-            .micro_tokens = choose_micro_tokens(options, backend, limit),
+            .micro_tokens = choose_micro_tokens(options, machine, limit),
             .batches = options.steps,
             .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
             .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
             .skip_bad_samples = options.bad_samples == "skip",
             .need_labels = training,
-            .rank = world.rank(),
-            .ranks = world.size(),
+            .data_ranks = layout.data_ranks(),
+            .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
+            .reader = rank % layout.stage_ranks() + (layout.has_embedding(rank) ? 0 : layout.stage_ranks()),
+            .readers = layout.stage_ranks() * (layout.has_head(0) ? 1 : 2),
+            .needs =
+                [&layout, rank, merge](const BatchPlan& plan, int micro_batch) {
+                    return ImageShares(plan, micro_batch, layout, rank, merge * merge).needs();
+                },
             .all_gather = [&world](std::string_view mine) { return world.all_gather(mine); }};
 }
 
@@ -88,8 +124,8 @@ ModelSource::ModelSource(const Options& options)
     }
 }
 
-std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group) {
-    auto model = std::make_unique<Model>(source.spec, group);
+std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {
+    auto model = std::make_unique<Model>(source.spec, mesh);
     if (source.checkpoint) {
         load_weights(*model, *source.checkpoint);
     } else {
@@ -122,10 +158,10 @@ Dataset open_dataset(const Options& options) {
 }
 
 DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
-    : dataset(open_dataset(options)),
-      limit(find_memory_limit(source.spec, world.size(), *machine.device)),
+    : dataset(open_dataset_if_needed(options, machine.layout, world)),
+      limit(agree_on_memory_limit(source.spec, machine.mesh, options.batch_size, world)),
       reader(dataset, source.encoder, limit),
-      loader(reader, loader_options(options, machine.device->backend(), limit, world)) {
+      loader(reader, loader_options(options, source.spec, machine, limit, world)) {
     loader.check_opening_samples();
 }
 

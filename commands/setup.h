@@ -25,7 +25,7 @@ struct ModelSource {
 };
 
 // Allocates the model, and loads or draws its weights.
-std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Group& group);
+std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh);
 
 // Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,

@@ -39,7 +39,7 @@ int64_t SampleShape::patches() const {
     return total;
 }
 
-BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens) {
+BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds) {
     BatchPlan plan;
     int64_t room_needed = 0;
     for (const SampleShape& sample : samples) {
@@ -53,7 +53,9 @@ BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_
                      [&](int a, int b) { return samples[a].tokens > samples[b].tokens; });
 
     std::optional<std::vector<Pack>> packs;
-    for (int64_t rounds = std::max<int64_t>(1, room_needed / micro_tokens / ranks); !packs; rounds += 1 + rounds / 64) {
+    least_rounds = std::clamp<int64_t>(std::ssize(samples) / ranks, 1, least_rounds);
+    for (int64_t rounds = std::max(least_rounds, room_needed / micro_tokens / ranks); !packs;
+         rounds += 1 + rounds / 64) {
         packs = fill_packs(samples, longest_first, rounds * ranks, micro_tokens);
     }
 

@@ -16,10 +16,16 @@ struct Grid {
     bool operator==(const Grid&) const = default;
 };
 
+struct ImageShape : Grid {
+    int64_t first_token = 0;  // where its run of image tokens starts in the sample
+
+    bool operator==(const ImageShape&) const = default;
+};
+
 struct SampleShape {
     int64_t tokens = 0;  // image tokens included
     int64_t labels = 0;  // supervised tokens
-    std::vector<Grid> images;
+    std::vector<ImageShape> images;
 
     int64_t patches() const;
     bool operator==(const SampleShape&) const = default;
@@ -42,7 +48,8 @@ struct BatchPlan {
 };
 
 // Shares the samples evenly among `ranks`, in few micro-batches of at most `micro_tokens` tokens each.
-// A longer sample gets a micro-batch to itself.
-BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens);
+// A longer sample gets a micro-batch to itself. As far as there are samples for it, each rank gets at least
+// `least_rounds`.
+BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds = 1);
 
 }  // namespace titanite

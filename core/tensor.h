@@ -57,6 +57,14 @@ public:
         return view(0, rows, columns, columns);
     }
 
+    // The same bits as another type of the same size.
+    Tensor as(DType dtype) const {
+        EXPECT(size_of(dtype) == size_of(dtype_));
+        Tensor result = *this;
+        result.dtype_ = dtype;
+        return result;
+    }
+
 private:
     Tensor view(int64_t first, int64_t rows, int64_t columns, int64_t stride) const {
         Tensor result = *this;

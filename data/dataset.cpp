@@ -87,7 +87,10 @@ const Dataset::Source& Dataset::source_of(int64_t index) const {
                                  [&](const Source& source) { return source.end <= index; });
 }
 
-Place Dataset::place(int64_t index) const { return {source_of(index).path, lines_[index].number}; }
+Place Dataset::place(int64_t index) const {
+    if (!is_open()) return {"the data's record", index + 1};
+    return {source_of(index).path, lines_[index].number};
+}
 
 Record Dataset::read(int64_t index) const {
     const Source& source = source_of(index);

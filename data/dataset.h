@@ -22,7 +22,11 @@ public:
     // Image paths start from `media_root` or, where that is empty, from each file's folder.
     Dataset(const std::vector<fs::path>& files, const fs::path& media_root);
 
-    int64_t size() const { return std::ssize(lines_); }
+    // For a rank that opens no file, and knows only how many records the others have found.
+    explicit Dataset(int64_t size) : unopened_(size) {}
+
+    bool is_open() const { return !sources_.empty(); }
+    int64_t size() const { return unopened_ + std::ssize(lines_); }
     int64_t bytes_indexed() const;
     Place place(int64_t index) const;
 
@@ -47,6 +51,7 @@ private:
 
     std::vector<Source> sources_;
     std::vector<Line> lines_;
+    int64_t unopened_ = 0;
 };
 
 }  // namespace titanite

@@ -32,14 +32,14 @@ Loader::Loader(const SampleReader& reader, LoaderOptions options)
 
 void Loader::check_opening_samples() {
     if (options_.skip_bad_samples) return;
-    const int64_t count = std::min(reader_.dataset().size(), opening_samples * options_.ranks);
+    const int64_t count = std::min(reader_.dataset().size(), opening_samples * options_.readers);
     // Where that is all of them, file order finds the first bad line.
     const auto index_at = [&](int64_t place) { return count == reader_.dataset().size() ? place : order_.at(place); };
     Work work;
     int64_t patches = 0;
     int64_t text_tokens = 0;
-    for (int64_t place = options_.rank; place < count && work.reports.empty(); place += options_.ranks) {
-        if (text_tokens > opening_tokens) break;
+    for (int64_t place = options_.reader; place < count && work.reports.empty(); place += options_.readers) {
+        if (text_tokens > opening_tokens || !reader_.dataset().is_open()) break;
         const bool decode = work.bytes_read < opening_bytes && patches < opening_patches;
         SampleReport report{place, index_at(place)};
         PackedSamples pack;
@@ -84,7 +84,7 @@ void Loader::start_measuring() {
     if (next_place_ == end) return;
     Work work;
     for (; next_place_ < end; next_place_++) {
-        if (next_place_ % options_.ranks == options_.rank)
+        if (reader_.dataset().is_open() && next_place_ % options_.readers == options_.reader)
             work.reports.push_back({next_place_, order_.at(next_place_)});
     }
     measuring_ = std::async(std::launch::async, [&reader = reader_, work = std::move(work)]() mutable {
@@ -123,12 +123,17 @@ Loader::Work Loader::load(const std::vector<SampleReport>& samples) const {
         if (!sample.problem.empty()) work.reports.push_back(sample);
     }
     if (!work.reports.empty()) return work;
-    work.batch.plan = plan_batch(std::move(shapes), options_.ranks, options_.micro_tokens);
-    for (const Pack& pack : work.batch.plan.packs[options_.rank]) {
+    const BatchPlan& plan = work.batch.plan =
+        plan_batch(std::move(shapes), options_.data_ranks, options_.micro_tokens, options_.least_rounds);
+    for (int micro_batch = 0; micro_batch < std::ssize(plan.packs[0]); micro_batch++) {
         PackedSamples& packed = work.batch.packs.emplace_back();
-        for (const int sample : pack.samples) {
+        for (const auto& [sample, parts] : options_.needs(plan, micro_batch)) {
+            if (!reader_.dataset().is_open()) {
+                packed.append(Sample::blank(plan.samples[sample]), reader_.processor(), work.bytes_read, parts);
+                continue;
+            }
             SampleReport report = samples[sample];
-            reader_.read(report, &packed, work.bytes_read);
+            reader_.read(report, &packed, work.bytes_read, parts);
             if (report.problem.empty() && report.shape != samples[sample].shape)
                 report.problem = "it changed while it was being read";
             if (!report.problem.empty()) work.reports.push_back(report);

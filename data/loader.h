@@ -1,8 +1,8 @@
 // Turns the data set into batches, ahead of the step that needs them.
 //
 // Each batch takes two rounds, both on background threads. First the ranks share out the samples and measure them.
-// They exchange the shapes, so all make the same plan. Then each rank loads the samples that the plan gives it.
-// Only the calling thread communicates.
+// They exchange the shapes, so all make the same plan. Then each rank loads what it needs of the samples that the plan
+// gives it. Only the calling thread communicates.
 #pragma once
 
 #include <deque>
@@ -25,8 +25,15 @@ struct LoaderOptions {
     bool skip_bad_samples = false;  // the samples after a bad one then move up, as if it were not in the file
     bool need_labels = false;       // leave out a batch that has none
 
-    int rank = 0;
-    int ranks = 1;
+    int data_ranks = 1;        // micro-batches side by side
+    int64_t least_rounds = 1;  // and one after another
+
+    // The ranks that open the data share out the measuring. `reader` is this one's place among them, if it has one.
+    int reader = 0;
+    int readers = 1;
+
+    // What this rank needs for one micro-batch, by the samples' places in the plan.
+    std::function<std::vector<std::pair<int, SampleParts>>(const BatchPlan&, int micro_batch)> needs;
     std::function<std::vector<std::string>(std::string_view)> all_gather;
 };
 

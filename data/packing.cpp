@@ -33,8 +33,18 @@ void append_patch_places(PackedSamples& pack, Grid grid, int32_t merge) {
 
 }  // namespace
 
-void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read) {
+void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
+                           const SampleParts& parts) {
     EXPECT(processor != nullptr || sample.images.empty());
+    for (int64_t i = 0; i < std::ssize(sample.images); i++) {
+        if (parts.skipped_images.contains(i)) continue;
+        const SampleImage& image = sample.images[i];
+        append_patch_places(*this, image.grid, static_cast<int32_t>(processor->merge));
+        const int64_t bytes = image.grid.patches() * processor->patch_bytes();
+        pixels.resize(pixels.size() + bytes);
+        processor->write_patches(read_image(image.path, bytes_read), image.grid, std::span(pixels).last(bytes));
+    }
+    if (!parts.tokens) return;
     const int32_t start = sample_offsets.back();
     int32_t position = 0;
     auto image = sample.images.begin();
@@ -49,10 +59,6 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
         const auto columns = static_cast<int32_t>(image->grid.columns / merge);
         append_image_tokens(*this, position, rows, columns);
         position += std::max(rows, columns);
-        append_patch_places(*this, image->grid, merge);
-        const int64_t bytes = image->grid.patches() * processor->patch_bytes();
-        pixels.resize(pixels.size() + bytes);
-        processor->write_patches(read_image(image->path, bytes_read), image->grid, std::span(pixels).last(bytes));
         ++image;
     }
     sample_offsets.push_back(static_cast<int32_t>(ids.size()));

@@ -2,12 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "data/image_processor.h"
 #include "data/sample.h"
 
 namespace titanite {
+
+// What a rank needs of a sample. The decoder's ranks and the ViT's share out the work differently.
+struct SampleParts {
+    bool tokens = true;
+    std::set<int64_t> skipped_images;
+};
 
 struct PackedSamples {
     // One entry for each token.
@@ -28,7 +35,8 @@ struct PackedSamples {
 
     // Decodes the sample's images, and adds what it reads to `bytes_read`. After an InputError the arrays are not
     // whole. `processor` may be null if the sample has no image.
-    void append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read);
+    void append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
+                const SampleParts& parts = {});
 };
 
 }  // namespace titanite

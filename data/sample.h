@@ -30,8 +30,15 @@ struct Sample {
     SampleShape shape() const {
         SampleShape shape{
             std::ssize(input_ids), std::ssize(labels) - std::count(labels.begin(), labels.end(), no_label), {}};
-        for (const SampleImage& image : images) shape.images.push_back(image.grid);
+        for (const SampleImage& image : images) shape.images.push_back({image.grid, image.first_token});
         return shape;
+    }
+
+    // Of that shape, but with no words, labels or files: enough to give every token its position.
+    static Sample blank(const SampleShape& shape) {
+        Sample sample{std::vector<int32_t>(shape.tokens)};
+        for (const ImageShape& image : shape.images) sample.images.push_back({{}, image, image.first_token});
+        return sample;
     }
 };
 

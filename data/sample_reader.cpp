@@ -6,7 +6,7 @@
 
 namespace titanite {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Grid, rows, columns)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ImageShape, rows, columns, first_token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShape, tokens, labels, images)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleReport, place, index, shape, cut, warnings, problem, fatal)
 
@@ -23,7 +23,8 @@ std::vector<SampleReport> merge_reports(const std::vector<std::string>& serializ
     return reports;
 }
 
-Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read) const {
+Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read,
+                          const SampleParts& parts) const {
     try {
         Sample sample = encoder_.encode(dataset_.read(report.index));
         bytes_read += sample.bytes_read;
@@ -31,8 +32,7 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
         report.cut = sample.cut;
         report.warnings = sample.warnings;
         check_fits(report.shape);
-        const auto& processor = encoder_.options().images;
-        if (pack != nullptr) pack->append(sample, processor ? &*processor : nullptr, bytes_read);
+        if (pack != nullptr) pack->append(sample, processor(), bytes_read, parts);
         return sample;
     } catch (const InputError& error) {
         report.problem = error.what();
@@ -43,7 +43,7 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
 
 int64_t SampleReader::image_tokens(const SampleShape& shape) const {
     int64_t total = 0;
-    for (const Grid grid : shape.images) total += encoder_.options().images->tokens(grid);
+    for (const Grid& grid : shape.images) total += encoder_.options().images->tokens(grid);
     return total;
 }
 
@@ -61,7 +61,9 @@ void SampleReader::check_fits(const SampleShape& shape) const {
         advice = fmt::format("--max-pixels {}", each * side * side);
         if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
     }
-    throw InputError("its {} tokens cannot fit in memory; {} would do", shape.tokens, advice);
+    throw InputError(
+        "its {} tokens cannot fit in memory; {} would do, and so may --cp or, in training, --recompute full",
+        shape.tokens, advice);
 }
 
 }  // namespace titanite

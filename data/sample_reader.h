@@ -38,12 +38,15 @@ public:
         : dataset_(dataset), encoder_(encoder), limit_(limit) {}
 
     const Dataset& dataset() const { return dataset_; }
+    const ImageProcessor* processor() const {
+        return encoder_.options().images ? &*encoder_.options().images : nullptr;
+    }
 
     int64_t image_tokens(const SampleShape& shape) const;
 
-    // Fills in `report` for its index. With a pack, also decodes the images and appends the sample.
+    // Fills in `report` for its index. With a pack, also appends those parts of the sample.
     // Adds what it reads to `bytes_read`. Returns the sample, which is empty if it is bad.
-    Sample read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read) const;
+    Sample read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read, const SampleParts& parts = {}) const;
 
 private:
     void check_fits(const SampleShape& shape) const;

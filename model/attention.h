@@ -1,7 +1,13 @@
 // Self-attention, for the decoder and the ViT alike: one product for q, k and v, RoPE, attention, and a product out.
+//
+// Under tensor parallelism a rank has some of the heads. If the key heads do not divide among the ranks, each makes
+// them all, in a product of their own, and picks those that its queries use.
 #pragma once
 
+#include <optional>
+
 #include "model/config.h"
+#include "model/head_exchange.h"
 #include "model/linear.h"
 #include "model/micro_batch.h"
 
@@ -13,33 +19,52 @@ public:
     Attention(const Scope& scope, const VisionConfig& config);
 
     struct Saved {
-        Tensor x;
         Tensor qkv;  // before the norm and RoPE
         AttentionForward attention;
+        Tensor mixed;  // its result, by tokens again
     };
     Tensor forward(const Pass& pass, Saved& saved, const Tensor& x) const;
-    Tensor backward(const Pass& pass, const Saved& saved, const Tensor& dy) const;
+    Tensor backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const;
 
 private:
-    struct Heads {
-        Tensor q, k, v;
+    using Heads = std::array<Tensor, 3>;  // q, k and v
+
+    // How many heads attention itself runs on, after an exchange, and the two exchanges.
+    struct Regrouping {
+        int64_t heads;
+        int64_t key_heads;
+        HeadExchange inputs;
+        HeadExchange output;
     };
+    Regrouping plan_regrouping(const Scope& scope, const DecoderConfig& config) const;
+
     Tensor queries_and_keys(const Tensor& qkv) const {
         return qkv.slice_columns(0, (heads_ + key_heads_) * head_size_);
     }
-    Heads split(const Tensor& qk, const Tensor& qkv) const;
+    Heads split(const Tensor& qk, const Tensor& qkv, int64_t heads, int64_t key_heads) const;
+    Heads split(const Tensor& qk, const Tensor& qkv) const { return split(qk, qkv, heads_, key_heads_); }
+    Heads split_regrouped(const Tensor& qkv) const {
+        return split(qkv, qkv, regrouping_->heads, regrouping_->key_heads);
+    }
     Heads extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const;
+
+    Tensor project(const Pass& pass, const Tensor& x) const;
+    Tensor project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const;
+    Tensor attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const;
 
     AttentionContext MicroBatch::*context_;
     int64_t layer_ = 0;
-    int64_t heads_;
+    bool whole_keys_ = false;
+    int64_t heads_;  // that this rank's products make
     int64_t key_heads_;
     int64_t head_size_;
-    Linear qkv_;
-    Linear out_;
+    Linear qkv_;  // with whole keys, only q
+    std::optional<Linear> kv_;
+    SummedLinear out_;
     const Param* q_norm_ = nullptr;
     const Param* k_norm_ = nullptr;
     float norm_eps_ = 0;
+    std::optional<Regrouping> regrouping_;
 };
 
 }  // namespace titanite

@@ -1,34 +1,76 @@
 #include "model/experts.h"
 
-#include "kernels/router.h"
+#include "kernels/balance.h"
 #include "model/gather.h"
+#include "model/micro_batch.h"
+#include "parallel/route.h"
 
 namespace titanite {
 namespace {
 
+// How the sorted choices reach their experts.
+struct Dispatch {
+    Route route;
+    Tensor offsets;  // of this rank's experts, in what arrives
+};
+
 struct Saved {
-    Tensor x;
     RouterForward routing;
     SortByExpert sorting;
+    Dispatch dispatch;
+    Tensor arrived;  // kept only if it came from other ranks
     Tensor gate_up;
     Tensor hidden;
     Tensor results;
 };
 
 // Each expert has one (out, in) matrix for each of `parts`. Fused, they are stacked under `fused_name`.
-std::vector<Piece> pieces(const Scope& scope, ExpertLayout layout, const std::string& fused_name,
-                          const std::vector<std::string>& parts, int64_t count, int64_t out, int64_t in) {
+const Param& declare(const Scope& scope, ExpertLayout layout, const std::string& fused_name,
+                     const std::vector<std::string>& parts, int64_t count, int64_t out, int64_t in) {
+    Group& ep = scope.mesh().ep();
+    const Extent mine = Cuts::even(count, ep.size())[ep.index()];
+    std::vector<Piece> pieces;
     if (layout != ExpertLayout::separate) {
-        return {{(scope / fused_name).name(),
-                 {count, std::ssize(parts) * out, in},
-                 layout == ExpertLayout::fused_transposed}};
+        const Piece stack((scope / fused_name).name(), {count, std::ssize(parts) * out, in},
+                          layout == ExpertLayout::fused_transposed);
+        pieces.push_back(stack.only_rows(mine.times(std::ssize(parts) * out)));
     }
-    std::vector<Piece> result;
-    for (int64_t expert = 0; expert < count; expert++) {
+    for (int64_t expert = 0; expert < count && layout == ExpertLayout::separate; expert++) {
+        const Extent rows = mine.within({expert, 1}).times(out);  // all or none
         for (const std::string& part : parts)
-            result.push_back((scope / std::to_string(expert) / part).weight({out, in}));
+            pieces.push_back((scope / std::to_string(expert) / part).weight({out, in}).only_rows(rows));
     }
-    return result;
+    return scope.split(ep).random(pieces);
+}
+
+// The host must know the messages' sizes, so this waits for the router. What arrives is in order of expert, and then of
+// the rank that sent it. No token is dropped. The null device has no choices to count. It is there to find what fits,
+// so it supposes that the others each send three times an even share.
+Dispatch plan_dispatch(Group& ep, const SortByExpert& sorting) {
+    Dispatch dispatch{Route(ep), sorting.offsets};
+    if (ep.size() == 1) return dispatch;
+    Device& device = ep.device();
+    Tensor gathered;
+    ep.all_gather(gathered, sorting.offsets.as(DType::fp32)).wait();
+    const std::vector<int32_t> all = device.download<int32_t>(gathered.as(DType::int32));
+    const auto experts = static_cast<int>(sorting.offsets.size() - 1);
+    const Cuts even = Cuts::even(sorting.tokens.size(), experts);
+    const auto slots = [&](int member, int expert) {
+        const int32_t* offset = &all[member * (experts + 1) + expert];
+        return device.is_null() ? even[expert] : Extent{offset[0], offset[1] - offset[0]};
+    };
+
+    const int each = experts / ep.size();
+    for (int expert = 0; expert < experts; expert++) dispatch.route.send(expert / each, slots(ep.index(), expert));
+    std::vector<int32_t> offsets{0};
+    for (int expert = ep.index() * each; expert < (ep.index() + 1) * each; expert++) {
+        for (int member = 0; member < ep.size(); member++)
+            dispatch.route.receive(member,
+                                   slots(member, expert).count * (device.is_null() && member != ep.index() ? 3 : 1));
+        offsets.push_back(static_cast<int32_t>(dispatch.route.rows_received()));
+    }
+    dispatch.offsets = device.upload(offsets, each + 1);
+    return dispatch;
 }
 
 // Linear's forward and backward, with a matrix for each expert.
@@ -42,22 +84,26 @@ Tensor project_backward(const Pass& pass, const Param& weights, const Tensor& of
                         const Tensor& dy) {
     Tensor dx = pass.device.empty_like(x);
     pass.run(GroupedMatmul{dx, dy, weights.weight(), Product::a_b, offsets});
-    pass.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets});
+    pass.now_or_later([=, &weights, &device = pass.device] {
+        device.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets});
+    });
     return dx;
 }
 
 }  // namespace
 
-Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout)
-    : count_(config.count),
+Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout, int64_t layer)
+    : mesh_(scope.mesh()),
+      layer_(layer),
+      count_(config.count),
       per_token_(config.per_token),
       normalize_(config.normalize),
       router_(scope / "gate", count_, width, false),
-      gate_up_(scope.random(
-          pieces(scope / "experts", layout, "gate_up_proj", {"gate_proj", "up_proj"}, count_, config.width, width))),
-      down_(scope.random(pieces(scope / "experts", layout, "down_proj", {"down_proj"}, count_, width, config.width))) {}
+      gate_up_(
+          declare(scope / "experts", layout, "gate_up_proj", {"gate_proj", "up_proj"}, count_, config.width, width)),
+      down_(declare(scope / "experts", layout, "down_proj", {"down_proj"}, count_, width, config.width)) {}
 
-Tensor Experts::forward(const Pass& pass, std::any& saved, const Tensor& x) const {  // x: (T, H)
+Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& saved, const Tensor& x) const {  // x: (T, H)
     Device& device = pass.device;
     const int64_t tokens = x.rows();
     const int64_t k = per_token_;
@@ -71,33 +117,57 @@ Tensor Experts::forward(const Pass& pass, std::any& saved, const Tensor& x) cons
                                device.empty(DType::int32, tokens * k), routing.experts};
     pass.run(sorting);
 
-    const Tensor gate_up = project(pass, gate_up_, sorting.offsets, gather_rows(pass, x, sorting.tokens));  // (T k, 2I)
-    const Tensor hidden = swiglu(pass, gate_up);                                                            // (T k, I)
-    const Tensor results = project(pass, down_, sorting.offsets, hidden);                                   // (T k, H)
+    const Dispatch dispatch = plan_dispatch(mesh_.ep(), sorting);
+
+    Tensor arrived = dispatch.route.forward(gather_rows(pass, x, sorting.tokens));  // (about T k, H)
+    const Tensor gate_up = project(pass, gate_up_, dispatch.offsets, arrived);
+    if (mesh_.ep().size() == 1) arrived = {};  // it is k times the size of x, and quickly made again
+    const Tensor hidden = swiglu(pass, gate_up);
+    const Tensor results = dispatch.route.backward(project(pass, down_, dispatch.offsets, hidden));  // (T k, H)
 
     Tensor y = device.empty_like(x);
     pass.run(CombineForward{y, results, sorting.slots, routing.weights});
-    saved = Saved{x, routing, sorting, gate_up, hidden, results};
+    saved = Saved{routing, sorting, dispatch, pass.unless_recomputed(arrived), gate_up, pass.unless_recomputed(hidden),
+                  results};
     return y;
 }
 
-Tensor Experts::backward(const Pass& pass, const std::any& saved, const Tensor& dy) const {
-    const auto& [x, routing, sorting, gate_up, hidden, results] = std::any_cast<const Saved&>(saved);
+Tensor Experts::backward(const Pass& pass, const Split& /*tp*/, const std::any& saved, const Tensor& x,
+                         const Tensor& dy) const {
+    const auto& [routing, sorting, dispatch, arrived, gate_up, hidden, results] = std::any_cast<const Saved&>(saved);
+    const auto& [route, offsets] = dispatch;
     const Tensor dresults = pass.device.empty_like(results);
     const Tensor dweights = pass.device.empty_like(routing.weights);
     pass.run(CombineBackward{dresults, dweights, dy, results, sorting.slots, routing.weights});
 
-    const Tensor dhidden = project_backward(pass, down_, sorting.offsets, hidden, dresults);
+    const Tensor dhidden =
+        project_backward(pass, down_, offsets, hidden ? hidden : swiglu(pass, gate_up), route.forward(dresults));
     const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
-    // The sorted copy of x is k times its size, so it is made again rather than kept.
-    const Tensor dsorted =
-        project_backward(pass, gate_up_, sorting.offsets, gather_rows(pass, x, sorting.tokens), dgate_up);
+    const Tensor dsorted = route.backward(project_backward(
+        pass, gate_up_, offsets, arrived ? arrived : route.forward(gather_rows(pass, x, sorting.tokens)), dgate_up));
 
     const Tensor dlogits = pass.empty(x.rows(), count_);
     pass.run(RouterBackward{dlogits, dweights, routing});
+    add_balancing(pass, routing, dlogits);
     Tensor dx = router_.backward(pass, x, dlogits);
     pass.run(CombineForward{dx, dsorted, sorting.slots, {}, dx});
     return dx;
+}
+
+// Counts the choices for the metrics, and adds the balancing loss's gradient. That loss is each sample's own, so
+// neither packing nor layout can change it; a sample's tokens may lie on several ranks, so its counts are summed over
+// them.
+void Experts::add_balancing(const Pass& pass, const RouterForward& routing, const Tensor& dlogits) const {
+    const MicroBatch& batch = pass.batch;
+    const Tensor tally = batch.router_tally.slice_rows(layer_, 1);
+    const Tensor counts = pass.device.empty(DType::fp32, batch.sample_offsets.size() - 1, count_);
+    pass.run(CountChoices{counts, routing.experts, batch.sample_offsets});
+    pass.run(AddRowSum{tally.slice_columns(0, count_), counts});
+    if (batch.balance_scale == 0) return;
+    const Tensor losses = pass.device.empty(DType::fp32, dlogits.rows());
+    pass.run(BalanceLoss{losses, dlogits, routing.logits, mesh_.sharing().all_reduce(counts), batch.sample_offsets,
+                         per_token_, batch.balance_scale});
+    pass.run(AddRowSum{tally.slice_columns(count_, 1), losses});
 }
 
 }  // namespace titanite

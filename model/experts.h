@@ -1,7 +1,11 @@
 // A mixture of experts: each token goes through the k SwiGLU MLPs that a router picks for it, and their results are
 // mixed by the router's weights.
+//
+// Every rank routes its own tokens. Under expert parallelism it has only some of the experts, whole, and the tokens
+// travel.
 #pragma once
 
+#include "kernels/router.h"
 #include "model/config.h"
 #include "model/mlp.h"
 
@@ -16,17 +20,22 @@ enum class ExpertLayout {
 
 class Experts final : public FeedForward {
 public:
-    Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout);
-    Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const override;
-    Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const override;
+    Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout, int64_t layer);
+    Tensor forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                    const Tensor& dy) const override;
 
 private:
+    void add_balancing(const Pass& pass, const RouterForward& routing, const Tensor& dlogits) const;
+
+    Mesh& mesh_;
+    int64_t layer_;
     int64_t count_;
     int64_t per_token_;
     bool normalize_;
     Linear router_;
-    const Param& gate_up_;  // (E 2I, H)
-    const Param& down_;     // (E H, I)
+    const Param& gate_up_;  // (E 2I / ep, H)
+    const Param& down_;     // (E H / ep, I)
 };
 
 }  // namespace titanite

@@ -31,7 +31,7 @@ std::vector<float> Generator::next_logits(Sample tokens) {
     for (int32_t& position : packed.positions) position += next_position_;
     const BatchPlan plan = plan_batch({tokens.shape()}, 1, count);
 
-    auto batch = std::make_shared<MicroBatch>(upload_micro_batch(model_, plan, plan.packs[0][0], packed));
+    auto batch = std::make_shared<MicroBatch>(upload_micro_batch(model_, plan, 0, packed));
     batch->target_rows = device.upload(std::vector{count - 1}, 1);
     batch->logits = device.empty(DType::fp32, 1, spec.config.decoder.vocabulary);
     batch->decoder.cache = &cache_;

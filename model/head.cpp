@@ -1,6 +1,5 @@
 #include "model/head.h"
 
-#include "kernels/cross_entropy.h"
 #include "model/gather.h"
 #include "model/micro_batch.h"
 
@@ -22,8 +21,10 @@ Head::Head(const Scope::Tower& tower, const Block* source, const ModelConfig& co
     : Block("lm_head", {source}),
       scope_(tower, *this),
       norm_(Norm::rms(scope_.at(config.decoder_prefix() + ".norm"), config.decoder.width, config.decoder.norm_eps)),
-      output_(tied_table != nullptr ? Linear(use(*tied_table))
-                                    : Linear(scope_, config.decoder.vocabulary, config.decoder.width, false)) {}
+      first_word_(share_of(config.decoder.vocabulary, tower.tp).first),
+      output_(tied_table != nullptr
+                  ? Linear(use(*tied_table))
+                  : Linear::some_outputs(scope_, config.decoder.vocabulary, config.decoder.width, false)) {}
 
 Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
     const MicroBatch& batch = pass.batch;
@@ -42,26 +43,42 @@ Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) co
 Block::Inputs Head::backward(const Pass& pass, const std::any& saved, Tensor /*dy*/) const {
     const auto& [rows, normed] = std::any_cast<const Saved&>(saved);
     const Tensor drows = norm_.backward(pass, rows, score(pass, normed));
-    const Tensor dx = pass.device.zeros(pass.dtype, pass.batch.ids.size(), rows.columns());
+    const Tensor dx = pass.device.zeros(pass.dtype, pass.batch.tokens(), rows.columns());
     pass.run(AddToRows{dx, drows, pass.batch.target_rows});
     return {dx};
 }
 
-Tensor Head::score(const Pass& pass, const Tensor& normed) const {
+// Even without labels there is one chunk, so that every rank has a gradient to reduce.
+Tensor Head::score(Pass pass, const Tensor& my_normed) const {
+    pass.put_off = nullptr;  // that would keep every chunk's logits
     const MicroBatch& batch = pass.batch;
-    const int64_t total = normed.rows();
-    const int64_t chunks = divide_up(total, most_chunk_rows(pass.device.backend()));
-    Tensor dnormed = pass.training ? pass.device.empty_like(normed) : Tensor();
-    for (int64_t chunk = 0; chunk < chunks; chunk++) {
-        const int64_t first = chunk * total / chunks;
-        const int64_t count = (chunk + 1) * total / chunks - first;
-        const auto part = [&](const Tensor& tensor) { return tensor.slice_rows(first, count); };
-        const Tensor logits = output_.forward(pass, part(normed));  // (count, V), and then their gradient
-        pass.run(
-            CrossEntropy{part(batch.scores), logits, part(batch.targets), pass.training ? batch.gradient_scale : 0});
+    const Tensor normed = batch.tp_labels.all_gather(my_normed);
+    const Tensor scores = batch.cp_labels.my_rows(batch.scores);
+    const Tensor dnormed = pass.training ? pass.device.empty_like(normed) : Tensor();
+    const auto count =
+        static_cast<int>(std::max<int64_t>(1, divide_up(normed.rows(), most_chunk_rows(pass.device.backend()))));
+    const Cuts chunks = Cuts::even(normed.rows(), count);
+    for (int chunk = 0; chunk < count; chunk++) {
+        const auto part = [&](const Tensor& tensor) {
+            return tensor.slice_rows(chunks[chunk].first, chunks[chunk].count);
+        };
+        const Tensor logits = output_.forward(pass, part(normed));  // (rows, V / tp), and then their gradient
+        cross_entropy(pass, {part(scores), logits, part(batch.targets), pass.training ? batch.gradient_scale : 0});
         if (pass.training) pass.run(Copy{part(dnormed), output_.backward(pass, part(normed), logits)});
     }
-    return dnormed;
+    batch.cp_labels.fill_in(batch.scores);  // whether a sample is exact depends on all its labels
+    return pass.training ? batch.tp_labels.reduce_scatter(dnormed) : Tensor();
+}
+
+// Where the vocabulary is split, the ranks exchange four numbers for each row, and never the logits.
+void Head::cross_entropy(const Pass& pass, const CrossEntropy& op) const {
+    Group& tp = scope_.tp();
+    if (tp.size() == 1) return pass.run(op);
+    const Tensor summary = pass.device.empty(DType::fp32, op.logits.rows(), 4);
+    pass.run(SummarizeLogits{summary, op.logits, op.targets, first_word_});
+    Tensor summaries;
+    tp.all_gather(summaries, summary).wait();
+    pass.run(SplitCrossEntropy{op.scores, op.logits, summaries, op.targets, first_word_, op.gradient_scale});
 }
 
 }  // namespace titanite

@@ -4,6 +4,7 @@
 // its forward at once, which in training moves all that work into backward().
 #pragma once
 
+#include "kernels/cross_entropy.h"
 #include "model/config.h"
 #include "model/linear.h"
 #include "model/norm.h"
@@ -19,11 +20,13 @@ public:
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
 
 private:
-    // Fills the micro-batch's scores. In training, also returns the gradient of `normed`.
-    Tensor score(const Pass& pass, const Tensor& normed) const;
+    // Fills the micro-batch's scores. In training, also returns the gradient of `my_normed`.
+    Tensor score(Pass pass, const Tensor& my_normed) const;
+    void cross_entropy(const Pass& pass, const CrossEntropy& op) const;
 
     Scope scope_;
     Norm norm_;
+    int64_t first_word_;
     Linear output_;
 };
 

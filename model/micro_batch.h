@@ -1,9 +1,11 @@
 // Everything that the blocks need to know about one micro-batch, on the device.
-// T counts tokens, N labels and P patches.
+// T counts tokens, N labels and P patches. A rank has its own rows of each, and only what its stage needs.
 #pragma once
 
 #include "data/packing.h"
 #include "kernels/attention.h"
+#include "parallel/route.h"
+#include "parallel/split.h"
 
 namespace titanite {
 
@@ -18,29 +20,43 @@ struct KvCache {
 // Which tokens attend to which, and where each one stands. The decoder has one of these, and the ViT another.
 struct AttentionContext {
     Sequences sequences;
-    Tensor rope_table;
+    Split cp;           // all the tokens
+    Split tp;           // this rank's share of those
+    Tensor rope_table;  // for that share
     const KvCache* cache = nullptr;
 };
 
 struct MicroBatch {
-    Tensor ids;          // (T); -1 for image tokens
-    Tensor image_rows;   // where those are
-    Tensor target_rows;  // (N)
-    Tensor targets;      // (N)
+    int64_t tokens() const { return decoder.tp.mine().count; }  // that this rank has between blocks
+
+    Tensor ids;         // (T / cp), within this rank's vocabulary; -1 for other words, and for image tokens
+    Tensor image_rows;  // which of this rank's tokens are those of images
     AttentionContext decoder;
 
-    Tensor patches;       // (P, patch_values)
-    Tensor patch_places;  // (P, 4)
+    Split cp_labels;
+    Split tp_labels;
+    Tensor target_rows;  // (N / cp tp), among this rank's tokens
+    Tensor targets;      // (N / cp)
+
+    // Of the images that this rank's team of the ViT encodes.
+    Tensor patches;       // (P / tp, patch_values)
+    Tensor patch_places;  // (P / tp, 4)
     AttentionContext vision;
+    Split merged;       // their tokens
+    Route image_route;  // from those to `image_rows`
 
     // The head's results. It fills `logits` if that is present, and otherwise `scores`.
     Tensor scores;             // (N, 2): see CrossEntropy
     Tensor logits;             // (N, V) fp32
     float gradient_scale = 0;  // 1 / the whole step's labels, so that from there on gradients are only summed
+
+    // For the routers.
+    Tensor sample_offsets;    // among this rank's tokens
+    Tensor router_tally;      // (layers, E + 1), added to: how often each expert was chosen, then the balancing losses
+    float balance_scale = 0;  // of each token's balancing loss in each layer
 };
 
 // Sizes come from the plan alone, so on the null device `samples` may be empty.
-MicroBatch upload_micro_batch(const Model& model, const BatchPlan& plan, const Pack& pack,
-                              const PackedSamples& samples);
+MicroBatch upload_micro_batch(const Model& model, const BatchPlan& plan, int index, const PackedSamples& samples);
 
 }  // namespace titanite

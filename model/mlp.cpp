@@ -4,7 +4,6 @@ namespace titanite {
 namespace {
 
 struct Saved {
-    Tensor x;
     Tensor before;  // the activation function's input
     Tensor after;   // and its output
 };
@@ -25,39 +24,50 @@ Tensor swiglu_backward(const Pass& pass, const Tensor& gate_up, const Tensor& dy
 
 SwigluMlp::SwigluMlp(const Scope& scope, int64_t width, int64_t inner)
     : gate_up_(
-          scope.random({(scope / "gate_proj").weight({inner, width}), (scope / "up_proj").weight({inner, width})})),
-      down_(scope / "down_proj", width, inner, false) {}
+          scope.split().random({(scope / "gate_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp())),
+                                (scope / "up_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp()))})),
+      down_(scope / "down_proj", width, inner, share_of(inner, scope.tp()), false) {}
 
-Tensor SwigluMlp::forward(const Pass& pass, std::any& saved, const Tensor& x) const {  // x: (T, H)
-    const Tensor gate_up = gate_up_.forward(pass, x);                                  // (T, 2I)
-    const Tensor hidden = swiglu(pass, gate_up);                                       // (T, I)
-    saved = Saved{x, gate_up, hidden};
-    return down_.forward(pass, hidden);
+Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved,
+                          const Tensor& x) const {                    // x: (T / tp, H)
+    const Tensor gate_up = gate_up_.forward(pass, tp.all_gather(x));  // (T, 2I / tp)
+    const Tensor hidden = swiglu(pass, gate_up);                      // (T, I / tp)
+    saved = Saved{gate_up, pass.unless_recomputed(hidden)};
+    return down_.forward(pass, tp, hidden);
 }
 
-Tensor SwigluMlp::backward(const Pass& pass, const std::any& saved, const Tensor& dy) const {
-    const auto& [x, gate_up, hidden] = std::any_cast<const Saved&>(saved);
-    const Tensor dhidden = down_.backward(pass, hidden, dy);
+Tensor SwigluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                           const Tensor& dy) const {
+    const auto& [gate_up, hidden] = std::any_cast<const Saved&>(saved);
+    const Tensor dhidden = down_.backward(pass, tp, hidden ? hidden : swiglu(pass, gate_up), dy);
     const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
-    return gate_up_.backward(pass, x, dgate_up);
+    return tp.reduce_scatter(gate_up_.backward(pass, tp.all_gather(x), dgate_up));  // gathered again, to save memory
 }
 
 GeluMlp::GeluMlp(const Scope& scope, int64_t in, int64_t inner, int64_t out, Gelu form)
-    : fc1_(scope / "linear_fc1", inner, in, true), fc2_(scope / "linear_fc2", out, inner, true), form_(form) {}
+    : fc1_(Linear::some_outputs(scope / "linear_fc1", inner, in, true)),
+      fc2_(scope / "linear_fc2", out, inner, share_of(inner, scope.tp()), true),
+      form_(form) {}
 
-Tensor GeluMlp::forward(const Pass& pass, std::any& saved, const Tensor& x) const {
-    const Tensor before = fc1_.forward(pass, x);
-    const Tensor after = pass.device.empty_like(before);
-    pass.run(GeluForward{after, before, form_});
-    saved = Saved{x, before, after};
-    return fc2_.forward(pass, after);
+Tensor GeluMlp::gelu(const Pass& pass, const Tensor& x) const {
+    Tensor y = pass.device.empty_like(x);
+    pass.run(GeluForward{y, x, form_});
+    return y;
 }
 
-Tensor GeluMlp::backward(const Pass& pass, const std::any& saved, const Tensor& dy) const {
-    const auto& [x, before, after] = std::any_cast<const Saved&>(saved);
-    const Tensor dhidden = fc2_.backward(pass, after, dy);
+Tensor GeluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const {
+    const Tensor before = fc1_.forward(pass, tp.all_gather(x));
+    const Tensor after = gelu(pass, before);
+    saved = Saved{before, pass.unless_recomputed(after)};
+    return fc2_.forward(pass, tp, after);
+}
+
+Tensor GeluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                         const Tensor& dy) const {
+    const auto& [before, after] = std::any_cast<const Saved&>(saved);
+    const Tensor dhidden = fc2_.backward(pass, tp, after ? after : gelu(pass, before), dy);
     pass.run(GeluBackward{dhidden, dhidden, before, form_});
-    return fc1_.backward(pass, x, dhidden);
+    return tp.reduce_scatter(fc1_.backward(pass, tp.all_gather(x), dhidden));
 }
 
 }  // namespace titanite

@@ -6,35 +6,41 @@
 
 namespace titanite {
 
+// x and the result are this rank's rows of `tp`. The backward is given x again, so that the caller can recompute it.
 class FeedForward {
 public:
     virtual ~FeedForward() = default;
-    virtual Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const = 0;
-    virtual Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const = 0;
+    virtual Tensor forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const = 0;
+    virtual Tensor backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                            const Tensor& dy) const = 0;
 };
 
 // down(silu(gate(x)) * up(x)), in the decoder
 class SwigluMlp final : public FeedForward {
 public:
     SwigluMlp(const Scope& scope, int64_t width, int64_t inner);
-    Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const override;
-    Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const override;
+    Tensor forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                    const Tensor& dy) const override;
 
 private:
     Linear gate_up_;
-    Linear down_;
+    SummedLinear down_;
 };
 
 // fc2(gelu(fc1(x))), in the ViT and its mergers
 class GeluMlp final : public FeedForward {
 public:
     GeluMlp(const Scope& scope, int64_t in, int64_t inner, int64_t out, Gelu form);
-    Tensor forward(const Pass& pass, std::any& saved, const Tensor& x) const override;
-    Tensor backward(const Pass& pass, const std::any& saved, const Tensor& dy) const override;
+    Tensor forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                    const Tensor& dy) const override;
 
 private:
+    Tensor gelu(const Pass& pass, const Tensor& x) const;
+
     Linear fc1_;
-    Linear fc2_;
+    SummedLinear fc2_;
     Gelu form_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "model/embedding.h"
 #include "model/head.h"
+#include "model/stages.h"
 #include "model/transformer_layer.h"
 #include "model/vision.h"
 
@@ -22,7 +23,7 @@ struct ImageFeatures {
 
 ImageFeatures add_vision_tower(Blocks& blocks, Parameters& parameters, const ModelConfig& config) {
     const VisionConfig& vision = *config.vision;
-    const Scope::Tower tower{parameters, vision.init_deviation};
+    const Scope::Tower tower{parameters, vision.init_deviation, parameters.mesh().vision_tp()};
     ImageFeatures features;
     const Block* last = add<PatchEmbedding>(blocks, tower, vision);
     for (int64_t index = 0; index < vision.blocks; index++) {
@@ -36,16 +37,23 @@ ImageFeatures add_vision_tower(Blocks& blocks, Parameters& parameters, const Mod
     return features;
 }
 
-Blocks make_blocks(Parameters& parameters, const ModelSpec& spec) {
+// Every rank describes the whole model. The runner gives memory only to the blocks of its own stage.
+Blocks make_blocks(Parameters& parameters, const ModelSpec& spec, std::vector<int>& chunks) {
     const ModelConfig& config = spec.config;
     const DecoderConfig& decoder = config.decoder;
     Blocks blocks;
     ImageFeatures features = config.vision ? add_vision_tower(blocks, parameters, config) : ImageFeatures();
     features.deepstack.resize(decoder.layers, nullptr);
 
-    const Scope::Tower tower{parameters, decoder.init_deviation};
+    const Scope::Tower tower{parameters, decoder.init_deviation, parameters.mesh().tp()};
     const auto* embedding =
         add<Embedding>(blocks, tower, config.decoder_prefix() + ".embed_tokens", features.main, decoder);
+    chunks.resize(blocks.size(), 0);
+    const Pipeline& pipeline = parameters.mesh().layout().pipeline;
+    const std::vector<int64_t> layers = layers_in_chunks(config, pipeline);
+    for (int chunk = 0; chunk < pipeline.chunks(); chunk++) chunks.insert(chunks.end(), layers[chunk], chunk);
+    chunks.push_back(pipeline.chunks() - 1);
+
     const Block* last = embedding;
     for (int64_t index = 0; index < decoder.layers; index++) {
         const std::string name = fmt::format("{}.layers.{}", config.decoder_prefix(), index);
@@ -58,12 +66,10 @@ Blocks make_blocks(Parameters& parameters, const ModelSpec& spec) {
 
 }  // namespace
 
-Model::Model(ModelSpec spec, Group& group)
+Model::Model(ModelSpec spec, Mesh& mesh)
     : spec_(std::move(spec)),
-      parameters_(group, spec_.dtype, spec_.trained),
-      blocks_(make_blocks(parameters_, spec_)),
-      runner_(parameters_, blocks_) {
-    parameters_.allocate();
-}
+      parameters_(mesh, spec_.dtype, spec_.trained),
+      blocks_(make_blocks(parameters_, spec_, chunks_)),
+      runner_(parameters_, blocks_, chunks_) {}
 
 }  // namespace titanite

@@ -23,22 +23,25 @@ struct ModelSpec {
     std::optional<ImageProcessor> images;
     DType dtype = DType::fp32;
     bool trained = true;
+    double balance_weight = 0;  // of the routers' balancing loss
 };
 
 class Model {
 public:
     // Allocates this rank's shard of the parameters, filled with zeros. model/weights.h gives them their values.
-    Model(ModelSpec spec, Group& group);
+    Model(ModelSpec spec, Mesh& mesh);
     Model(const Model&) = delete;
 
     const ModelSpec& spec() const { return spec_; }
-    Device& device() const { return parameters_.group().device(); }
+    Mesh& mesh() const { return parameters_.mesh(); }
+    Device& device() const { return mesh().device(); }
     Parameters& parameters() { return parameters_; }
     Runner& runner() { return runner_; }
 
 private:
     ModelSpec spec_;
     Parameters parameters_;
+    std::vector<int> chunks_;  // of the pipeline, for each block
     std::vector<std::unique_ptr<Block>> blocks_;
     Runner runner_;
 };

@@ -9,7 +9,9 @@ namespace titanite {
 class Norm {
 public:
     static Norm rms(const Scope& scope, int64_t width, float eps) { return {scope.ones(width), nullptr, eps}; }
-    static Norm layer(const Scope& scope, int64_t width) { return {scope.ones(width), &scope.bias(width), 1e-6F}; }
+    static Norm layer(const Scope& scope, int64_t width) {
+        return {scope.ones(width), &scope.zeros({scope.bias(width)}), 1e-6F};
+    }
 
     Tensor forward(const Pass& pass, const Tensor& x) const { return add_and_forward(pass, x, {}); }
 

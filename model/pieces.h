@@ -8,29 +8,27 @@
 
 namespace titanite {
 
-// Calls visit(param, piece, the piece's extent in the buffer) for each piece.
-template <class Visit>
-void for_each_piece(const ParamBuffer& buffer, const Visit& visit) {
-    for (const Param& param : buffer.params()) {
-        int64_t first = param.offset;
-        for (const Piece& piece : param.pieces) {
-            visit(param, piece, Extent{first, piece.size()});
-            first += piece.size();
-        }
-    }
-}
+// Some consecutive elements of a piece, few enough to pass through the host. In a transposed piece they lie in one
+// matrix.
+struct Chunk {
+    ParamBuffer& buffer;
+    const Param& param;
+    const Piece& piece;
+    Extent extent;      // in the piece
+    int64_t in_buffer;  // where they start
 
-// Calls visit(extent) for parts of `wanted`, an extent of the piece, that are small enough to pass through the host.
-// In a transposed piece each lies within one matrix.
-template <class Visit>
-void for_each_chunk(const Piece& piece, Extent wanted, const Visit& visit) {
-    const int64_t length = piece.transposed ? piece.shape[1] * piece.shape[2] : 1 << 18;
-    const int64_t end = wanted.first + wanted.count;
-    for (int64_t first = wanted.first, stop = 0; first < end; first = stop) {
-        stop = std::min(end, (first / length + 1) * length);
-        visit(Extent{first, stop - first});
-    }
-}
+    // Calls visit(first element in the whole tensor, those of the chunk) for each run that is consecutive in both.
+    void for_each_run(const std::function<void(int64_t first, Extent part)>& visit) const;
+
+    void read(const SafetensorsFile& file, const std::string& name, std::span<float> values) const;
+    void write(const SafetensorsFile& file, const std::string& name, std::span<const float> values) const;
+};
+
+// Over this rank's shards.
+void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit);
+
+// The checkpoint's tensors, in the model's order.
+std::vector<Piece> all_tensors(const ModelSpec& spec);
 
 inline std::vector<int64_t> stored_shape(const Piece& piece) {
     return piece.transposed ? std::vector{piece.shape[0], piece.shape[2], piece.shape[1]} : piece.shape;

@@ -26,20 +26,18 @@ public:
     WeightFiles(Model& model, const SaveSource& source, const fs::path& folder) {
         std::vector<SafetensorsFile::Tensors> contents(1);
         int64_t bytes_in_file = 0;
-        for (const ParamBuffer& buffer : model.parameters().buffers()) {
-            for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
-                for (const std::string& name : stored_names(piece, model.spec().config, source.checkpoint)) {
-                    const StoredTensor tensor{choose_type(model, source, name), stored_shape(piece)};
-                    if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
-                        contents.emplace_back();
-                        bytes_in_file = 0;
-                    }
-                    contents.back()[name] = tensor;
-                    file_of_[name] = contents.size() - 1;
-                    bytes_in_file += tensor.bytes();
-                    bytes_by_type_[tensor.dtype] += tensor.bytes();
+        for (const Piece& piece : all_tensors(model.spec())) {
+            for (const std::string& name : stored_names(piece, model.spec().config, source.checkpoint)) {
+                const StoredTensor tensor{choose_type(model, source, name), stored_shape(piece)};
+                if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
+                    contents.emplace_back();
+                    bytes_in_file = 0;
                 }
-            });
+                contents.back()[name] = tensor;
+                file_of_[name] = contents.size() - 1;
+                bytes_in_file += tensor.bytes();
+                bytes_by_type_[tensor.dtype] += tensor.bytes();
+            }
         }
         for (SafetensorsFile::Tensors& tensors : contents) {
             const std::string shard =
@@ -83,13 +81,38 @@ private:
     std::map<std::string, int64_t> bytes_by_type_;
 };
 
-std::vector<float> transposed(const std::vector<float>& matrix, int64_t rows, int64_t columns) {
-    std::vector<float> result(matrix.size());
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t column = 0; column < columns; column++)
-            result[column * rows + row] = matrix[row * columns + column];
+// Calls visit(chunk, a buffer of its size) for what `model`'s rank must save.
+template <class Visit>
+void for_each_chunk_to_save(Model& model, const Visit& visit) {
+    std::vector<float> values;
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        if (!chunk.buffer.is_first_copy()) return;
+        values.resize(chunk.extent.count);
+        visit(chunk, std::span(values));
+    });
+}
+
+void download(Model& model, const Chunk& chunk, std::span<float> values) {
+    const int64_t first = chunk.in_buffer - chunk.buffer.shard().first;
+    model.device().download(values.data(), chunk.buffer.own().master.slice_rows(first, chunk.extent.count));
+}
+
+// The writer learns what another rank will send by building that rank's model on the null device.
+void write_weights(Model& model, const World& world, const Checkpoint* checkpoint, const WeightFiles& files) {
+    for (int rank = 0; rank < world.size(); rank++) {
+        const std::unique_ptr<Device> nowhere = Device::null();
+        Mesh mesh(*nowhere, model.mesh().layout(), rank);
+        Model theirs(model.spec(), mesh);
+        for_each_chunk_to_save(rank == 0 ? model : theirs, [&](const Chunk& chunk, std::span<float> values) {
+            if (rank == 0) {
+                download(model, chunk, values);
+            } else {
+                world.start({}, {{rank, std::as_writable_bytes(values)}})->wait();
+            }
+            for (const std::string& name : stored_names(chunk.piece, model.spec().config, checkpoint))
+                chunk.write(files.file_of(name), name, values);
+        });
     }
-    return result;
 }
 
 // transformers loads the weights in the type that the config names.
@@ -109,35 +132,25 @@ void update_config_type(const fs::path& path, const std::string& type) {
 
 }  // namespace
 
-void save_model(Model& model, const SaveSource& source, const fs::path& folder) {
-    const bool writer = model.parameters().group().index() == 0;
-    const fs::path partial = folder.string() + ".partial";
-    std::optional<WeightFiles> files;
-    if (writer) {
-        fs::remove_all(partial);
-        fs::create_directories(partial);
-        files.emplace(model, source, partial);
-    }
-    for (ParamBuffer& buffer : model.parameters().buffers()) {
-        const Tensor whole = buffer.gather_master();
-        if (!files) continue;
-        for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent place) {
-            const std::vector<std::string> names = stored_names(piece, model.spec().config, source.checkpoint);
-            for_each_chunk(piece, {0, place.count}, [&](Extent chunk) {
-                std::vector<float> values =
-                    model.device().download<float>(whole.slice_rows(place.first + chunk.first, chunk.count));
-                if (piece.transposed) values = transposed(values, piece.shape[1], piece.shape[2]);
-                for (const std::string& name : names) files->file_of(name).write(name, chunk.first, values);
-            });
+void save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder) {
+    model.device().synchronize();
+    if (world.rank() != 0) {
+        return for_each_chunk_to_save(model, [&](const Chunk& chunk, std::span<float> values) {
+            download(model, chunk, values);
+            world.start({{0, std::as_writable_bytes(values)}}, {})->wait();
         });
     }
-    if (!files) return;
-    files->sync();
+    const fs::path partial = folder.string() + ".partial";
+    fs::remove_all(partial);
+    fs::create_directories(partial);
+    const WeightFiles files(model, source, partial);
+    write_weights(model, world, source.checkpoint, files);
+    files.sync();
     for (const auto& [name, content] : source.files) {
         fs::create_directories((partial / name).parent_path());
         write_file(partial / name, content);
     }
-    update_config_type(partial / "config.json", files->main_type().config);
+    update_config_type(partial / "config.json", files.main_type().config);
     if (model.spec().images) model.spec().images->save_limits(partial);
     fs::rename(partial, folder);
 }

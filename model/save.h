@@ -4,6 +4,7 @@
 #include "model/checkpoint.h"
 #include "model/folder.h"
 #include "model/model.h"
+#include "parallel/world.h"
 
 namespace titanite {
 
@@ -14,8 +15,8 @@ struct SaveSource {
     int64_t largest_file = 5'000'000'000;
 };
 
-// Every rank must call this. They gather one buffer at a time, and the group's first rank writes it.
+// Every rank must call this. One after another they send their shards, in small chunks, and rank 0 writes them.
 // The folder appears under its name only when it is whole.
-void save_model(Model& model, const SaveSource& source, const fs::path& folder);
+void save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder);
 
 }  // namespace titanite

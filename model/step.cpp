@@ -22,6 +22,27 @@ Scores add_up(const std::vector<float>& rows, const BatchPlan& plan, const std::
     return scores;
 }
 
+int64_t count_routers(const ExpertsConfig& config) {
+    return std::count(config.in_layer.begin(), config.in_layer.end(), true);
+}
+
+// `tally` is MicroBatch::router_tally, summed over all ranks.
+RouterMetrics sum_up_routers(const std::vector<float>& tally, const ExpertsConfig& config, int64_t tokens) {
+    RouterMetrics metrics;
+    const auto routers = static_cast<double>(count_routers(config));
+    const double even_share = static_cast<double>(tokens * config.per_token) / static_cast<double>(config.count);
+    for (size_t layer = 0; layer < config.in_layer.size(); layer++) {
+        if (!config.in_layer[layer]) continue;
+        const std::span counts(&tally[layer * (config.count + 1)], config.count);
+        metrics.balance_loss +=
+            tally[layer * (config.count + 1) + config.count] / (routers * static_cast<double>(tokens));
+        metrics.busiest = std::max(metrics.busiest, *std::max_element(counts.begin(), counts.end()) / even_share);
+        metrics.idle += static_cast<double>(std::count(counts.begin(), counts.end(), 0.0F)) /
+                        (routers * static_cast<double>(config.count));
+    }
+    return metrics;
+}
+
 }  // namespace
 
 Scores& Scores::operator+=(const Scores& other) {
@@ -33,22 +54,38 @@ Scores& Scores::operator+=(const Scores& other) {
     return *this;
 }
 
-Scores run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs) {
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs) {
     const ModelSpec& spec = model.spec();
+    Mesh& mesh = model.mesh();
     Device& device = model.device();
-    const std::vector<Pack>& mine = plan.packs[model.parameters().group().index()];
-    std::vector<int64_t> first_label{0};
-    for (const Pack& pack : mine) first_label.push_back(first_label.back() + pack.labels);
-    const Tensor scores = device.empty(DType::fp32, first_label.back(), 2);
+    const bool has_head = mesh.layout().has_head(mesh.rank());
+    const std::vector<Pack>& mine = plan.packs[mesh.layout().data_rank_of(mesh.rank())];
+    Cuts labels;
+    for (const Pack& pack : mine) labels.bounds.push_back(labels.total() + (has_head ? pack.labels : 0));
+    const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
+
+    const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
+    const bool routes = spec.trained && experts && count_routers(*experts) > 0;
+    const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
 
     const PackedSamples nothing;
     model.runner().run(static_cast<int>(mine.size()), spec.trained, [&](int index) {
-        MicroBatch batch = upload_micro_batch(model, plan, mine[index], packs.empty() ? nothing : packs[index]);
-        batch.scores = scores.slice_rows(first_label[index], mine[index].labels);
+        MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
+        batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
+        batch.router_tally = tally;
+        if (routes)
+            batch.balance_scale =
+                static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
         return std::make_shared<MicroBatch>(std::move(batch));
     });
-    return add_up(device.download<float>(scores), plan, mine);
+
+    BatchResult result;
+    const std::vector<float> rows = device.download<float>(scores);
+    if (has_head && mesh.sharing().index() == 0) result.scores = add_up(rows, plan, mine);
+    if (routes)
+        result.routers = sum_up_routers(device.download<float>(mesh.all().all_reduce(tally)), *experts, plan.tokens);
+    return result;
 }
 
 }  // namespace titanite

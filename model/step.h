@@ -18,8 +18,20 @@ struct Scores {
     Scores& operator+=(const Scores& other);
 };
 
+// Of a whole step, and the same on every rank.
+struct RouterMetrics {
+    double balance_loss = 0;  // before its weight; 0 if that is
+    double busiest = 0;       // the most choices that any layer's expert had, over an even share
+    double idle = 0;          // the share of all layers' experts that had none
+};
+
+struct BatchResult {
+    Scores scores;                         // summed over all ranks, these count each sample once
+    std::optional<RouterMetrics> routers;  // in training, if the model has any
+};
+
 // Forward, and for a trained model backward too, which leaves the gradients of the batch's mean loss in the shards.
-// Returns the scores of this rank's samples. On the null device `packs` may be empty.
-Scores run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs);
+// On the null device `packs` may be empty.
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs);
 
 }  // namespace titanite

@@ -7,15 +7,17 @@ namespace {
 
 struct Saved {
     Tensor x;
+    Tensor normed1;
     Attention::Saved attention;
     Tensor middle;
+    Tensor normed2;
     std::any mlp;
 };
 
 std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig& config, int64_t index,
                                          ExpertLayout layout) {
     if (config.experts && config.experts->in_layer[index])
-        return std::make_unique<Experts>(scope, config.width, *config.experts, layout);
+        return std::make_unique<Experts>(scope, config.width, *config.experts, layout, index);
     return std::make_unique<SwigluMlp>(scope, config.width, config.mlp_width);
 }
 
@@ -24,6 +26,8 @@ std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig
 TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, Sources sources,
                                    const DecoderConfig& config, int64_t index, ExpertLayout layout)
     : Block(std::move(name), sources),
+      context_(&MicroBatch::decoder),
+      width_(config.width),
       scope_(tower, *this),
       norm1_(Norm::rms(scope_ / "input_layernorm", config.width, config.norm_eps)),
       attention_(scope_ / "self_attn", config, index),
@@ -33,6 +37,8 @@ TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, 
 TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, const Block* source,
                                    const VisionConfig& config)
     : Block(std::move(name), {source}),
+      context_(&MicroBatch::vision),
+      width_(config.width),
       scope_(tower, *this),
       norm1_(Norm::layer(scope_ / "norm1", config.width)),
       attention_(scope_ / "attn", config),
@@ -41,22 +47,27 @@ TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, 
                                      config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
 
 Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
-    auto& [x, attention, middle, mlp] = saved.emplace<Saved>();
+    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<Saved>();
     x = inputs[0];  // (T, H)
-    middle = attention_.forward(pass, attention, norm1_.forward(pass, x));
-    const Tensor normed = norm2_.add_and_forward(pass, middle, x);
-    Tensor y = mlp_->forward(pass, mlp, normed);
+    normed1 = norm1_.forward(pass, x);
+    middle = attention_.forward(pass, attention, normed1);
+    normed2 = norm2_.add_and_forward(pass, middle, x);
+    Tensor y = mlp_->forward(pass, (pass.batch.*context_).tp, mlp, normed2);
+    normed1 = pass.unless_recomputed(normed1);
+    normed2 = pass.unless_recomputed(normed2);
     pass.run(Add{y, y, middle});
     if (inputs[1]) add_at_image_tokens(pass, y, inputs[1]);
     return y;
 }
 
 Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
-    const auto& [x, attention, middle, mlp] = std::any_cast<const Saved&>(saved);
+    const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const Saved&>(saved);
+    const Split& tp = (pass.batch.*context_).tp;
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
-    const Tensor dmiddle = norm2_.backward(pass, middle, mlp_->backward(pass, mlp, dy), dy);
-    const Tensor dx = norm1_.backward(pass, x, attention_.backward(pass, attention, dmiddle), dmiddle);
-    return {dx, dfeatures};
+    Tensor dnormed = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
+    const Tensor dmiddle = norm2_.backward(pass, middle, std::exchange(dnormed, {}), dy);
+    dnormed = attention_.backward(pass, attention, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
+    return {norm1_.backward(pass, x, dnormed, dmiddle), dfeatures};
 }
 
 }  // namespace titanite

@@ -21,7 +21,13 @@ public:
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
 
+    Tensor empty_output(const Pass& pass) const override {
+        return pass.empty((pass.batch.*context_).tp.mine().count, width_);
+    }
+
 private:
+    AttentionContext MicroBatch::*context_;
+    int64_t width_;
     Scope scope_;
     Norm norm1_;
     Attention attention_;

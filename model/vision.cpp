@@ -8,6 +8,7 @@ namespace {
 
 struct MergerSaved {
     Tensor x;
+    Tensor normed;
     std::any mlp;
 };
 
@@ -15,7 +16,7 @@ Tensor with_width(const Tensor& x, int64_t width) { return x.reshape(x.size() / 
 
 Linear patch_projection(const Scope& scope, const VisionConfig& config) {
     const Param& kernel = scope.random({scope.weight({config.width, 3, config.frames, config.patch, config.patch})});
-    return Linear(kernel, &scope.bias(config.width));
+    return Linear(kernel, &scope.zeros({scope.bias(config.width)}));
 }
 
 }  // namespace
@@ -44,21 +45,24 @@ Merger::Merger(const Scope::Tower& tower, std::string name, const Block* source,
                NormOver over)
     : Block(std::move(name), {source}),
       scope_(tower, *this),
+      output_width_(config.decoder.width),
       token_width_(config.vision->merge * config.vision->merge * config.vision->width),
       norm_width_(over == NormOver::token ? token_width_ : config.vision->width),
       norm_(Norm::layer(scope_ / "norm", norm_width_)),
       mlp_(scope_, token_width_, token_width_, config.decoder.width, Gelu::erf) {}
 
 Tensor Merger::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
-    auto& [x, mlp] = saved.emplace<MergerSaved>();
+    auto& [x, normed, mlp] = saved.emplace<MergerSaved>();
     x = inputs[0];  // (P, D)
-    const Tensor normed = norm_.forward(pass, with_width(x, norm_width_));
-    return mlp_.forward(pass, mlp, with_width(normed, token_width_));  // (P / 4, H)
+    normed = with_width(norm_.forward(pass, with_width(x, norm_width_)), token_width_);
+    return pass.batch.image_route.forward(mlp_.forward(pass, pass.batch.merged, mlp, normed));  // (P / 4, H)
 }
 
+Tensor Merger::empty_output(const Pass& pass) const { return pass.empty(pass.batch.image_rows.size(), output_width_); }
+
 Block::Inputs Merger::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
-    const auto& [x, mlp] = std::any_cast<const MergerSaved&>(saved);
-    const Tensor dnormed = mlp_.backward(pass, mlp, dy);
+    const auto& [x, normed, mlp] = std::any_cast<const MergerSaved&>(saved);
+    const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, pass.batch.image_route.backward(dy));
     const Tensor dx = norm_.backward(pass, with_width(x, norm_width_), with_width(dnormed, norm_width_));
     return {with_width(dx, x.columns())};
 }

@@ -23,7 +23,8 @@ private:
     int64_t table_side_;
 };
 
-// Joins the patches of each token, which are consecutive rows, and maps them to the decoder's width.
+// Joins the patches of each token, which are consecutive rows, and maps them to the decoder's width. The results
+// then go to the ranks that have those tokens.
 class Merger final : public Block {
 public:
     // The main merger normalises each patch. DeepStack's normalise each token's patches together.
@@ -33,9 +34,11 @@ public:
 
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+    Tensor empty_output(const Pass& pass) const override;
 
 private:
     Scope scope_;
+    int64_t output_width_;
     int64_t token_width_;  // 4D
     int64_t norm_width_;
     Norm norm_;

@@ -11,19 +11,16 @@
 namespace titanite {
 namespace {
 
-// Calls fill(param, piece, first element, values) for this rank's part of every piece, and stores the values.
+// Calls fill(chunk, values) for all of this rank's shards, and stores the values.
 template <class Fill>
 void fill_shards(Model& model, const Fill& fill) {
     std::vector<float> values;
-    for (ParamBuffer& buffer : model.parameters().buffers()) {
-        for_each_piece(buffer, [&](const Param& param, const Piece& piece, Extent place) {
-            for_each_chunk(piece, buffer.shard().within(place), [&](Extent chunk) {
-                values.resize(chunk.count);
-                fill(param, piece, chunk.first, std::span(values));
-                buffer.write(place.first + chunk.first, values);
-            });
-        });
-    }
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        values.resize(chunk.extent.count);
+        fill(chunk, std::span(values));
+        chunk.buffer.write(chunk.in_buffer, values);
+    });
+    model.parameters().gather_replicated();
 }
 
 void check_tensor(const Checkpoint& checkpoint, const std::string& name, const Piece& piece) {
@@ -38,31 +35,11 @@ void check_tensor(const Checkpoint& checkpoint, const std::string& name, const P
     }
 }
 
-// The values are some rows of an (out, in) matrix, and so some columns of the stored one.
-void read_transposed(const SafetensorsFile& file, const Piece& piece, int64_t first, std::span<float> values) {
-    const int64_t rows = piece.shape[1];
-    const int64_t columns = piece.shape[2];
-    const int64_t matrix = first - first % (rows * columns);
-    const int64_t start = first - matrix;
-    const int64_t first_row = start / columns;
-    const int64_t count = divide_up(start + std::ssize(values), columns) - first_row;
-    std::vector<float> stored(columns * count);
-    if (count == rows) {
-        file.read(piece.name, matrix, stored);
-    } else {
-        for (int64_t column = 0; column < columns; column++) {
-            file.read(piece.name, matrix + column * rows + first_row, std::span(stored).subspan(column * count, count));
-        }
-    }
-    for (int64_t i = 0; i < std::ssize(values); i++)
-        values[i] = stored[(start + i) % columns * count + (start + i) / columns - first_row];
-}
-
 // transformers would untie such a pair, against the config, so there is no safe guess.
-void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& names, int64_t first,
+void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& names, const Chunk& chunk,
                 std::span<const float> values) {
     std::vector<float> copy(values.size());
-    checkpoint.file_of(names[1]).read(names[1], first, copy);
+    chunk.read(checkpoint.file_of(names[1]), names[1], copy);
     if (std::memcmp(copy.data(), values.data(), values.size_bytes()) != 0) {
         throw InputError("{}: config.json ties {} to {}, but they differ; set tie_word_embeddings to false",
                          checkpoint.folder().string(), names[1], names[0]);
@@ -72,17 +49,12 @@ void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& na
 }  // namespace
 
 void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
-    const std::unique_ptr<Device> device = Device::null();
-    Group alone = Group::of_all(*device, nullptr, 1, 0);
-    Model model(spec, alone);
     std::set<std::string> used;
-    for (const ParamBuffer& buffer : model.parameters().buffers()) {
-        for_each_piece(buffer, [&](const Param&, const Piece& piece, Extent) {
-            for (const std::string& name : stored_names(piece, spec.config, &checkpoint)) {
-                check_tensor(checkpoint, name, piece);
-                used.insert(name);
-            }
-        });
+    for (const Piece& piece : all_tensors(spec)) {
+        for (const std::string& name : stored_names(piece, spec.config, &checkpoint)) {
+            check_tensor(checkpoint, name, piece);
+            used.insert(name);
+        }
     }
     for (const std::string& name : checkpoint.names()) {
         if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;  // old files store RoPE's table
@@ -92,22 +64,22 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
 }
 
 void load_weights(Model& model, const Checkpoint& checkpoint) {
-    fill_shards(model, [&](const Param&, const Piece& piece, int64_t first, std::span<float> values) {
-        const std::vector<std::string> names = stored_names(piece, model.spec().config, &checkpoint);
-        const SafetensorsFile& file = checkpoint.file_of(names[0]);
-        if (piece.transposed) return read_transposed(file, piece, first, values);
-        file.read(names[0], first, values);
-        if (names.size() > 1) check_copy(checkpoint, names, first, values);
+    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) {
+        const std::vector<std::string> names = stored_names(chunk.piece, model.spec().config, &checkpoint);
+        chunk.read(checkpoint.file_of(names[0]), names[0], values);
+        if (names.size() > 1) check_copy(checkpoint, names, chunk, values);
     });
 }
 
 void randomize_weights(Model& model, uint64_t seed) {
-    fill_shards(model, [&](const Param& param, const Piece& piece, int64_t first, std::span<float> values) {
-        const Random random(seed, piece.name);
-        const int64_t count = std::ssize(values);
-#pragma omp parallel for if (count > 4096)
-        for (int64_t i = 0; i < count; i++)
-            values[i] = param.init.mean + param.init.deviation * random.normal(first + i);
+    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) {
+        const Random random(seed, chunk.piece.name);
+        const Init init = chunk.param.init;
+        chunk.for_each_run([&](int64_t first, Extent part) {
+#pragma omp parallel for if (part.count > 256)
+            for (int64_t i = 0; i < part.count; i++)
+                values[part.first + i] = init.mean + init.deviation * random.normal(first + i);
+        });
     });
 }
 

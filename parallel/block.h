@@ -1,7 +1,7 @@
 // The unit that the runner schedules: the embedding, a ViT block, a merger, a decoder layer or the head.
 //
-// A block says which blocks feed it and which parameters it uses. It knows nothing of ranks: when it is called its
-// weights are there, and in the backward pass so is a place for their gradients.
+// A block says which blocks feed it and which parameters it uses. It knows nothing of FSDP or pipelines: when it is
+// called its weights are there, and in the backward pass so is a place for their gradients.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,23 @@ struct MicroBatch;  // the model defines it; the runner only hands it on
 
 // One trip of one micro-batch through the blocks.
 struct Pass {
+    using Jobs = std::vector<std::function<void()>>;
+
     Device& device;
     DType dtype;    // of activations
     bool training;  // a backward pass will follow
+    Recompute recompute;
     const MicroBatch& batch;
+    Jobs* put_off = nullptr;
+
+    // For a product that only a weight's gradient needs. Some schedules run it later, so its tensors must not change.
+    void now_or_later(std::function<void()> job) const {
+        if (put_off != nullptr) return put_off->push_back(std::move(job));
+        job();
+    }
+
+    // For an activation that is cheap to make again: itself, or under selective recomputation nothing.
+    Tensor unless_recomputed(const Tensor& x) const { return recompute == Recompute::selective ? Tensor() : x; }
 
     Tensor empty(int64_t rows, int64_t columns) const { return device.empty(dtype, rows, columns); }
 
@@ -41,6 +54,9 @@ public:
     // Neither may change a tensor that it is given. What forward puts in `saved`, backward gets back.
     virtual Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const = 0;
     virtual Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const = 0;
+
+    // A place to receive its output in, for a block whose output can cross to another stage.
+    virtual Tensor empty_output(const Pass& /*pass*/) const { throw RunError("{} cannot end a pipeline stage", name_); }
 
     const std::string& name() const { return name_; }
     const Sources& sources() const { return sources_; }

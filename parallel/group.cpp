@@ -1,7 +1,6 @@
 #include "parallel/group.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "kernels/elementwise.h"
 
@@ -15,16 +14,6 @@ Group::Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks,
     EXPECT(index_ < size() && (link_ != nullptr || device.is_null() || size() == 1));
 }
 
-Group Group::of_all(Device& device, std::unique_ptr<Link> link, int size, int my_rank) {
-    return {device, std::move(link), first_ranks(size), my_rank};
-}
-
-std::vector<int> Group::first_ranks(int count) {
-    std::vector<int> ranks(count);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    return ranks;
-}
-
 Pending Group::all_gather(Tensor& whole, const Tensor& part) {
     if (size() == 1) {
         whole = part;
@@ -36,13 +25,13 @@ Pending Group::all_gather(Tensor& whole, const Tensor& part) {
     std::unique_ptr<Transfer> transfer = link_ ? link_->all_gather(whole, part) : nullptr;
     if (!transfer) {
         device_.run(Copy{share(whole, index_), part});
-        transfer = exchange([&](int) { return part; }, [&](int member) { return share(whole, member); });
+        transfer = swap_with_others([&](int) { return part; }, [&](int member) { return share(whole, member); });
     }
     return {std::move(transfer), {whole, part}};
 }
 
 Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
-    const Tensor mine = share(whole, index_);
+    Tensor mine = share(whole, index_);
     EXPECT(part.dtype() == DType::fp32 && part.like(mine) && whole.contiguous());
     if (size() == 1) {
         device_.run(Add{part, part, whole});
@@ -57,7 +46,7 @@ Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
         if (member == index_) return mine;
         return arrived.slice_rows((member < index_ ? member : member - 1) * part.rows(), part.rows());
     };
-    return {exchange([&](int member) { return share(whole, member); }, from), {whole, arrived}, [=, this] {
+    return {swap_with_others([&](int member) { return share(whole, member); }, from), {whole, arrived}, [=, this] {
                 for (int member = 0; member < size(); member++) device_.run(Add{part, part, from(member)});
             }};
 }
@@ -73,9 +62,40 @@ Tensor Group::all_reduce(const Tensor& x) {
     }
     const Tensor arrived = device_.empty(DType::fp32, size() * x.rows(), x.columns());
     const auto from = [&](int member) { return member == index_ ? x : share(arrived, member); };
-    if (const auto transfer = exchange([&](int) { return x; }, from)) transfer->wait();
+    if (const auto transfer = swap_with_others([&](int) { return x; }, from)) transfer->wait();
     for (int member = 0; member < size(); member++) device_.run(Add{sum, sum, from(member)});
     return sum;
+}
+
+Pending Group::exchange(const OpInfo& info, std::vector<Message> sends, std::vector<Message> receives) {
+    if (size() > 1) device_.record(info);
+    const auto is_own = [&](const Message& message) { return message.member == index_; };
+    auto to = receives.begin();
+    for (const Message& from : sends) {
+        if (!is_own(from)) continue;
+        to = std::find_if(to, receives.end(), is_own);
+        EXPECT(to != receives.end());
+        const Tensor& target = (to++)->tensor;
+        if (target.address() != from.tensor.address()) device_.run(Copy{target, from.tensor});
+    }
+    std::erase_if(sends, is_own);
+    std::erase_if(receives, is_own);
+    std::vector<Tensor> held;
+    for (const auto* messages : {&sends, &receives}) {
+        for (const Message& message : *messages) held.push_back(message.tensor);
+    }
+    return {link_ ? link_->exchange(sends, receives) : nullptr, std::move(held)};
+}
+
+Pending Group::exchange(const OpInfo& info, const TensorOf& outgoing, const TensorOf& incoming) {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int step = 0; step < size(); step++) {
+        const int member = (index_ + step) % size();
+        sends.push_back({member, outgoing(member)});
+        receives.push_back({member, incoming(member)});
+    }
+    return exchange(info, std::move(sends), std::move(receives));
 }
 
 Tensor Group::share(const Tensor& whole, int member) const {
@@ -83,7 +103,7 @@ Tensor Group::share(const Tensor& whole, int member) const {
     return whole.slice_rows(member * (whole.rows() / size()), whole.rows() / size());
 }
 
-std::unique_ptr<Transfer> Group::exchange(const TensorOf& outgoing, const TensorOf& incoming) {
+std::unique_ptr<Transfer> Group::swap_with_others(const TensorOf& outgoing, const TensorOf& incoming) {
     if (!link_) return nullptr;
     std::vector<Message> sends;
     std::vector<Message> receives;

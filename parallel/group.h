@@ -37,8 +37,6 @@ class Group {
 public:
     // `link` is null on the null device, and in a group of one.
     Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks, int my_rank);
-    static Group of_all(Device& device, std::unique_ptr<Link> link, int size, int my_rank);
-    static std::vector<int> first_ranks(int count);
 
     Device& device() const { return device_; }
     int size() const { return static_cast<int>(ranks_.size()); }
@@ -53,14 +51,26 @@ public:
     // The sum of every member's x. For small tensors: each member may receive all of them.
     Tensor all_reduce(const Tensor& x);
 
+    // Any messages between members, this one included. Only the two ends of a message take part. `info` is for the
+    // record.
+    [[nodiscard]] Pending exchange(const OpInfo& info, std::vector<Message> sends, std::vector<Message> receives);
+
+    // Sends outgoing(member) to every member, and receives incoming(member) from it.
+    using TensorOf = std::function<Tensor(int member)>;
+    [[nodiscard]] Pending exchange(const OpInfo& info, const TensorOf& outgoing, const TensorOf& incoming);
+
+    [[nodiscard]] Pending send(int member, const Tensor& x) {
+        return exchange({"send", reads(x), writes(), 0}, {{member, x}}, std::vector<Message>());
+    }
+    [[nodiscard]] Pending receive(int member, const Tensor& x) {
+        return exchange({"recv", reads(), writes(x), 0}, std::vector<Message>(), {{member, x}});
+    }
+
     double take_wait_seconds() { return link_ ? link_->take_wait_seconds() : 0; }  // since the last call
 
 private:
     Tensor share(const Tensor& whole, int member) const;
-
-    // Sends outgoing(member) to each other member and receives incoming(member) from it.
-    using TensorOf = std::function<Tensor(int member)>;
-    std::unique_ptr<Transfer> exchange(const TensorOf& outgoing, const TensorOf& incoming);
+    std::unique_ptr<Transfer> swap_with_others(const TensorOf& outgoing, const TensorOf& incoming);
 
     Device& device_;
     std::unique_ptr<Link> link_;

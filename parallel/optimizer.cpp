@@ -7,8 +7,8 @@
 namespace titanite {
 
 Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
-    : group_(parameters.group()), settings_(settings) {
-    Device& device = group_.device();
+    : parameters_(parameters), settings_(settings) {
+    Device& device = parameters_.mesh().device();
     for (ParamBuffer& buffer : parameters.buffers()) {
         if (!buffer.kind().trained) continue;
         const int64_t count = buffer.shard().count;
@@ -17,16 +17,18 @@ Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
 }
 
 GradientNorm Optimizer::gradient_norm() {
-    Device& device = group_.device();
-    const Tensor mine = device.empty(DType::fp32, std::ssize(moments_));
-    for (int64_t i = 0; i < mine.rows(); i++)
-        device.run(SumSquares{mine.slice_rows(i, 1), moments_[i].buffer->own().gradient});
-    const std::vector<float> squares = device.download<float>(group_.all_reduce(mine));
+    Device& device = parameters_.mesh().device();
+    const Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()));
+    for (const Moments& moments : moments_) {
+        const ParamBuffer& buffer = *moments.buffer;
+        if (buffer.is_first_copy()) device.run(SumSquares{mine.slice_rows(buffer.number(), 1), buffer.own().gradient});
+    }
+    const std::vector<float> squares = device.download<float>(parameters_.mesh().all().all_reduce(mine));
 
     GradientNorm norm;
     for (size_t i = 0; i < squares.size(); i++) {
         norm.value += squares[i];
-        if (!std::isfinite(squares[i])) norm.first_fault = moments_[i].buffer->name();
+        if (!std::isfinite(squares[i])) norm.first_fault = parameters_.buffer_names()[i];
     }
     norm.value = std::sqrt(norm.value);
     return norm;
@@ -48,11 +50,12 @@ void Optimizer::update(int64_t step, double lr, double norm) {
             const auto part = [&](const Tensor& tensor) { return tensor.slice_rows(extent.first, extent.count); };
             if (extent.count == 0) continue;
             coefficients.decay = static_cast<float>(param.is_matrix() ? 1 - lr * settings_.weight_decay : 1);
-            group_.device().run(AdamW{part(own.master), part(moments.m), part(moments.v), part(own.gradient),
-                                      own.weights.dtype() == DType::bf16 ? part(own.weights) : Tensor(), coefficients});
+            parameters_.mesh().device().run(
+                AdamW{part(own.master), part(moments.m), part(moments.v), part(own.gradient),
+                      own.weights.dtype() == DType::bf16 ? part(own.weights) : Tensor(), coefficients});
         }
-        buffer.drop_weights();  // a replicated copy is out of date now, and its next use gathers it again
     }
+    parameters_.gather_replicated();
 }
 
 }  // namespace titanite

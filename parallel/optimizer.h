@@ -25,7 +25,7 @@ class Optimizer {
 public:
     Optimizer(Parameters& parameters, const AdamSettings& settings);
 
-    // The same on every rank. Each element is in exactly one shard, so it counts once.
+    // The same on every rank. Each element counts once, however many ranks have a copy of its shard.
     GradientNorm gradient_norm();
 
     // Also clears the gradients. `step` counts from 1.
@@ -38,7 +38,7 @@ private:
         Tensor v;
     };
 
-    Group& group_;
+    Parameters& parameters_;
     AdamSettings settings_;
     std::vector<Moments> moments_;
 };

@@ -1,9 +1,12 @@
 #include "parallel/param.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <numeric>
 
 #include "kernels/elementwise.h"
+#include "parallel/split.h"
 
 namespace titanite {
 namespace {
@@ -12,33 +15,47 @@ constexpr int64_t alignment = Arena::alignment / size_of(DType::bf16);  // in el
 
 }  // namespace
 
-int64_t Piece::size() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+Piece::Piece(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed)
+    : name(std::move(tensor_name)),
+      shape(std::move(tensor_shape)),
+      transposed(is_transposed),
+      rows{0, whole_size() / whole_columns()},
+      columns{0, whole_columns()} {}
+
+int64_t Piece::whole_size() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+
+Piece Piece::only_rows(Extent part) const {
+    Piece piece = *this;
+    piece.rows = part;
+    return piece;
+}
+
+Piece Piece::only_columns(Extent part) const {
+    Piece piece = *this;
+    piece.columns = part;
+    return piece;
+}
 
 Tensor Param::weight() const {
     EXPECT(buffer->weights_);
     return buffer->weights_.slice_rows(offset, size()).reshape(rows, columns);
 }
 
-Tensor Param::gradient() const {
-    EXPECT(buffer->gradients_);
-    return buffer->gradients_.slice_rows(offset, size()).reshape(rows, columns);
-}
+Tensor Param::gradient() const { return buffer->open_gradients().slice_rows(offset, size()).reshape(rows, columns); }
 
 const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init) {
-    int64_t size = 0;
-    for (const Piece& piece : pieces) size += piece.size();
-    // A stack of three dimensions is one tall matrix. Anything else has a row for each output.
-    const Piece& first = pieces[0];
-    const int64_t columns = first.shape.size() == 3 ? first.shape[2] : first.size() / first.shape[0];
+    int64_t rows = 0;
+    for (const Piece& piece : pieces) rows += piece.rows.count;
+    const int64_t columns = pieces[0].columns.count;
     const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
-    return params_.emplace_back(Param{std::move(pieces), init, size / columns, columns, this, offset});
+    return params_.emplace_back(Param{std::move(pieces), init, rows, columns, this, offset});
 }
 
 void ParamBuffer::allocate() {
-    Device& device = group_.device();
+    Device& device = mesh_.device();
     // A buffer that is one matrix, as the embedding's is, is cut between rows.
-    const int64_t unit = params_.size() == 1 ? params_[0].columns : alignment;
-    shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), group_.size()), unit);
+    const int64_t unit = params_.size() == 1 ? std::max<int64_t>(params_[0].columns, 1) : alignment;
+    shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
     own_.weights = device.zeros(kind_.dtype, shard_size_);
     if (!kind_.trained) return;
     own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
@@ -53,7 +70,7 @@ int64_t ParamBuffer::kept_elements() const {
 }
 
 void ParamBuffer::write(int64_t first, std::span<const float> values) {
-    Device& device = group_.device();
+    Device& device = mesh_.device();
     const auto part = [&](const Tensor& tensor) {
         return tensor.slice_rows(first - shard().first, std::ssize(values));
     };
@@ -64,50 +81,108 @@ void ParamBuffer::write(int64_t first, std::span<const float> values) {
     if (kind_.dtype != DType::fp32) device.run(Copy{part(own_.weights), exact});
 }
 
-Tensor ParamBuffer::gather_master() {
-    Tensor whole;
-    group_.all_gather(whole, own_.master).wait();
-    group_.device().synchronize();  // every rank has then done its part, whatever its host turns to next
-    return whole;
-}
-
 void ParamBuffer::start_gather() {
-    if (!weights_) gather_ = group_.all_gather(weights_, own_.weights);
+    if (!weights_) gather_ = holders_.shards.all_gather(weights_, own_.weights);
 }
 
-void ParamBuffer::open_gradients() {
-    if (gradients_) return;
-    // A rank that is alone owns the whole gradient, and adds to it directly.
-    gradients_ = group_.size() == 1 ? own_.gradient : group_.device().zeros(DType::fp32, group_.size() * shard_size_);
+// A rank that is alone owns the whole gradient, and adds to it directly.
+const Tensor& ParamBuffer::open_gradients() {
+    const int shards = holders_.shards.size();
+    if (!gradients_) gradients_ = shards == 1 ? own_.gradient : mesh_.device().zeros(DType::fp32, shards * shard_size_);
+    return gradients_;
 }
 
 void ParamBuffer::start_reduce() {
     if (!gradients_) return;
-    if (group_.size() > 1) reduce_ = group_.reduce_scatter(own_.gradient, gradients_);
+    if (holders_.shards.size() > 1) reduce_ = holders_.shards.reduce_scatter(own_.gradient, gradients_);
     gradients_ = {};
 }
 
-const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init) {
-    const bool replicated = pieces[0].shape.size() == 1;
+// The two ends of a tied table are sharded alike, and a + b is b + a, so they need only swap.
+void ParamBuffer::sum_copies() {
+    if (!kind_.trained) return;
+    sum_in_place(holders_.replicas, own_.gradient);
+    if (stages_.size() == 1) return;
+    Group& pipeline = mesh_.pipeline();
+    const int twin = *stages_.begin() + *stages_.rbegin() - pipeline.index();
+    const Tensor theirs = mesh_.device().empty_like(own_.gradient);
+    const std::vector<Message> sends{{twin, own_.gradient}};
+    pipeline.exchange({"all_to_all", reads(own_.gradient), writes(theirs), 0}, sends, {{twin, theirs}}).wait();
+    mesh_.device().run(Add{own_.gradient, own_.gradient, theirs});
+}
+
+bool name_matches(const std::string& glob, const std::string& name) {
+    return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+}
+
+// By whole tensors, so that every rank decides alike.
+bool Parameters::is_replicated(const std::vector<Piece>& pieces) const {
+    const Replication& rules = mesh_.layout().replication;
+    const auto any_piece = [&](const auto& holds) { return std::any_of(pieces.begin(), pieces.end(), holds); };
+    const auto named_in = [&](const std::vector<std::string>& globs) {
+        return std::any_of(globs.begin(), globs.end(), [&](const std::string& glob) {
+            return any_piece([&](const Piece& piece) { return name_matches(glob, piece.name); });
+        });
+    };
+    if (named_in(rules.shard)) return false;
+    if (named_in(rules.replicate)) return true;
+    if (!rules.below_bytes) return pieces[0].shape.size() == 1;
+    return !any_piece([&](const Piece& piece) { return 4 * piece.whole_size() >= *rules.below_bytes; });
+}
+
+const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, int parts) {
+    const ParamBuffer::Kind kind{dtype_, trained_, is_replicated(pieces), parts};
     const auto found = std::find_if(buffers_.rbegin(), buffers_.rend(), [&](const ParamBuffer& buffer) {
-        return buffer.name() == block && buffer.kind().replicated == replicated;
+        return buffer.name() == block && buffer.kind().replicated == kind.replicated && buffer.kind().parts == parts;
     });
-    ParamBuffer& buffer = found != buffers_.rend()
-                              ? *found
-                              : buffers_.emplace_back(group_, block, ParamBuffer::Kind{dtype_, trained_, replicated});
-    return buffer.add(std::move(pieces), init);
+    if (found != buffers_.rend()) return found->add(std::move(pieces), init);
+    names_.push_back(block);
+    return buffers_.emplace_back(mesh_, block, kind, buffers_.size()).add(std::move(pieces), init);
 }
 
 void Parameters::allocate() {
-    for (ParamBuffer& buffer : buffers_) buffer.allocate();
+    for (auto next = buffers_.begin(); next != buffers_.end();) {
+        const auto buffer = next++;
+        if (buffer->is_here()) {
+            buffer->allocate();
+        } else {
+            elsewhere_.splice(elsewhere_.end(), buffers_, buffer);
+        }
+    }
+}
+
+void Parameters::gather_replicated() {
+    for (ParamBuffer& buffer : buffers_) {
+        buffer.drop_weights();
+        if (buffer.kind().replicated) buffer.start_gather();
+    }
+    for (ParamBuffer& buffer : buffers_) buffer.finish_gather();
+}
+
+// One reduction travels while the one before is added, since whole gradients are large.
+void Parameters::finish_step() {
+    ParamBuffer* before = nullptr;
+    for (ParamBuffer& buffer : buffers_) {
+        if (!buffer.kind().replicated) buffer.drop_weights();
+        buffer.start_reduce();
+        if (before != nullptr) before->finish_reduce();
+        before = &buffer;
+    }
+    if (before != nullptr) before->finish_reduce();
+    for (ParamBuffer& buffer : buffers_) buffer.sum_copies();
 }
 
 int64_t Parameters::count() const {
-    int64_t total = 0;
-    for (const ParamBuffer& buffer : buffers_) {
-        for (const Param& param : buffer.params()) total += param.size();
+    std::map<std::string, int64_t> sizes;  // a tensor can be several pieces
+    for (const auto* list : {&buffers_, &elsewhere_}) {
+        for (const ParamBuffer& buffer : *list) {
+            for (const Param& param : buffer.params()) {
+                for (const Piece& piece : param.pieces) sizes[piece.name] = piece.whole_size();
+            }
+        }
     }
-    return total;
+    return std::accumulate(sizes.begin(), sizes.end(), int64_t{0},
+                           [](int64_t sum, const auto& entry) { return sum + entry.second; });
 }
 
 int64_t Parameters::kept_elements() const {

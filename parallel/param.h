@@ -1,27 +1,41 @@
 // Parameters, and the flat buffers in which FSDP shards them.
 //
-// A block's parameters lie end to end in a buffer, and each rank of the group owns one equal shard of it, wherever the
-// cuts fall. A rank keeps the fp32 master weights, the summed gradient and Adam's moments for its shard only.
+// A rank has only its own part of a parameter that tensor or expert parallelism splits. A block's parameters that have
+// the same holders lie end to end in a buffer, and each holder owns one equal shard of it, wherever the cuts fall.
+// A rank keeps the fp32 master weights, the summed gradient and Adam's moments for its shard only.
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
 #pragma once
 
 #include <algorithm>
 #include <deque>
+#include <list>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "parallel/group.h"
+#include "core/extent.h"
+#include "parallel/mesh.h"
 
 namespace titanite {
 
-// One tensor of the checkpoint.
+// This rank's rectangle of one tensor of the checkpoint. The tensor counts as a matrix: a stack of three dimensions is
+// one tall one, and anything else has a row for each output.
 struct Piece {
+    Piece(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed = false);
+
+    Piece only_rows(Extent part) const;
+    Piece only_columns(Extent part) const;
+
+    int64_t size() const { return rows.count * columns.count; }
+    int64_t whole_size() const;
+    int64_t whole_columns() const { return shape.size() == 3 ? shape[2] : whole_size() / shape[0]; }
+
     std::string name;
     std::vector<int64_t> shape;  // as the model computes with it; linear weights are (out, in)
-    bool transposed = false;     // the file holds a stack of (in, out) matrices instead
-
-    int64_t size() const;
+    bool transposed;             // the file holds a stack of (in, out) matrices instead
+    Extent rows;
+    Extent columns;
 };
 
 // From scratch, an element starts as mean + deviation * (a standard normal number).
@@ -44,19 +58,7 @@ struct Param {
     int64_t size() const { return rows * columns; }
     bool is_matrix() const { return pieces[0].shape.size() > 1; }
     Tensor weight() const;
-    Tensor gradient() const;
-};
-
-// Elements [first, first + count) of a buffer, a Param or a piece.
-struct Extent {
-    int64_t first = 0;
-    int64_t count = 0;
-
-    // The part of this that lies inside `other`, counted from the start of `other`.
-    Extent within(Extent other) const {
-        const int64_t start = std::clamp<int64_t>(first - other.first, 0, other.count);
-        return {start, std::clamp<int64_t>(first + count - other.first, 0, other.count) - start};
-    }
+    Tensor gradient() const;  // all the holders must ask at the same point, since asking is what gets it reduced
 };
 
 class ParamBuffer {
@@ -65,33 +67,42 @@ public:
         DType dtype;      // of the weights that kernels see
         bool trained;     // if not, only those weights exist
         bool replicated;  // the weights stay gathered between updates, and the gradient is reduced once a step
+        int parts;        // how many ranks split its parameters among them
     };
 
-    ParamBuffer(Group& group, std::string name, Kind kind) : group_(group), name_(std::move(name)), kind_(kind) {}
+    ParamBuffer(Mesh& mesh, std::string name, Kind kind, int number)
+        : mesh_(mesh), holders_(mesh.holders(kind.parts)), name_(std::move(name)), kind_(kind), number_(number) {}
     ParamBuffer(const ParamBuffer&) = delete;
 
-    // First add the parameters, then allocate.
+    // First add the parameters and the stages that use them, then allocate. Only a tied table has two stages.
     const Param& add(std::vector<Piece> pieces, Init init);
+    void use_on(int stage) { stages_.insert(stage); }
+    bool is_here() const { return stages_.contains(mesh_.pipeline().index()); }
     void allocate();
 
     const std::string& name() const { return name_; }
     const Kind& kind() const { return kind_; }
+    int number() const { return number_; }  // among the whole model's buffers
     const std::deque<Param>& params() const { return params_; }
-    Extent shard() const { return {group_.index() * shard_size_, shard_size_}; }
+    Extent shard() const { return {holders_.shards.index() * shard_size_, shard_size_}; }
     int64_t kept_elements() const;  // between steps on this rank, without padding
+
+    // Of the ranks that own the same shard, one counts it in the norm and saves it.
+    bool is_first_copy() const {
+        return holders_.replicas.index() == 0 && *stages_.begin() == mesh_.pipeline().index();
+    }
 
     // Sets some of this rank's own elements; `first` counts from the start of the buffer.
     void write(int64_t first, std::span<const float> values);
-    // The whole buffer in fp32. Every rank of the group must call this.
-    Tensor gather_master();
 
     // FSDP's cycle. Each call does nothing if there is nothing to do.
     void start_gather();
     void finish_gather() { gather_.wait(); }
     void drop_weights() { weights_ = {}; }
-    void open_gradients();
+
     void start_reduce();
     void finish_reduce() { reduce_.wait(); }
+    void sum_copies();  // once a step, after which all copies of a shard have the same gradient to the bit
 
     // This rank's shard.
     struct Shard {
@@ -104,9 +115,14 @@ public:
 private:
     friend Param;
 
-    Group& group_;
+    const Tensor& open_gradients();
+
+    Mesh& mesh_;
+    Holders holders_;
     std::string name_;
     Kind kind_;
+    int number_;
+    std::set<int> stages_;
     std::deque<Param> params_;
     int64_t shard_size_ = 0;
     Shard own_;
@@ -116,26 +132,40 @@ private:
     Pending reduce_;
 };
 
-// All the buffers of a model. A block has one for its matrices, which are sharded, and one for its vectors, which are
-// too small to be worth gathering again and again.
+// All the buffers of a model. A block has one for each set of holders among its sharded parameters, and likewise among
+// its replicated ones: by default the vectors, which are too small to be worth gathering again and again.
 class Parameters {
 public:
-    Parameters(Group& group, DType dtype, bool trained) : group_(group), dtype_(dtype), trained_(trained) {}
+    Parameters(Mesh& mesh, DType dtype, bool trained) : mesh_(mesh), dtype_(dtype), trained_(trained) {}
 
-    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init);
+    // `parts` neighbouring ranks split the parameter among them, and `pieces` are this one's.
+    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, int parts);
     void allocate();
 
-    Group& group() const { return group_; }
+    // Whenever the weights have changed.
+    void gather_replicated();
+    // Completes the sums of the gradients, and drops the weights that were kept for the step.
+    void finish_step();
+
+    Mesh& mesh() const { return mesh_; }
     DType dtype() const { return dtype_; }
-    std::deque<ParamBuffer>& buffers() { return buffers_; }
-    int64_t count() const;
+    std::list<ParamBuffer>& buffers() { return buffers_; }                   // of this rank's stage
+    const std::vector<std::string>& buffer_names() const { return names_; }  // of all stages, by number
+    int64_t count() const;                                                   // in the whole model
     int64_t kept_elements() const;
 
 private:
-    Group& group_;
+    bool is_replicated(const std::vector<Piece>& pieces) const;
+
+    Mesh& mesh_;
     DType dtype_;
     bool trained_;
-    std::deque<ParamBuffer> buffers_;
+    std::list<ParamBuffer> buffers_;
+    std::list<ParamBuffer> elsewhere_;
+    std::vector<std::string> names_;
 };
+
+// Whether a glob of --replicate or --shard takes a checkpoint's tensor.
+bool name_matches(const std::string& glob, const std::string& name);
 
 }  // namespace titanite

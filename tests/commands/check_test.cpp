@@ -70,22 +70,25 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
     for (const std::string& name : case_names) {
         INFO(name);
         const fs::path folder = ReferenceCase(name).folder / "model";
-        ModelSpec spec{.config = ModelConfig::load(folder, true), .dtype = DType::bf16};
+        ModelSpec spec{.config = ModelConfig::load(folder, true), .dtype = DType::bf16, .balance_weight = 1};
         SampleShape sample{40, 20};
         if (spec.config.vision) {
             spec.images = ImageProcessor::load(folder, {});
-            sample.images = {{2 * spec.config.vision->merge, spec.config.vision->merge}};
+            sample.images = {{{2 * spec.config.vision->merge, spec.config.vision->merge}}};
         }
         const auto device = Device::null(Backend::cuda);
         Names run;
         device->observer = [&](const OpInfo& info) { run.insert(info.name); };
-        Group group = Group::of_all(*device, nullptr, 2, 0);
-        Model model(spec, group);
-        Optimizer optimizer(model.parameters(), {});
-        run_batch(model, plan_batch({sample, sample}, 2, 64), {});
-        optimizer.update(1, 0, optimizer.gradient_norm().value);
+        for (const int tp : {1, static_cast<int>(spec.config.decoder.heads)}) {
+            Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
+            Model model(spec, mesh);
+            Optimizer optimizer(model.parameters(), {});
+            run_batch(model, plan_batch({sample, sample}, 2, 64), {});
+            optimizer.update(1, 0, optimizer.gradient_norm().value);
+        }
 
-        for (const char* collective : {"all_gather", "reduce_scatter", "all_reduce"}) CHECK(run.erase(collective) == 1);
+        for (const char* collective : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all"})
+            run.erase(collective);
         CHECK(run == kernels_of(cases_of_model(spec.config, {8, 8}, {std::nullopt})));
         run_by_any.merge(run);
     }

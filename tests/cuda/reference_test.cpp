@@ -60,6 +60,23 @@ TEST_CASE("gpu reference: --deterministic repeats bit for bit, whatever the orde
     CHECK(first != weights("free", bf16 + Words{"--attention", "native"}, "2"));  // NCCL's own order of sums
 }
 
+TEST_CASE("gpu reference: layouts that cover every axis, by NCCL") {
+    int seed = 0;
+    const auto check = [&](const char* name, int ranks, const std::string& flags) {
+        INFO(flags);
+        // The check at the start has tests of its own.
+        check_start(name, ranks, words_of(flags + " --no-check"), {fmt::format("TITANITE_SIMT_SEED={}", seed++)});
+    };
+    check("qwen3-moe", 4, "--dp 2 --fsdp 2");
+    check("qwen3-moe", 3, "--tp 3 --ep 3");
+    check("qwen3-moe", 3, "--cp 3 --recompute selective");
+    check("qwen3-moe", 4, "--pp 2 --ep 2 --pp-schedule zbv");
+    check("qwen3-moe", 4, "--pp 2 --pp-schedule interleaved --deterministic --fsdp-weights keep");
+    check("qwen3-moe", 4, "--pp 4 --pp-schedule gpipe --recompute full");
+    check("vl-odd", 3, "--pp 3");
+    check("vl-moe", 8, "--tp 2 --cp 2 --pp 2 --ep 2 --vision-tp 4 --dtype bf16");
+}
+
 TEST_CASE("gpu reference: generate gives the greedy answer") {
     const ReferenceCase reference("vl-odd");
     CHECK(succeed(reference.generate_words() + on_gpu, 1, emulated()).out == reference.greedy_answer());
@@ -82,6 +99,15 @@ TEST_CASE("slow: every case in both types, on 1 and 2 emulated GPUs" * doctest::
                 check_whole(name, ranks, {"--dtype", "bf16", "--attention", attention});
         }
     }
+}
+
+TEST_CASE("slow: whole runs in fp32, in layouts of emulated GPUs" * doctest::skip()) {
+    for (const char* flags :
+         {"--dp 2 --fsdp 2", "--tp 4 --vision-tp 2", "--cp 2 --ep 4", "--pp 2 --ep 2 --pp-schedule zbv"})
+        check_whole("vl-moe", 4, words_of(flags));
+    for (const char* flags :
+         {"--tp 2 --cp 2", "--pp 2 --dp 2 --pp-schedule interleaved", "--pp 4 --pp-schedule gpipe", "--pp 2 --tp 2"})
+        check_whole("qwen3", 4, words_of(flags));
 }
 
 }  // namespace titanite::test

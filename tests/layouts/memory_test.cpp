@@ -20,7 +20,7 @@ std::vector<SampleShape> first_batch(const ReferenceCase& reference) {
         SampleShape& shape = shapes.emplace_back();
         shape.tokens = std::ssize(labels);
         shape.labels = shape.tokens - std::count(labels.begin(), labels.end(), no_label);
-        for (const Json& image : sample["images"]) shape.images.push_back({image["grid"][0], image["grid"][1]});
+        for (const Json& image : sample["images"]) shape.images.push_back({{image["grid"][0], image["grid"][1]}});
     }
     shapes.resize(reference.expected["flags"]["batch-size"]);
     return shapes;
@@ -29,25 +29,25 @@ std::vector<SampleShape> first_batch(const ReferenceCase& reference) {
 }  // namespace
 
 TEST_CASE("memory: the null device's peak equals the real one, on every rank") {
-    struct Layout {
+    struct Run {
         std::string name, dtype;
         int ranks, micro_tokens;
     };
-    for (const Layout& layout : {Layout{"vl-dense", "fp32", 1, 2048},
+    for (const Run& run : {Run{"vl-dense", "fp32", 1, 2048},
                                  {"vl-moe", "bf16", 1, 200},
                                  {"vl-moe", "fp32", 3, 150},
                                  {"qwen3", "bf16", 2, 2048}}) {
-        INFO(layout.name, " in ", layout.dtype);
-        const ReferenceCase reference(layout.name);
+        INFO(run.name, " in ", run.dtype);
+        const ReferenceCase reference(run.name);
         const Scratch scratch;
-        succeed(reference.train_words(scratch / "run") + Words{"--steps", "1", "--dtype", layout.dtype,
-                                                               "--micro-tokens", std::to_string(layout.micro_tokens)},
-                layout.ranks);
+        succeed(reference.train_words(scratch / "run") + Words{"--steps", "1", "--dtype", run.dtype,
+                                                               "--micro-tokens", std::to_string(run.micro_tokens)},
+                run.ranks);
         const Json ranks = read_lines(scratch / "run/metrics.jsonl")[0]["ranks"];
-        const ModelSpec spec = spec_of(reference.folder / "model", layout.dtype == "bf16" ? DType::bf16 : DType::fp32);
-        const BatchPlan plan = plan_batch(first_batch(reference), layout.ranks, layout.micro_tokens);
-        for (int rank = 0; rank < layout.ranks; rank++)
-            CHECK(ranks[rank]["peak_bytes"] == peak_bytes(spec, plan, rank));
+        const ModelSpec spec = spec_of(reference.folder / "model", run.dtype == "bf16" ? DType::bf16 : DType::fp32);
+        const BatchPlan plan = plan_batch(first_batch(reference), run.ranks, run.micro_tokens);
+        for (int rank = 0; rank < run.ranks; rank++)
+            CHECK(ranks[rank]["peak_bytes"] == peak_bytes(spec, {.fsdp = run.ranks}, plan, rank));
     }
 }
 
@@ -55,8 +55,8 @@ TEST_CASE("flops: a step's products are 6 for each weight and token, and attenti
     const ModelSpec spec = spec_of(fixture("llama/model"), DType::bf16);
     const DecoderConfig& c = spec.config.decoder;
     const auto device = Device::null(Backend::cuda);
-    Group group = Group::of_all(*device, nullptr, 1, 0);
-    Model model(spec, group);
+    Mesh mesh(*device);
+    Model model(spec, mesh);
     run_batch(model, plan_batch({{100, 30}}, 1, 100), {});
     const int64_t layer_weights = c.width * (2 * (c.heads + c.key_heads) * c.head_size + 3 * c.mlp_width);
     const int64_t attention = 12 * (100 * 101 / 2) * c.heads * c.head_size;
@@ -74,13 +74,13 @@ TEST_CASE("memory: the presets have their published sizes, and FSDP divides them
     for (const auto& [name, size] : sizes) {
         succeed({"new", "--model", name, "--out", scratch / name});
         const auto device = Device::null();
-        Group group = Group::of_all(*device, nullptr, 8, 5);
-        Model model(spec_of(scratch / name, DType::bf16), group);
+        Mesh mesh(*device, {.fsdp = 8}, 5);
+        Model model(spec_of(scratch / name, DType::bf16), mesh);
         CHECK(model.parameters().count() == size);
         CHECK(model.parameters().kept_elements() < size / 8 + size / 1000);
     }
     const ModelSpec spec = spec_of(scratch / "qwen3-vl-8b", DType::bf16);
-    const auto peak = [&](int ranks) { return peak_bytes(spec, plan_batch({{64, 63}}, ranks, 64), 0); };
+    const auto peak = [&](int ranks) { return peak_bytes(spec, {.fsdp = ranks}, plan_batch({{64, 63}}, ranks, 64), 0); };
     // Beside its shard, a rank holds the largest block whole: weights, gradients and the other ranks' parts of those.
     const int64_t head = spec.config.decoder.vocabulary * spec.config.decoder.width;
     CHECK(peak(8) < peak(1) / 8 + 14 * head);
@@ -88,13 +88,13 @@ TEST_CASE("memory: the presets have their published sizes, and FSDP divides them
 
 TEST_CASE("memory: activations grow linearly with a sample's length") {
     const ModelSpec spec = spec_of(fixture("qwen3/model"), DType::fp32);
-    const auto peak = [&](int64_t tokens) { return peak_bytes(spec, plan_batch({{tokens, tokens}}, 1, 1), 0); };
+    const auto peak = [&](int64_t tokens) { return peak_bytes(spec, {}, plan_batch({{tokens, tokens}}, 1, 1), 0); };
     CHECK(peak(65536) <= 16 * peak(4096));
 }
 
 TEST_CASE("memory: a rank without samples or images makes the same collectives as the others") {
     const ModelSpec spec = spec_of(fixture("vl-moe/model"), DType::fp32);
-    const BatchPlan plan = plan_batch({{40, 10, {{4, 6}}}, {30, 5}}, 3, 100);
+    const BatchPlan plan = plan_batch({{40, 10, {{{4, 6}}}}, {30, 5}}, 3, 100);
     std::vector<Words> calls(3);
     for (int rank = 0; rank < 3; rank++) {
         const auto device = Device::null();
@@ -103,8 +103,8 @@ TEST_CASE("memory: a rank without samples or images makes the same collectives a
             if (name == "all_gather" || name == "reduce_scatter")
                 calls[rank].push_back(name + std::to_string(op.reads[0]->bytes()));
         };
-        Group group = Group::of_all(*device, nullptr, 3, rank);
-        Model model(spec, group);
+        Mesh mesh(*device, {.fsdp = 3}, rank);
+        Model model(spec, mesh);
         run_batch(model, plan, {});
     }
     CHECK(calls[0].size() > 30);

@@ -50,11 +50,11 @@ TEST_CASE("checkpoint: comes out as it went in, with its names, orientation, typ
 TEST_CASE("checkpoint: a large model is saved in shards, with an index") {
     const ModelCopy copy("llama");
     const auto device = Device::cpu(64 << 20, 1);
-    Group alone = Group::of_all(*device, nullptr, 1, 0);
+    Mesh alone(*device);
     Model model({ModelConfig::load(copy.model, true)}, alone);
     const Checkpoint input(copy.model);
     load_weights(model, input);
-    save_model(model, {read_model_files(copy.model), &input, "", 400'000}, copy.saved);
+    save_model(model, World(), {read_model_files(copy.model), &input, "", 400'000}, copy.saved);
 
     CHECK(fs::exists(copy.saved / "model-00003-of-00003.safetensors"));
     CHECK((read_weights(copy.saved) == read_weights(copy.model)));

@@ -2,6 +2,7 @@
 
 #include <sys/wait.h>
 
+#include <iterator>
 #include <sstream>
 
 #include "core/safetensors.h"
@@ -33,6 +34,11 @@ const std::string program_key = "TITANITE=";
 
 std::string use_program(const std::string& name) {
     return program_key + from_environment("TITANITE_BUILD", "build") + "/" + name;
+}
+
+Words words_of(const std::string& text) {
+    std::istringstream stream(text);
+    return {std::istream_iterator<std::string>(stream), {}};
 }
 
 Words operator+(Words a, const Words& b) {

@@ -12,6 +12,7 @@ namespace titanite::test {
 
 using Words = std::vector<std::string>;
 Words operator+(Words a, const Words& b);
+Words words_of(const std::string& text);  // cut at spaces
 
 struct Outcome {
     int status;

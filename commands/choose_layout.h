@@ -1,0 +1,16 @@
+// The layout that the flags ask for.
+#pragma once
+
+#include "commands/options.h"
+#include "model/model.h"
+
+namespace titanite {
+
+// An impossible one is an InputError, which names the conflict and the nearest layouts that work. `spec` is the model
+// to be run, if there is one.
+Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec);
+
+// As flags, with the layers in each chunk of a pipeline.
+std::string describe(const Layout& layout, const ModelConfig& config);
+
+}  // namespace titanite

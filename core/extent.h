@@ -1,0 +1,58 @@
+// Runs of rows, columns or elements, and cutting a whole into such runs.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace titanite {
+
+// [first, first + count)
+struct Extent {
+    int64_t first = 0;
+    int64_t count = 0;
+
+    int64_t end() const { return first + count; }
+    Extent times(int64_t factor) const { return {first * factor, count * factor}; }
+
+    // The part of this that lies inside `other`, counted from the start of `other`.
+    Extent within(Extent other) const {
+        const int64_t start = std::clamp<int64_t>(first - other.first, 0, other.count);
+        return {start, std::clamp<int64_t>(end() - other.first, 0, other.count) - start};
+    }
+};
+
+// Consecutive parts, which may differ in size or be empty. Nothing is padded, so no size need divide another.
+struct Cuts {
+    static Cuts even(int64_t total, int parts) {
+        Cuts cuts;
+        for (int part = 1; part <= parts; part++) cuts.bounds.push_back(total * part / parts);
+        return cuts;
+    }
+
+    Extent operator[](int part) const { return {bounds[part], bounds[part + 1] - bounds[part]}; }
+    int64_t total() const { return bounds.back(); }
+
+    Cuts times(int64_t factor) const {
+        Cuts cuts = *this;
+        for (int64_t& bound : cuts.bounds) bound *= factor;
+        return cuts;
+    }
+
+    // Each `size` parts as one; and the parts of one of those, counted from its start.
+    Cuts joined(int size) const {
+        Cuts cuts;
+        for (size_t i = size; i < bounds.size(); i += size) cuts.bounds.push_back(bounds[i]);
+        return cuts;
+    }
+    Cuts inside(int joined_part, int size) const {
+        Cuts cuts;
+        for (int i = 1; i <= size; i++)
+            cuts.bounds.push_back(bounds[joined_part * size + i] - bounds[joined_part * size]);
+        return cuts;
+    }
+
+    std::vector<int64_t> bounds{0};
+};
+
+}  // namespace titanite

@@ -1,0 +1,56 @@
+#include "model/stages.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace titanite {
+namespace {
+
+// The cut comes before any data is read, so it assumes a typical sample.
+constexpr double image_share = 0.25;  // of its tokens
+constexpr double label_share = 0.5;
+constexpr int64_t keys_seen = 1024;
+
+// These are multiply-adds for each token.
+double layer_cost(const DecoderConfig& config) {
+    const int64_t attention =
+        2 * config.head_size * ((config.heads + config.key_heads) * config.width + config.heads * keys_seen);
+    const int64_t inner = config.experts ? config.experts->per_token * config.experts->width : config.mlp_width;
+    return static_cast<double>(attention + 3 * config.width * inner);
+}
+
+double vision_cost(const VisionConfig& config) {
+    const int64_t block = config.width * (4 * config.width + 2 * config.mlp_width + 2 * keys_seen);
+    return image_share * static_cast<double>(config.merge * config.merge * config.blocks * block);
+}
+
+}  // namespace
+
+// Each layer in turn goes to the stage with the least work, and there to the chunk with the least.
+std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Pipeline& pipeline) {
+    const DecoderConfig& decoder = config.decoder;
+    std::vector<int64_t> layers(pipeline.chunks());
+    std::vector<double> chunk_cost(pipeline.chunks());
+    std::vector<double> stage_cost(pipeline.stages);
+    const auto add = [&](int chunk, double cost) {
+        chunk_cost[chunk] += cost;
+        stage_cost[pipeline.stage_of(chunk)] += cost;
+    };
+    if (config.vision) add(0, vision_cost(*config.vision));
+    add(pipeline.chunks() - 1, label_share * static_cast<double>(decoder.vocabulary * decoder.width));
+
+    std::vector<int> chunks(pipeline.chunks());
+    std::iota(chunks.begin(), chunks.end(), 0);
+    const auto need = [&](int chunk) {
+        return std::tuple(chunk_cost[chunk] > 0, stage_cost[pipeline.stage_of(chunk)], chunk_cost[chunk]);
+    };
+    for (int64_t layer = 0; layer < decoder.layers; layer++) {
+        const int chunk =
+            *std::min_element(chunks.begin(), chunks.end(), [&](int a, int b) { return need(a) < need(b); });
+        layers[chunk]++;
+        add(chunk, layer_cost(decoder));
+    }
+    return layers;
+}
+
+}  // namespace titanite
