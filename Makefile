@@ -7,6 +7,7 @@
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make bench    times training beside PyTorch (needs the network)
+# make bench-memory   measures each rank's peak memory against the degree of each parallelism
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
 # CUDA_HOME, CUDNN_HOME, NCCL_HOME and MPI_HOME say where those are installed. See docs/building.md.
@@ -23,7 +24,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test microbench lint format parity bench clean
+.PHONY: all demo test microbench lint format parity bench bench-memory clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -56,6 +57,11 @@ parity bench:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$@ --binary $(PROGRAM) $(ARGS)
+
+bench-memory:
+	@scripts/packages build python $(CUDA_PACKAGES)
+	@$(MAKE) --silent $(PROGRAM)
+	python3 -m peers.bench_memory --binary $(PROGRAM)
 
 clean:
 	rm -rf build titanite
