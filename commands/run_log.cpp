@@ -61,6 +61,13 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
 
 }  // namespace
 
+std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& seconds) {
+    const auto slowest = std::max_element(seconds.begin(), seconds.end());
+    const double mean = std::accumulate(seconds.begin(), seconds.end(), 0.0) / static_cast<double>(seconds.size());
+    if (*slowest <= 1.25 * mean || *slowest <= 1) return std::nullopt;
+    return std::pair(static_cast<int>(slowest - seconds.begin()), *slowest / mean);
+}
+
 fs::path create_out_folder(const fs::path& folder) {
     std::error_code error;
     fs::create_directories(folder, error);
@@ -129,13 +136,10 @@ void RunLog::watch_balance(const StepMetrics& metrics) {
     for (size_t rank = 0; rank < seconds.size() && metrics.step > 1; rank++)
         seconds[rank] += metrics.ranks[rank].compute_seconds;
     if (metrics.step != next_look_ && metrics.step != steps_) return;
-    const auto slowest = std::max_element(seconds.begin(), seconds.end());
-    const double mean = std::accumulate(seconds.begin(), seconds.end(), 0.0) / static_cast<double>(seconds.size());
-    if (*slowest > 1.25 * mean && *slowest > 1) {
-        const auto rank = slowest - seconds.begin();
+    if (const auto slowest = find_straggler(seconds)) {
         log::warning(
             fmt::format("rank {} ({}) is the slowest: it computes {:.0f}% longer than the average, and the others wait",
-                        rank, role_of(metrics.ranks[rank]), 100 * (*slowest / mean - 1)));
+                        slowest->first, role_of(metrics.ranks[slowest->first]), 100 * (slowest->second - 1)));
     }
     seconds.clear();
     next_look_ *= 10;

@@ -36,6 +36,9 @@ struct StepMetrics {
     std::optional<RouterMetrics> routers;
 };
 
+// Given each rank's seconds of computing: the slowest and its ratio to the mean, if that is worth a warning.
+std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& seconds);
+
 // An InputError if `out` holds a run already, or cannot be a folder.
 void check_run_folder_is_free(const fs::path& out);
 

@@ -75,6 +75,8 @@ private:
             : link_(link), view_(link.device_) {
             std::vector<World::Parcel> outgoing;
             std::vector<World::Parcel> incoming;
+            outgoing.reserve(sends.size());
+            incoming.reserve(receives.size());
             for (const auto& [member, tensor] : sends)
                 outgoing.push_back({link.ranks_[member], view_.outgoing(tensor)});
             for (const auto& [member, tensor] : receives)

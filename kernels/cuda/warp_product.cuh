@@ -119,6 +119,7 @@ __device__ __forceinline__ void plain_step(Sums<rows, columns>& sums, const floa
 template <Product product, int rows, int columns, class T, int a_rows, int a_columns, class BTile>
 __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, const Tile<T, a_rows, a_columns>& a_tile,
                                          const BTile& b_tile, int row, int column = 0) {
+    // NOLINTNEXTLINE(bugprone-branch-clone): a tile can be square
     constexpr int depth = product == Product::at_b ? a_rows : a_columns;
     const Operand<product == Product::at_b, Tile<T, a_rows, a_columns>> a{a_tile, row};
     const Operand<product != Product::a_bt, BTile> b{b_tile, column};

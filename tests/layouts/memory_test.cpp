@@ -34,14 +34,14 @@ TEST_CASE("memory: the null device's peak equals the real one, on every rank") {
         int ranks, micro_tokens;
     };
     for (const Run& run : {Run{"vl-dense", "fp32", 1, 2048},
-                                 {"vl-moe", "bf16", 1, 200},
-                                 {"vl-moe", "fp32", 3, 150},
-                                 {"qwen3", "bf16", 2, 2048}}) {
+                           {"vl-moe", "bf16", 1, 200},
+                           {"vl-moe", "fp32", 3, 150},
+                           {"qwen3", "bf16", 2, 2048}}) {
         INFO(run.name, " in ", run.dtype);
         const ReferenceCase reference(run.name);
         const Scratch scratch;
-        succeed(reference.train_words(scratch / "run") + Words{"--steps", "1", "--dtype", run.dtype,
-                                                               "--micro-tokens", std::to_string(run.micro_tokens)},
+        succeed(reference.train_words(scratch / "run") +
+                    Words{"--steps", "1", "--dtype", run.dtype, "--micro-tokens", std::to_string(run.micro_tokens)},
                 run.ranks);
         const Json ranks = read_lines(scratch / "run/metrics.jsonl")[0]["ranks"];
         const ModelSpec spec = spec_of(reference.folder / "model", run.dtype == "bf16" ? DType::bf16 : DType::fp32);
@@ -80,7 +80,9 @@ TEST_CASE("memory: the presets have their published sizes, and FSDP divides them
         CHECK(model.parameters().kept_elements() < size / 8 + size / 1000);
     }
     const ModelSpec spec = spec_of(scratch / "qwen3-vl-8b", DType::bf16);
-    const auto peak = [&](int ranks) { return peak_bytes(spec, {.fsdp = ranks}, plan_batch({{64, 63}}, ranks, 64), 0); };
+    const auto peak = [&](int ranks) {
+        return peak_bytes(spec, {.fsdp = ranks}, plan_batch({{64, 63}}, ranks, 64), 0);
+    };
     // Beside its shard, a rank holds the largest block whole: weights, gradients and the other ranks' parts of those.
     const int64_t head = spec.config.decoder.vocabulary * spec.config.decoder.width;
     CHECK(peak(8) < peak(1) / 8 + 14 * head);

@@ -25,6 +25,7 @@ const void* pointer_in(const T& argument) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments&&... given) {
     static_assert((std::is_trivially_copyable_v<Parameters> && ...), "a kernel's arguments are copied as bytes");
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer argument takes the size of a pointer
     static_assert((sizeof(Parameters) + ... + 0) <= 32764, "a kernel takes at most 32,764 bytes of arguments");
     [&](Parameters... arguments) {
         titanite::simt::launch_kernel(*config, reinterpret_cast<const void*>(kernel),
