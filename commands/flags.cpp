@@ -109,10 +109,11 @@ std::vector<Flag> flags_of(Options& options) {
         {"out", &o.out, "DIR", "The folder to write"},
     });
     add("Data", {train, eval, generate, inspect}, {
-        {"data", &o.data, "FILE", "JSONL files of `messages` or `text` records"},
-        {"media-root", &o.media_root, "DIR", "Where image paths start. Default: each data file's folder"},
+        {"data", &o.data, "FILE", "JSON records, plain text or token shards: files, or folders of them"},
+        {"media-root", &o.media_root, "DIR", "Where media paths start. Default: each data file's folder"},
         {"chat-format", &o.chat_format, "", "Default: recognised from the template", {}, chat_format_names()},
         {"max-tokens", &o.max_tokens, "N", "Cut longer samples. Default: no cut", {2, 1e9}},
+        {"seq-len", &o.seq_len, "N", "Join documents, and cut them or token shards to this length", {2, 1e9}},
         {"max-pixels", &o.max_pixels, "N", "Shrink larger images to this area. Default: the model's", positive},
         {"min-pixels", &o.min_pixels, "N", "Enlarge smaller images to this area. Default: the model's", positive},
         {"bad-samples", &o.bad_samples, "", "Whether an unusable sample stops the run", {}, {"stop", "skip"}},
@@ -154,6 +155,13 @@ std::vector<Flag> flags_of(Options& options) {
         {"replicate-below", &o.replicate_below, "SIZE", "Keep smaller tensors whole, as in 4MiB. Default: vectors"},
         {"replicate", &o.replicate, "GLOB", "Keep these tensors whole, whatever their size"},
         {"shard", &o.shard, "GLOB", "Shard these tensors, whatever --replicate says"},
+    });
+    add("Report", {inspect}, {
+        {"show", &o.show, "N", "Samples to print", count},
+        {"color", &o.color, "", "Highlight the supervised tokens; auto does on a terminal", {}, {"auto", "always", "never"}},
+        {"batch-size", &o.batch_size, "N", "For the estimate of packing", {1, 1e6}},
+        {"micro-tokens", &o.micro_tokens, "N", "Likewise. Default: 2048", positive},
+        {"threads", &o.threads, "N", "Default: all cores", {1, 1024}},
     });
     add("Prompt", {generate}, {
         {"prompt", &o.prompt, "TEXT", "The user's turn"},

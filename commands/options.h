@@ -22,6 +22,7 @@ struct Options {
     std::string media_root;
     std::string chat_format;
     std::optional<int64_t> max_tokens;
+    std::optional<int64_t> seq_len;
     std::optional<int64_t> max_pixels;
     std::optional<int64_t> min_pixels;
     std::string bad_samples = "stop";
@@ -78,6 +79,11 @@ struct Options {
     std::vector<std::string> kernels;  // globs
     std::string only_dtype;
     std::string sizes = "auto";
+
+    // Inspecting and preparing data
+    int64_t show = 3;
+    std::string color = "auto";
+    int64_t shard_tokens = 100'000'000;
 
     // Generating
     std::optional<std::string> prompt;
