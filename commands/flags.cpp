@@ -118,6 +118,12 @@ std::vector<Flag> flags_of(Options& options) {
         {"min-pixels", &o.min_pixels, "N", "Enlarge smaller images to this area. Default: the model's", positive},
         {"bad-samples", &o.bad_samples, "", "Whether an unusable sample stops the run", {}, {"stop", "skip"}},
     });
+    add("Video", {train, eval, generate, inspect}, {
+        {"video-fps", &o.video_fps, "X", "Frames taken from each second. Default: the model's", {1e-6, 1e6}},
+        {"video-max-frames", &o.video_max_frames, "N", "Frames taken from one file. Default: the model's", {1, 1e5}},
+        {"video-max-pixels", &o.video_max_pixels, "N", "In all of a video's frames. Default: the model's", {1, 1e12}},
+        {"video-markers", &o.video_markers, "", "nested as in transformers 5.17, flat as in 4", {}, {"nested", "flat"}},
+    });
     add("Training", {train}, {
         {"out", &o.out, "DIR", "The run's folder"},
         {"steps", &o.steps, "N", "The run's length; the data repeats as needed", positive},
@@ -166,6 +172,7 @@ std::vector<Flag> flags_of(Options& options) {
     add("Prompt", {generate}, {
         {"prompt", &o.prompt, "TEXT", "The user's turn"},
         {"image", &o.images, "FILE", "Images to put before the text"},
+        {"video", &o.videos, "FILE", "Videos to put after the images"},
         {"system", &o.system, "TEXT", "A system turn"},
         {"raw", &o.raw, "", "Continue the text, with no chat round it"},
         {"no-think", &o.no_think, "", "Give a thinking model an empty think block"},

@@ -26,6 +26,10 @@ struct Options {
     std::optional<int64_t> max_pixels;
     std::optional<int64_t> min_pixels;
     std::string bad_samples = "stop";
+    std::optional<double> video_fps;
+    std::optional<int64_t> video_max_frames;
+    std::optional<int64_t> video_max_pixels;
+    std::string video_markers = "nested";
 
     // Training
     std::string out;
@@ -88,6 +92,7 @@ struct Options {
     // Generating
     std::optional<std::string> prompt;
     std::vector<std::string> images;
+    std::vector<std::string> videos;
     std::optional<std::string> system;
     bool raw = false;
     bool no_think = false;
