@@ -9,7 +9,7 @@
 
 namespace titanite {
 
-enum class Command { train, eval, generate, inspect, new_model, check, microbench };
+enum class Command { train, eval, generate, inspect, plan, new_model, check, microbench };
 
 struct Options {
     Command command = Command::train;
@@ -78,6 +78,29 @@ struct Options {
     std::string replicate_below;
     std::vector<std::string> replicate;
     std::vector<std::string> shard;
+
+    // The step's graph
+    std::string graph;
+    std::optional<int64_t> graph_step;
+    std::string graph_ranks;
+    bool log_collectives = false;
+
+    // Planning
+    std::optional<int64_t> ranks;
+    std::optional<int64_t> gpus_per_host;
+    std::string gpu;
+    bool search_layouts = false;
+    bool every_rank = false;
+    std::optional<int64_t> sample_images;
+    std::string image_size;
+    std::optional<int64_t> sample_labels;
+    std::optional<double> tflops;
+    std::optional<double> memory_bandwidth;  // GB/s, as are the next two
+    std::optional<double> link_bandwidth;
+    std::optional<double> network_bandwidth;
+    std::optional<double> link_latency;  // microseconds, as is the next
+    std::optional<double> network_latency;
+    double expert_skew = 3;
 
     // Checking and timing kernels
     std::vector<std::string> kernels;  // globs
