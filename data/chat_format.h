@@ -7,15 +7,15 @@
 #include <string_view>
 #include <vector>
 
-#include "core/error.h"
 #include "core/files.h"
+#include "data/setup_error.h"
 
 namespace titanite {
 
 // No chat can be rendered for this model, so skipping the sample would not help.
-class ChatFormatError : public InputError {
+class ChatFormatError : public SetupError {
 public:
-    using InputError::InputError;
+    using SetupError::SetupError;
 };
 
 struct ChatFormat {

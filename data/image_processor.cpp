@@ -124,14 +124,16 @@ void read_normalisation(const Settings& settings, ImageProcessor& processor) {
 }
 
 // From the image's (y, x, channel) to the patch's (channel, frame, y, x).
-void write_patch(const uint8_t* corner, int64_t row_bytes, int64_t side, int64_t frames, uint8_t* out) {
+void write_patch(const uint8_t* corner, int64_t row_bytes, int64_t side, int64_t first_frame, int64_t frames,
+                 uint8_t* out) {
     const int64_t area = side * side;
+    out += first_frame * area;
     for (int64_t c = 0; c < 3; c++, out += frames * area) {
         for (int64_t y = 0; y < side; y++) {
 #pragma omp simd
             for (int64_t x = 0; x < side; x++) out[y * side + x] = corner[y * row_bytes + 3 * x + c];
         }
-        for (int64_t frame = 1; frame < frames; frame++) std::memcpy(out + frame * area, out, area);
+        for (int64_t frame = 1; frame < frames - first_frame; frame++) std::memcpy(out + frame * area, out, area);
     }
 }
 
@@ -144,7 +146,10 @@ ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLim
         throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
                          model_folder.string(), plain_file, nested_key, nested_file);
     }
-    const Settings settings = found ? *found : Settings(usual_settings(*fallback), "the default ");
+    return read(found ? *found : Settings(usual_settings(*fallback), "the default "), limits);
+}
+
+ImageProcessor ImageProcessor::read(const Settings& settings, const PixelLimits& limits) {
     refuse_unimplemented(settings);
     Limit least = choose_limit(settings, min_keys, limits.min_pixels);
     Limit most = choose_limit(settings, max_keys, limits.max_pixels);
@@ -184,7 +189,6 @@ void ImageProcessor::save_limits(const fs::path& model_folder) const {
 }
 
 Grid ImageProcessor::grid_for(ImageSize size) const {
-    constexpr int64_t most_elongated = 200;
     if (std::max(size.width, size.height) > most_elongated * std::min(size.width, size.height)) {
         throw InputError("the image is {} x {}, and one side may be at most {} times the other; crop or pad it",
                          size.width, size.height, most_elongated);
@@ -205,7 +209,7 @@ Grid ImageProcessor::grid_for(ImageSize size) const {
     return {static_cast<int64_t>(rows) * merge, static_cast<int64_t>(columns) * merge};
 }
 
-void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint8_t> out) const {
+void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint8_t> out, int64_t first_frame) const {
     EXPECT(std::ssize(out) == grid.patches() * patch_bytes() && grid.rows % merge == 0 && grid.columns % merge == 0);
     const ImageSize size{grid.columns * patch, grid.rows * patch};
     const Image resized = size == image.size ? Image{} : resize(image, size);
@@ -216,7 +220,8 @@ void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint
         for (int64_t left = 0; left < grid.columns; left += merge) {
             for (int64_t i = 0; i < merge * merge; i++, next += patch_bytes()) {
                 const int64_t row = top + i / merge, column = left + i % merge;
-                write_patch(pixels + patch * (row * row_bytes + 3 * column), row_bytes, patch, frames, next);
+                write_patch(pixels + patch * (row * row_bytes + 3 * column), row_bytes, patch, first_frame, frames,
+                            next);
             }
         }
     }

@@ -10,6 +10,10 @@
 
 namespace titanite {
 
+class Settings;
+
+constexpr int64_t most_elongated = 200;  // one side over the other
+
 // Areas, from the command line, that replace the checkpoint's.
 struct PixelLimits {
     std::optional<int64_t> min_pixels;
@@ -30,6 +34,7 @@ struct ImageProcessor {
     // and colours are then scaled as in the published models.
     static ImageProcessor load(const fs::path& model_folder, const PixelLimits& limits,
                                const std::optional<ImageProcessor>& fallback = {});
+    static ImageProcessor read(const Settings& settings, const PixelLimits& limits);
 
     // Brings the limits in a copy of those files up to date, or writes such a file if there is none.
     void save_limits(const fs::path& model_folder) const;
@@ -41,7 +46,8 @@ struct ImageProcessor {
     Grid grid_for(ImageSize size) const;
 
     // Resizes to `grid` and fills `out`: (patches, patch_bytes). Patches come block by block, merge x merge at a time.
-    void write_patches(const Image& image, Grid grid, std::span<uint8_t> out) const;
+    // The image becomes each patch's frames from `first_frame` on.
+    void write_patches(const Image& image, Grid grid, std::span<uint8_t> out, int64_t first_frame = 0) const;
 };
 
 }  // namespace titanite

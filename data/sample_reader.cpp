@@ -36,7 +36,7 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
         return sample;
     } catch (const InputError& error) {
         report.problem = error.what();
-        report.fatal = dynamic_cast<const ChatFormatError*>(&error) != nullptr;
+        report.fatal = dynamic_cast<const SetupError*>(&error) != nullptr;
         return {};
     }
 }
