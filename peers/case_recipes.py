@@ -1,7 +1,8 @@
-"""The models and data of reference cases: the two that the tests use, and random ones with awkward sizes."""
+"""The models and data of reference cases: the named ones that the tests use, and random ones with awkward sizes."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from peers import video_case
 from peers.make_images import exif, picture
 from peers.program import Json, exchange, write_lines
 from peers.reference import Model
@@ -32,6 +34,7 @@ class Recipe:
     dtype: torch.dtype = torch.bfloat16
     published_experts: bool = False  # fused, and stored [in, out]
     longest_answer: int = 25  # in words
+    videos_and_tools: bool = False
 
 
 def rope(**extra: object) -> Json:
@@ -87,6 +90,31 @@ NAMED_RECIPES = {
         },
         dtype=torch.float16,
         longest_answer=6,
+    ),
+    "vl-video": Recipe(
+        "qwen3_vl",
+        text={
+            "vocab_size": 512,
+            "hidden_size": 16,
+            "intermediate_size": 24,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 12,
+            "rope_parameters": rope(mrope_section=[2, 2, 2], mrope_interleaved=True),
+        },
+        vision={
+            "hidden_size": 16,
+            "num_heads": 2,
+            "depth": 2,
+            "intermediate_size": 24,
+            "patch_size": 4,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0],
+        },
+        tied=True,
+        longest_answer=8,
+        videos_and_tools=True,
     ),
 }
 
@@ -187,10 +215,12 @@ def save_model(model: Model, recipe: Recipe, folder: Path, most_image_tokens: in
         return
     patch = recipe.vision["patch_size"]
     size = {"shortest_edge": 2 * (2 * patch) ** 2, "longest_edge": most_image_tokens * (2 * patch) ** 2}
-    images = transformers.Qwen2VLImageProcessor(
-        size=size, patch_size=patch, image_mean=[0.4, 0.5, 0.6], image_std=[0.5, 0.4, 0.3]
-    )
+    colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.4, 0.3]}
+    images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch, **colours)
     videos = transformers.Qwen3VLVideoProcessor(patch_size=patch)
+    if recipe.videos_and_tools:
+        videos = transformers.Qwen3VLVideoProcessor(patch_size=patch, **colours, **video_case.SETTINGS)
+        tokenizer.chat_template = video_case.TEMPLATE
     transformers.Qwen3VLProcessor(images, tokenizer, videos, tokenizer.chat_template).save_pretrained(folder)
 
 
@@ -211,7 +241,12 @@ def write_photo(random: Random, case: Path, patch: int) -> str:
 
 
 def write_data(random: Random, recipe: Recipe, case: Path, flags: Json) -> None:
-    """The second step has no image."""
+    """Unless it is the case with videos, the second step has no image."""
+    if recipe.vision and recipe.videos_and_tools:
+        words = partial(sentence, random, recipe.longest_answer)
+        photo = partial(write_photo, random, case, recipe.vision["patch_size"])
+        write_lines(case / "data.jsonl", video_case.make_lines(random, case, words, photo))
+        return
     lines: list[Json] = []
     for index in range(flags["steps"] * flags["batch-size"]):
         if recipe.family == "llama" or index % 7 == 6:

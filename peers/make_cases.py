@@ -153,7 +153,8 @@ def check_case(case: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"With no option: {' and '.join(NAMED_RECIPES)}.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=NAMED_RECIPES, help="make this named case, and not all of them")
     parser.add_argument("--check", type=Path, nargs="+", metavar="CASE", help="make nothing, and train on these again")
     parser.add_argument("--random", type=int, metavar="N", help="make N cases of random sizes, the families in turn")
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
@@ -164,8 +165,8 @@ def main() -> None:
         passed = [check_case(case) for case in options.check]
         sys.exit(0 if all(passed) else 1)
     if options.random is None:
-        for name, recipe in NAMED_RECIPES.items():
-            make_case(recipe, (options.out or FIXTURES) / name)
+        for name in [options.only] if options.only else NAMED_RECIPES:
+            make_case(NAMED_RECIPES[name], (options.out or FIXTURES) / name)
         return
     for seed in range(options.seed, options.seed + options.random):
         family = FAMILIES[seed % len(FAMILIES)]

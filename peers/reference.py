@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 import transformers
 from transformers.image_utils import load_image
+from transformers.video_utils import VideoMetadata, load_video
 
 from peers.program import Json, exchange, read_json, read_lines
 
@@ -43,7 +45,7 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, experts: str = 
 
 
 class Encoder:
-    """Turns lines of data into samples, by the folder's own template, tokenizer and image processor."""
+    """Turns lines of data into samples, by the folder's own template, tokenizer and processors."""
 
     def __init__(self, folder: Path) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -51,7 +53,9 @@ class Encoder:
 
     def read(self, data: Path) -> list[Sample]:
         return [
-            self.chat(line["messages"], data.parent) if "messages" in line else self.text(line["text"])
+            self.chat(line["messages"], data.parent, line.get("tools"))
+            if "messages" in line
+            else self.text(line["text"])
             for line in read_lines(data)
         ]
 
@@ -59,9 +63,9 @@ class Encoder:
         ids = [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
         return Sample({"input_ids": torch.tensor([ids])}, torch.tensor([NO_LABEL, *ids[1:]]))
 
-    def chat(self, messages: list[Json], media: Path) -> Sample:
+    def chat(self, messages: list[Json], media: Path, tools: list[Json] | None = None) -> Sample:
         """Supervises from each ChatML assistant header to its end marker, so the text must not hold such markers."""
-        inputs = self.render(messages, media, prompt=False)
+        inputs = self.render(messages, media, prompt=False, tools=tools)
         ids = inputs["input_ids"][0].tolist()
         header = self.tokenizer.encode("<|im_start|>assistant\n")
         end_marker = self.tokenizer.convert_tokens_to_ids("<|im_end|>")
@@ -77,17 +81,33 @@ class Encoder:
             return {"input_ids": torch.tensor([self.tokenizer.encode(text)])}
         return self.render(exchange(text, "", images)[:1], media, prompt=True)
 
-    def render(self, messages: list[Json], media: Path, prompt: bool) -> dict[str, Any]:
+    def render(
+        self, messages: list[Json], media: Path, prompt: bool, tools: list[Json] | None = None
+    ) -> dict[str, Any]:
         template = self.processor.chat_template or self.tokenizer.chat_template
         text = self.tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=prompt
+            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
         )
         parts = [part for turn in messages if isinstance(turn["content"], list) for part in turn["content"]]
         # Given a path rather than an image, the processor would ignore the EXIF orientation.
         images = [load_image(str(media / part["image"])) for part in parts if part["type"] == "image"]
-        pictures = {"images": images} if images else {}
+        pictures: dict[str, Any] = {"images": images} if images else {}
+        if videos := [self.video(part, media) for part in parts if part["type"] == "video"]:
+            frames, metadata = map(list, zip(*videos, strict=True))
+            pictures |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
         inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **pictures)
-        return {name: value for name, value in inputs.items() if name != "attention_mask"}
+        return {name: value for name, value in inputs.items() if name not in ("attention_mask", "video_metadata")}
+
+    def video(self, part: Json, media: Path) -> tuple[Any, Any]:
+        """A file's sampled frames or all of a list's, and their metadata."""
+        rate = part.get("sample_fps", part.get("fps"))
+        rate = rate and float(rate)
+        if isinstance(part["video"], str):
+            choose = partial(self.processor.video_processor.sample_frames, fps=rate)
+            frames, metadata = load_video(str(media / part["video"]), backend="pyav", sample_indices_fn=choose)
+            return frames, metadata
+        frames = [load_image(str(media / path)) for path in part["video"]]
+        return frames, VideoMetadata(len(frames), fps=rate, frames_indices=list(range(len(frames))))
 
 
 def summed_loss(model: Model, sample: Sample) -> torch.Tensor:
