@@ -58,7 +58,11 @@ std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
     return std::allocate_shared<Allocation>(std::pmr::polymorphic_allocator<>(&pool_), *this, start, size);
 }
 
-void Arena::release(int64_t offset, int64_t bytes) {
+void Arena::release(const Allocation& allocation) {
+    const int64_t offset = allocation.offset;
+    const int64_t bytes = allocation.bytes;
+    most_held_ = std::max(most_held_, held());
+    if (allocation.is_workspace) workspace_ -= bytes;
     used_ -= bytes;
     set_addressable(offset, bytes, false);
     int64_t end = offset + bytes;

@@ -21,13 +21,22 @@ public:
 
     // Gives its bytes back when the last tensor that views them is gone.
     struct Allocation {
-        Allocation(Arena& owner, int64_t start, int64_t size) : arena(owner), offset(start), bytes(size) {}
+        Allocation(Arena& owner, int64_t start, int64_t size)
+            : arena(owner), offset(start), bytes(size), number(owner.allocations_++) {}
         Allocation(const Allocation&) = delete;
-        ~Allocation() { arena.release(offset, bytes); }
+        ~Allocation() { arena.release(*this); }
+
+        // For the accounts alone: this holds neither a rank's own state nor an activation. Say so straight away.
+        void count_as_workspace() {
+            if (!is_workspace) arena.workspace_ += bytes;
+            is_workspace = true;
+        }
 
         Arena& arena;
         int64_t offset;
         int64_t bytes;
+        int64_t number;  // unlike the offset, never used again
+        bool is_workspace = false;
     };
 
     // `base` is null for a dry run.
@@ -43,15 +52,22 @@ public:
     int64_t used() const { return used_; }
     int64_t peak() const { return peak_; }  // the highest offset ever in use, so gaps count
 
+    // What is in use apart from workspace, and the most that was when something was released.
+    int64_t held() const { return used_ - workspace_; }
+    int64_t most_held() const { return most_held_; }
+
 private:
     std::pair<int64_t, int64_t> first_gap(int64_t size) const;
-    void release(int64_t offset, int64_t bytes);
+    void release(const Allocation& allocation);
     void set_addressable(int64_t offset, int64_t bytes, bool addressable) const;
 
     std::byte* base_;
     int64_t capacity_;
     int64_t used_ = 0;
     int64_t peak_ = 0;
+    int64_t workspace_ = 0;
+    int64_t most_held_ = 0;
+    int64_t allocations_ = 0;
     std::pmr::unsynchronized_pool_resource pool_;   // recycles the records below, which keeps malloc out of a step
     std::pmr::map<int64_t, int64_t> gaps_{&pool_};  // start -> end; the last gap has no end
 };

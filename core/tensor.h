@@ -34,6 +34,10 @@ public:
     // The address on the device; null if the tensor is absent.
     std::byte* address() const { return memory_ ? memory_->arena.base() + memory_->offset + offset_ : nullptr; }
 
+    // What it views, and how many bytes in. It must be present.
+    Arena::Allocation& allocation() const { return *memory_; }
+    int64_t offset() const { return offset_; }
+
     template <class T>
     T* data() const {
         EXPECT(!memory_ || dtype_ == dtype_of<T>());

@@ -62,6 +62,12 @@ Tensor Device::zeros(DType dtype, int64_t rows, int64_t columns) {
     return tensor;
 }
 
+Tensor Device::workspace(DType dtype, int64_t rows, int64_t columns) {
+    Tensor tensor = empty(dtype, rows, columns);
+    tensor.allocation().count_as_workspace();
+    return tensor;
+}
+
 void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
     if (is_null()) return;
     EXPECT(to.contiguous() && to.bytes() == bytes);
@@ -70,6 +76,7 @@ void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
 
 void Device::download(void* to, const Tensor& from) {
     EXPECT(from.contiguous());
+    for (Watcher* watcher : watchers) watcher->before_kernel({"download", reads(from), writes(), 0});
     if (from.size() == 0) {
         synchronize();
     } else if (is_null()) {
@@ -77,6 +84,7 @@ void Device::download(void* to, const Tensor& from) {
     } else {
         copy_out(static_cast<std::byte*>(to), from.address(), from.bytes());
     }
+    for (Watcher* watcher : watchers) watcher->after_kernel();
 }
 
 void Device::copy_in(std::byte* to, const std::byte* from, int64_t bytes) { std::memcpy(to, from, bytes); }

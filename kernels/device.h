@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/op.h"
+#include "kernels/watcher.h"
 
 namespace titanite {
 
@@ -21,6 +21,8 @@ constexpr bool built_with_cuda = false;
 #endif
 
 enum class Backend { cpu, cuda };
+
+constexpr int64_t gpu_scratch_outside_arena = 64 << 20;  // see Gpu::scratch
 
 class Device {
 public:
@@ -37,19 +39,23 @@ public:
     Tensor empty(DType dtype, int64_t rows, int64_t columns = 1) { return {*arena_, dtype, rows, columns}; }
     Tensor empty_like(const Tensor& other) { return empty(other.dtype(), other.rows(), other.columns()); }
     Tensor zeros(DType dtype, int64_t rows, int64_t columns = 1);
+    Tensor workspace(DType dtype, int64_t rows, int64_t columns = 1);  // empty(), but not counted as an activation
 
     // A GPU does the work later, but in this order. So a tensor's memory can be reused as soon as the host lets go.
     template <class Op>
     void run(const Op& op) {
         const OpInfo info = op.describe();
         record(info);
+        for (Watcher* watcher : watchers) watcher->before_kernel(info);
         if (is_null()) {
-            if (backend_ == Backend::cuda) empty(DType::uint8, info.gpu_scratch_bytes);
+            if (backend_ == Backend::cuda && info.gpu_scratch_bytes > gpu_scratch_outside_arena)
+                workspace(DType::uint8, info.gpu_scratch_bytes);
         } else if (backend_ == Backend::cpu) {
             op.cpu();
         } else if constexpr (built_with_cuda) {
             op.cuda(*gpu_);
         }
+        for (Watcher* watcher : watchers) watcher->after_kernel();
     }
 
     // Waits until all that was run is done.
@@ -64,8 +70,18 @@ public:
     // Those since the last call. The count then goes on from `restart`.
     int64_t take_product_flops(int64_t restart = 0) { return std::exchange(product_flops_, restart); }
 
+    // These are told more: when each kernel and call starts and ends, and the calls' groups and messages.
+    std::vector<Watcher*> watchers;
+    Label label;        // see Labelled
+    int64_t calls = 0;  // that Groups have started
+
+    // The null device has no routers' choices to count. It supposes that each other rank sends this one's experts so
+    // many times an even share, which by default is enough to find what fits.
+    double supposed_skew = 3;
+
     // The only ways between the host and a tensor. The host's memory is free again when they return, and a download
-    // waits for all that was run before it. The null device ignores uploads and downloads zeros.
+    // waits for all that was run before it. The null device ignores uploads and downloads zeros. Watchers see a
+    // download as a kernel.
     void upload(const Tensor& to, const void* from, int64_t bytes);
     void download(void* to, const Tensor& from);
 
@@ -97,6 +113,21 @@ private:
     Gpu* gpu_;
     std::unique_ptr<Arena> arena_;
     int64_t product_flops_ = 0;
+};
+
+// Labels all that a device is given while this lives.
+class Labelled {
+public:
+    Labelled(Device& device, const Label& label) : device_(device), before_(std::exchange(device.label, label)) {}
+    // As it is, but for another block.
+    Labelled(Device& device, std::string_view block)
+        : Labelled(device, {block, device.label.pass, device.label.micro_batch}) {}
+    Labelled(const Labelled&) = delete;
+    ~Labelled() { device_.label = before_; }
+
+private:
+    Device& device_;
+    Label before_;
 };
 
 }  // namespace titanite

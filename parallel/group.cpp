@@ -6,6 +6,14 @@
 
 namespace titanite {
 
+void Pending::wait() {
+    if (device_ == nullptr) return;
+    if (transfer_) transfer_->wait();
+    for (Watcher* watcher : device_->watchers) watcher->after_wait(number_);
+    if (finish_) finish_();
+    *this = {};
+}
+
 Group::Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks, int my_rank)
     : device_(device),
       link_(std::move(link)),
@@ -14,61 +22,80 @@ Group::Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks,
     EXPECT(index_ < size() && (link_ != nullptr || device.is_null() || size() == 1));
 }
 
+// Every tensor that leaves a rank or reaches it does so through here. `launch` hands the call to the link.
+template <class Launch>
+Pending Group::start(const Call& call, const Launch& launch) {
+    device_.record(call.info);
+    for (Watcher* watcher : device_.watchers) watcher->before_call(call);
+    Pending pending;
+    pending.device_ = &device_;
+    pending.number_ = call.number;
+    if (link_) pending.transfer_ = launch();
+    for (Watcher* watcher : device_.watchers) watcher->after_call(pending.transfer_.get());
+    return pending;
+}
+
 Pending Group::all_gather(Tensor& whole, const Tensor& part) {
     if (size() == 1) {
         whole = part;
         return {};
     }
     EXPECT(part.contiguous());
-    whole = device_.empty(part.dtype(), size() * part.rows(), part.columns());
-    device_.record({"all_gather", reads(part), writes(whole), 0});
-    std::unique_ptr<Transfer> transfer = link_ ? link_->all_gather(whole, part) : nullptr;
-    if (!transfer) {
-        device_.run(Copy{share(whole, index_), part});
-        transfer = swap_with_others([&](int) { return part; }, [&](int member) { return share(whole, member); });
-    }
-    return {std::move(transfer), {whole, part}};
+    whole = device_.workspace(part.dtype(), size() * part.rows(), part.columns());
+    bool by_library = false;
+    Pending pending = start({device_.calls++, {"all_gather", reads(part), writes(whole), 0}, *this}, [&] {
+        std::unique_ptr<Transfer> transfer = link_->all_gather(whole, part);
+        by_library = transfer != nullptr;
+        if (by_library) return transfer;
+        return swap_with_others([&](int) { return part; }, [&](int member) { return share(whole, member); });
+    });
+    pending.held_ = {whole, part};
+    if (!by_library) pending.finish_ = [this, copy = Copy{share(whole, index_), part}] { device_.run(copy); };
+    return pending;
 }
 
 Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
-    Tensor mine = share(whole, index_);
+    const Tensor mine = share(whole, index_);
     EXPECT(part.dtype() == DType::fp32 && part.like(mine) && whole.contiguous());
     if (size() == 1) {
         device_.run(Add{part, part, whole});
         return {};
     }
-    device_.record({"reduce_scatter", reads(whole), writes(part), 0});
-    if (auto transfer = link_ ? link_->reduce_scatter(mine, whole) : nullptr)
-        return {std::move(transfer), {whole}, [=, this] { device_.run(Add{part, part, mine}); }};
-
-    const Tensor arrived = device_.empty(DType::fp32, (size() - 1) * part.rows(), part.columns());
-    const auto from = [=, this](int member) {
-        if (member == index_) return mine;
-        return arrived.slice_rows((member < index_ ? member : member - 1) * part.rows(), part.rows());
+    Tensor arrived;
+    bool by_library = false;
+    Pending pending = start({device_.calls++, {"reduce_scatter", reads(whole), writes(part), 0}, *this}, [&] {
+        std::unique_ptr<Transfer> transfer = link_->reduce_scatter(mine, whole);
+        by_library = transfer != nullptr;
+        if (by_library) return transfer;
+        arrived = room_for_others(part);
+        return swap_with_others([&](int member) { return share(whole, member); },
+                                [&](int member) { return term(mine, arrived, member); });
+    });
+    if (!link_) arrived = room_for_others(part);
+    pending.held_ = {whole};
+    pending.finish_ = [=, this] {
+        if (by_library) return device_.run(Add{part, part, mine});
+        for (int member = 0; member < size(); member++) device_.run(Add{part, part, term(mine, arrived, member)});
     };
-    return {swap_with_others([&](int member) { return share(whole, member); }, from), {whole, arrived}, [=, this] {
-                for (int member = 0; member < size(); member++) device_.run(Add{part, part, from(member)});
-            }};
+    return pending;
 }
 
 Tensor Group::all_reduce(const Tensor& x) {
     EXPECT(x.dtype() == DType::fp32 && x.contiguous());
     if (size() == 1) return x;
     Tensor sum = device_.zeros(DType::fp32, x.rows(), x.columns());
-    device_.record({"all_reduce", reads(x), writes(sum), 0});
-    if (const auto transfer = link_ ? link_->all_reduce(sum, x) : nullptr) {
-        transfer->wait();
-        return sum;
-    }
-    const Tensor arrived = device_.empty(DType::fp32, size() * x.rows(), x.columns());
-    const auto from = [&](int member) { return member == index_ ? x : share(arrived, member); };
-    if (const auto transfer = swap_with_others([&](int) { return x; }, from)) transfer->wait();
-    for (int member = 0; member < size(); member++) device_.run(Add{sum, sum, from(member)});
+    Tensor arrived;
+    start({device_.calls++, {"all_reduce", reads(x), writes(sum), 0}, *this}, [&] {
+        if (auto transfer = link_->all_reduce(sum, x)) return transfer;
+        arrived = room_for_others(x);
+        return swap_with_others([&](int) { return x; }, [&](int member) { return term(x, arrived, member); });
+    }).wait();
+    if (!link_) arrived = room_for_others(x);
+    for (int member = 0; arrived && member < size(); member++) device_.run(Add{sum, sum, term(x, arrived, member)});
     return sum;
 }
 
 Pending Group::exchange(const OpInfo& info, std::vector<Message> sends, std::vector<Message> receives) {
-    if (size() > 1) device_.record(info);
     const auto is_own = [&](const Message& message) { return message.member == index_; };
     auto to = receives.begin();
     for (const Message& from : sends) {
@@ -78,18 +105,23 @@ Pending Group::exchange(const OpInfo& info, std::vector<Message> sends, std::vec
         const Tensor& target = (to++)->tensor;
         if (target.address() != from.tensor.address()) device_.run(Copy{target, from.tensor});
     }
+    if (size() == 1) return {};
     std::erase_if(sends, is_own);
     std::erase_if(receives, is_own);
-    std::vector<Tensor> held;
-    for (const auto* messages : {&sends, &receives}) {
-        for (const Message& message : *messages) held.push_back(message.tensor);
+    Pending pending =
+        start({device_.calls++, info, *this, true, sends, receives}, [&] { return link_->exchange(sends, receives); });
+    pending.held_.reserve(sends.size() + receives.size());
+    for (auto* messages : {&sends, &receives}) {
+        for (Message& message : *messages) pending.held_.push_back(std::move(message.tensor));
     }
-    return {link_ ? link_->exchange(sends, receives) : nullptr, std::move(held)};
+    return pending;
 }
 
 Pending Group::exchange(const OpInfo& info, const TensorOf& outgoing, const TensorOf& incoming) {
     std::vector<Message> sends;
     std::vector<Message> receives;
+    sends.reserve(size());
+    receives.reserve(size());
     for (int step = 0; step < size(); step++) {
         const int member = (index_ + step) % size();
         sends.push_back({member, outgoing(member)});
@@ -103,8 +135,16 @@ Tensor Group::share(const Tensor& whole, int member) const {
     return whole.slice_rows(member * (whole.rows() / size()), whole.rows() / size());
 }
 
+Tensor Group::room_for_others(const Tensor& mine) const {
+    return device_.workspace(mine.dtype(), (size() - 1) * mine.rows(), mine.columns());
+}
+
+Tensor Group::term(const Tensor& mine, const Tensor& others, int member) const {
+    if (member == index_) return mine;
+    return others.slice_rows((member < index_ ? member : member - 1) * mine.rows(), mine.rows());
+}
+
 std::unique_ptr<Transfer> Group::swap_with_others(const TensorOf& outgoing, const TensorOf& incoming) {
-    if (!link_) return nullptr;
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int step = 1; step < size(); step++) {  // each member starts with its own neighbour, to spread the load

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -13,21 +14,35 @@
 
 namespace titanite {
 
+class Group;
+
+// One call between ranks, as a Watcher sees it. `info` is named as a collective, which all the members call, or else
+// "send", "recv" or "send_recv", in which only the two ends of each message take part.
+struct Call {
+    int64_t number;  // among its device's
+    const OpInfo& info;
+    const Group& group;
+    bool is_exchange;  // if not, it is one of Group's three collectives of equal parts, and lists no messages
+    std::span<const Message> sends;  // to the other members
+    std::span<const Message> receives;
+
+    bool is_collective() const {
+        const std::string_view name = info.name;
+        return name != "send" && name != "recv" && name != "send_recv";
+    }
+};
+
 // A collective that has been started. It holds its tensors, so the arena cannot reuse them while they are in flight.
 class Pending {
 public:
-    Pending() = default;
-    Pending(std::unique_ptr<Transfer> transfer, std::vector<Tensor> held, std::function<void()> finish = {})
-        : transfer_(std::move(transfer)), held_(std::move(held)), finish_(std::move(finish)) {}
-
     // What the device is given from now on sees the result. Only the first call does anything.
-    void wait() {
-        if (transfer_) transfer_->wait();
-        if (finish_) finish_();
-        *this = {};
-    }
+    void wait();
 
 private:
+    friend Group;
+
+    Device* device_ = nullptr;
+    int64_t number_ = 0;
     std::unique_ptr<Transfer> transfer_;  // null on the null device
     std::vector<Tensor> held_;
     std::function<void()> finish_;
@@ -41,6 +56,7 @@ public:
     Device& device() const { return device_; }
     int size() const { return static_cast<int>(ranks_.size()); }
     int index() const { return index_; }
+    const std::vector<int>& ranks() const { return ranks_; }  // in the job, of each member
 
     // whole = every member's `part`, one below the other
     [[nodiscard]] Pending all_gather(Tensor& whole, const Tensor& part);
@@ -52,7 +68,7 @@ public:
     Tensor all_reduce(const Tensor& x);
 
     // Any messages between members, this one included. Only the two ends of a message take part. `info` is for the
-    // record.
+    // record: see Call.
     [[nodiscard]] Pending exchange(const OpInfo& info, std::vector<Message> sends, std::vector<Message> receives);
 
     // Sends outgoing(member) to every member, and receives incoming(member) from it.
@@ -69,7 +85,13 @@ public:
     double take_wait_seconds() { return link_ ? link_->take_wait_seconds() : 0; }  // since the last call
 
 private:
+    template <class Launch>
+    Pending start(const Call& call, const Launch& launch);
+
     Tensor share(const Tensor& whole, int member) const;
+    // Where a sum is not left to the library: a place for the other members' terms, and any member's term.
+    Tensor room_for_others(const Tensor& mine) const;
+    Tensor term(const Tensor& mine, const Tensor& others, int member) const;
     std::unique_ptr<Transfer> swap_with_others(const TensorOf& outgoing, const TensorOf& incoming);
 
     Device& device_;

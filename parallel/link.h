@@ -9,6 +9,8 @@
 
 #include "core/tensor.h"
 
+struct CUstream_st;
+
 namespace titanite {
 
 // There are no tags: between two members, messages pair up in the order in which they are started.
@@ -21,6 +23,9 @@ class Transfer {
 public:
     virtual ~Transfer() = default;
     virtual void wait() = 0;
+
+    // The GPU's stream that it runs on, if it does; for timing it.
+    virtual CUstream_st* stream() const { return nullptr; }
 };
 
 class Link {

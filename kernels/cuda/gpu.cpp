@@ -9,7 +9,6 @@
 namespace titanite {
 namespace {
 
-constexpr int64_t scratch_bytes = 64 << 20;
 constexpr int oldest_architecture = 80;
 
 std::string cuda_version(int number) { return fmt::format("{}.{}", number / 1000, number % 1000 / 10); }
@@ -54,8 +53,8 @@ void load_kernels(int index, const GpuFacts& facts) {
 struct Gpu::Resources {
     cuda::Stream stream = cuda::make_stream();
     cuda::Staging staging{stream.get()};
-    cuda::DeviceMemory scratch_memory = cuda::allocate(scratch_bytes);
-    Arena scratch{scratch_memory.get(), scratch_bytes};
+    cuda::DeviceMemory scratch_memory = cuda::allocate(gpu_scratch_outside_arena);
+    Arena scratch{scratch_memory.get(), gpu_scratch_outside_arena};
     cuda::DeviceMemory memory;
 };
 
