@@ -13,10 +13,10 @@ namespace {
 Json to_json(const Sample& sample, const Place& place) {
     Json images = Json::array();
     for (const SampleImage& image : sample.images) {
-        images.push_back({{"path", image.path.string()}, {"grid", {image.grid.rows, image.grid.columns}}});
+        images.push_back({{"path", image.source.name()}, {"grid", {image.grid.rows, image.grid.columns}}});
     }
-    return {{"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", images}, {"cut", sample.cut},
-            {"file", place.file.string()},   {"line", place.line}};
+    return {{"input_ids", sample.input_ids}, {"labels", sample.labels},     {"images", images},
+            {"cut", sample.cut > 0},         {"file", place.file.string()}, {"line", place.line}};
 }
 
 // Supervised tokens stand between ⟦ and ⟧, and a run of image tokens is shown once, with its length.

@@ -16,7 +16,7 @@ struct Content {
     static constexpr char image_byte = '\xff';
 
     std::string text;
-    std::vector<fs::path> images;
+    std::vector<Media> images;
 };
 
 bool is_newline(int32_t character) { return character == '\n'; }

@@ -25,7 +25,7 @@ constexpr const char* video_pad = "<|video_pad|>";
 // A marker or an image, and the text up to the next one.
 struct ChatPiece {
     std::string marker;
-    fs::path image;
+    Media image;
     bool marker_supervised = false;
     std::string text;
     size_t supervised_from = std::string::npos;  // a place in `text`

@@ -112,7 +112,15 @@ std::vector<int32_t> Encoder::stop_tokens() const {
 // --- Encoding
 
 Sample Encoder::encode(const Record& record) const {
-    Sample sample = record.text ? encode_document(*record.text) : encode_chat(record, ChatEnding::as_given);
+    if (options_.images && !record.stray_marker.empty()) throw InputError("{}", record.stray_marker);
+    Sample sample{.warnings = record.warnings};
+    if (record.text) {
+        sample = encode_document(record);
+    } else if (record.tokens.empty()) {
+        sample = encode_chat(record, ChatEnding::as_given);
+    } else {
+        add_tokens(record.tokens, true, sample);
+    }
     sample.bytes_read += record.bytes_read;
     if (options_.max_tokens > 0 && std::ssize(sample.input_ids) > options_.max_tokens) cut(sample);
     check_ids(sample);
@@ -141,13 +149,14 @@ Sample Encoder::encode_prompt(const Prompt& prompt) const {
     return sample;
 }
 
-Sample Encoder::encode_document(const std::string& text) const {
+Sample Encoder::encode_document(const Record& record) const {
     if (!tokenizer_.eos() && options_.end_tokens.empty()) {
         throw InputError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
     }
     Sample sample;
-    add_tokens(tokenizer_.before_document(), true, sample);
-    add_tokens(encode_text(text, plain_in_documents_, sample), true, sample);
+    if (record.starts_document) add_tokens(tokenizer_.before_document(), true, sample);
+    add_tokens(encode_text(*record.text, plain_in_documents_, sample), true, sample);
+    if (!record.ends_document) return sample;
     add_tokens(tokenizer_.after_document(), true, sample);
     add_token(tokenizer_.eos() ? *tokenizer_.eos() : options_.end_tokens[0], true, sample);
     return sample;
@@ -212,16 +221,16 @@ void Encoder::check_takes_images() const {
     if (!options_.images) throw InputError("there is an image, but this model reads only text; use a Qwen3-VL model");
 }
 
-void Encoder::add_image(const fs::path& path, Sample& sample) const {
-    const ImageSize size = read_image_size(path, sample.bytes_read);
+void Encoder::add_image(const Media& source, Sample& sample) const {
+    const ImageSize size = read_image_size(source, sample.bytes_read);
     Grid grid;
     try {
         grid = options_.images->grid_for(size);
     } catch (const InputError& error) {
-        throw InputError("{}: {}", path.string(), error.what());
+        throw InputError("{}: {}", source.name(), error.what());
     }
     add_token(options_.vision_start_token, false, sample);
-    sample.images.push_back({path, grid, std::ssize(sample.input_ids)});
+    sample.images.push_back({source, grid, std::ssize(sample.input_ids), size});
     for (int64_t count = options_.images->tokens(grid); count > 0; --count)
         add_token(options_.image_token, false, sample);
     add_token(options_.vision_end_token, false, sample);
@@ -245,7 +254,7 @@ void Encoder::cut(Sample& sample) const {
     }
     sample.input_ids.resize(limit);
     sample.labels.resize(limit);
-    sample.cut = true;
+    sample.cut = length - limit;
 }
 
 // The pixel limits under which the whole sample fits, if there are any.
@@ -253,19 +262,14 @@ std::string Encoder::smaller_images_advice(const Sample& sample) const {
     if (sample.images.empty()) return "";
     ImageProcessor processor = *options_.images;
     int64_t room = options_.max_tokens - std::ssize(sample.input_ids);
-    int64_t bytes_read = 0;
-    std::vector<ImageSize> sizes;
-    for (const SampleImage& image : sample.images) {
-        room += processor.tokens(image.grid);
-        sizes.push_back(read_image_size(image.path, bytes_read));
-    }
+    for (const SampleImage& image : sample.images) room += processor.tokens(image.grid);
     // A thin image stays over its limit, since its short side cannot shrink below one token.
     const int64_t token_side = processor.patch * processor.merge;
-    for (int64_t each = room / std::ssize(sizes); each > 0; each /= 2) {
+    for (int64_t each = room / std::ssize(sample.images); each > 0; each /= 2) {
         processor.max_pixels = each * token_side * token_side;
         processor.min_pixels = std::min(processor.min_pixels, processor.max_pixels);
         int64_t tokens = 0;
-        for (const ImageSize size : sizes) tokens += processor.tokens(processor.grid_for(size));
+        for (const SampleImage& image : sample.images) tokens += processor.tokens(processor.grid_for(image.size));
         if (tokens > room) continue;
         const bool lower_minimum = processor.min_pixels < options_.images->min_pixels;
         return fmt::format(", or with --max-pixels {}{}", processor.max_pixels,
@@ -277,6 +281,12 @@ std::string Encoder::smaller_images_advice(const Sample& sample) const {
 void Encoder::check_ids(const Sample& sample) const {
     for (const int32_t id : sample.input_ids) {
         if (id < options_.vocabulary) continue;
+        if (id >= tokenizer_.size()) {
+            throw InputError(
+                "there is a token {}, but the model's vocab_size is {}; make the shards with this model's "
+                "tokenizer, by `titanite prepare`",
+                id, options_.vocabulary);
+        }
         throw InputError(
             "the token {} has id {}, but the model's vocab_size is {}; use the tokenizer that belongs to this model",
             excerpt(tokenizer_.decode(id)), id, options_.vocabulary);

@@ -47,6 +47,9 @@ public:
     // A bad sample is an InputError that gives the cause, but not the place.
     Sample encode(const Record& record) const;
 
+    // For joining to others, so it is never cut.
+    Sample encode_document(const Record& record) const;
+
     // Has no labels, and is never cut. A model without a template gets the plain text.
     Sample encode_prompt(const Prompt& prompt) const;
 
@@ -61,12 +64,11 @@ private:
     void check_takes_images() const;
     int32_t opening_token(const ChatPiece& piece) const;
 
-    Sample encode_document(const std::string& text) const;
     Sample encode_plain_prompt(const Prompt& prompt) const;
     Sample encode_chat(const Record& record, ChatEnding ending) const;
     void add_piece(const ChatPiece& piece, int32_t next_token, Sample& sample) const;
     std::vector<int32_t> encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const;
-    void add_image(const fs::path& path, Sample& sample) const;
+    void add_image(const Media& source, Sample& sample) const;
     void cut(Sample& sample) const;
     std::string smaller_images_advice(const Sample& sample) const;
     void check_ids(const Sample& sample) const;

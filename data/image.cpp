@@ -138,8 +138,12 @@ Image turn_upright(const Image& stored, Orientation orientation) {
 
 }  // namespace
 
-ImageFile::ImageFile(const fs::path& path, int64_t read_ahead, int64_t& bytes_read)
-    : file_(File::open(path)), size_(file_.size()), read_ahead_(read_ahead), bytes_read_(bytes_read) {
+ImageFile::ImageFile(Media source, int64_t read_ahead, int64_t& bytes_read)
+    : source_(std::move(source)),
+      file_(source_.bytes ? std::nullopt : std::optional(File::open(source_.path))),
+      size_(file_ ? file_->size() : std::ssize(*source_.bytes)),
+      read_ahead_(read_ahead),
+      bytes_read_(bytes_read) {
     if (size_ > largest_file) {
         throw InputError("{}: over the limit of {} GiB for an image; scale it down", name(), largest_file >> 30);
     }
@@ -147,10 +151,11 @@ ImageFile::ImageFile(const fs::path& path, int64_t read_ahead, int64_t& bytes_re
 
 std::string_view ImageFile::read(int64_t offset, int64_t count) {
     if (offset + count > size_) throw cut_off();
+    if (!file_) return std::string_view(*source_.bytes).substr(offset, count);
     if (offset < window_offset_ || offset + count > window_offset_ + std::ssize(window_)) {
         window_offset_ = offset;
         window_.resize(std::min(std::max(count, read_ahead_), size_ - offset));
-        file_.read(offset, window_.data(), std::ssize(window_));
+        file_->read(offset, window_.data(), std::ssize(window_));
         bytes_read_ += std::ssize(window_);
     }
     return std::string_view(window_).substr(offset - window_offset_, count);
@@ -164,14 +169,14 @@ InputError ImageFile::damaged(std::string_view cause) const {
     return InputError("{}: cannot decode the image ({}); replace it or save it again", name(), cause);
 }
 
-ImageSize read_image_size(const fs::path& path, int64_t& bytes_read) {
-    ImageFile file(path, header_read_ahead, bytes_read);
+ImageSize read_image_size(const Media& source, int64_t& bytes_read) {
+    ImageFile file(source, header_read_ahead, bytes_read);
     const ImageHeader header = read_header(file, format_of(file));
     return orientation_of(header).upright(header.size);
 }
 
-Image read_image(const fs::path& path, int64_t& bytes_read) {
-    ImageFile file(path, largest_file, bytes_read);
+Image read_image(const Media& source, int64_t& bytes_read) {
+    ImageFile file(source, largest_file, bytes_read);
     const Format format = format_of(file);
     const ImageHeader header = read_header(file, format);
     Image image{header.size, std::vector<uint8_t>(3 * header.size.width * header.size.height)};

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/files.h"
+#include "data/media.h"
 
 namespace titanite {
 
@@ -24,7 +24,7 @@ struct Image {
 };
 
 // Both apply the EXIF orientation, add what they read to `bytes_read`, and throw an InputError that names the file.
-ImageSize read_image_size(const fs::path& path, int64_t& bytes_read);  // decodes no pixels
-Image read_image(const fs::path& path, int64_t& bytes_read);
+ImageSize read_image_size(const Media& source, int64_t& bytes_read);  // decodes no pixels
+Image read_image(const Media& source, int64_t& bytes_read);
 
 }  // namespace titanite

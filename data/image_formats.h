@@ -1,6 +1,7 @@
 // What data/image.cpp needs from each file format. Nothing here applies the orientation.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,9 +14,9 @@ namespace titanite {
 class ImageFile {
 public:
     // Each visit to the disk fetches at least `read_ahead` bytes, and adds them to `bytes_read`.
-    ImageFile(const fs::path& path, int64_t read_ahead, int64_t& bytes_read);
+    ImageFile(Media source, int64_t read_ahead, int64_t& bytes_read);
 
-    std::string name() const { return file_.path().string(); }
+    std::string name() const { return source_.name(); }
     int64_t size() const { return size_; }
 
     // Valid until the next call. Bytes beyond the end are an error.
@@ -25,7 +26,8 @@ public:
     InputError damaged(std::string_view cause) const;
 
 private:
-    File file_;
+    Media source_;
+    std::optional<File> file_;  // unless the source holds the bytes
     int64_t size_;
     int64_t read_ahead_;
     int64_t& bytes_read_;

@@ -1,5 +1,6 @@
 #include "data/json_text.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/json.h"
@@ -10,8 +11,9 @@ namespace {
 constexpr size_t deepest_nesting = 200;  // copying and printing recurse
 constexpr size_t most_keys = 10'000;     // objects keep their order, so they are searched linearly
 
-// One quick pass before parsing. Whether the text is valid is the parser's business.
-void scan_brackets(std::string_view text) {
+// One quick pass before parsing. Whether the text is valid is the parser's business. Returns the number of keys.
+size_t scan_brackets(std::string_view text) {
+    size_t all_keys = 0;
     std::vector<size_t> keys;  // so far, in each open bracket
     bool in_string = false;
     for (size_t at = 0; at < text.size(); ++at) {
@@ -27,32 +29,54 @@ void scan_brackets(std::string_view text) {
             keys.pop_back();
         } else if (letter == ':' && !keys.empty()) {
             check_json_limits(keys.size(), ++keys.back());
+            ++all_keys;
         }
     }
+    return all_keys;
+}
+
+size_t count_keys(const Json& value) {
+    if (!value.is_structured()) return 0;
+    size_t keys = value.is_object() ? value.size() : 0;
+    for (const Json& item : value) keys += count_keys(item);
+    return keys;
+}
+
+InputError syntax_error(std::string_view text, int64_t first_line, size_t byte, std::string_view parser_message) {
+    const std::string_view before = text.substr(0, byte - 1);
+    const int64_t lines = std::count(before.begin(), before.end(), '\n');
+    if (lines == 0) return json_error(byte, parser_message);
+    return json_error(byte - before.rfind('\n') - 1, parser_message, fmt::format(" of line {}", first_line + lines));
 }
 
 }  // namespace
 
 void check_json_limits(size_t depth, size_t keys_in_object) {
-    if (depth > deepest_nesting) throw InputError("the JSON is nested over {} deep", deepest_nesting);
-    if (keys_in_object > most_keys) throw InputError("a JSON object has over {} keys", most_keys);
+    if (depth > deepest_nesting)
+        throw InputError("the JSON is nested over {} deep, which is the limit; flatten it", deepest_nesting);
+    if (keys_in_object > most_keys)
+        throw InputError("a JSON object has over {} keys, which is the limit; remove some", most_keys);
 }
 
 // The message reads "... while parsing value - CAUSE; last read: 'RAW DATA'".
-InputError json_error(size_t byte, std::string_view parser_message) {
+InputError json_error(size_t byte, std::string_view parser_message, std::string_view of_line) {
     std::string_view cause = parser_message.substr(0, parser_message.find("; last read"));
     if (const size_t dash = cause.find(" - "); dash != cause.npos) cause.remove_prefix(dash + 3);
-    return InputError("not valid JSON at byte {}: {:.200}", byte, cause);
+    return InputError("not valid JSON at byte {}{}: {:.200}; correct it there", byte, of_line, cause);
 }
 
-Json parse_json(std::string_view text) {
-    scan_brackets(text);
+Json parse_json(std::string_view text, int64_t first_line) {
+    const size_t keys = scan_brackets(text);
     // The parser would take a zero byte for the end, and ignore what follows.
-    if (const size_t zero = text.find('\0'); zero != text.npos) throw json_error(zero + 1, "a zero byte");
+    if (const size_t zero = text.find('\0'); zero != text.npos)
+        throw syntax_error(text, first_line, zero + 1, "a zero byte");
     try {
-        return Json::parse(text);
+        Json value = Json::parse(text);
+        if (count_keys(value) < keys)
+            throw InputError("a JSON object has the same key twice, so one value would be lost; remove one");
+        return value;
     } catch (const Json::parse_error& error) {
-        throw json_error(error.byte, error.what());
+        throw syntax_error(text, first_line, error.byte, error.what());
     } catch (const Json::out_of_range&) {
         throw InputError("not valid JSON: a number is too large");
     }

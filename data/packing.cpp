@@ -42,7 +42,7 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
         append_patch_places(*this, image.grid, static_cast<int32_t>(processor->merge));
         const int64_t bytes = image.grid.patches() * processor->patch_bytes();
         pixels.resize(pixels.size() + bytes);
-        processor->write_patches(read_image(image.path, bytes_read), image.grid, std::span(pixels).last(bytes));
+        processor->write_patches(read_image(image.source, bytes_read), image.grid, std::span(pixels).last(bytes));
     }
     if (!parts.tokens) return;
     const int32_t start = sample_offsets.back();

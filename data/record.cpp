@@ -1,195 +1,186 @@
+// Every spelling of a chat becomes a list of messages, and those become turns.
 #include "data/record.h"
 
-#include <algorithm>
 #include <array>
 
-#include "core/json.h"
 #include "data/json_text.h"
+#include "data/record_content.h"
+#include "data/record_fields.h"
 
 namespace titanite {
 namespace {
 
-using Keys = std::initializer_list<const char*>;
+using namespace record_fields;
 
-constexpr const char* accepted_records =
-    R"(a line is {"messages": [{"role": "user", "content": "..."}, ...]} or {"text": "..."})";
-constexpr const char* accepted_image = R"({"type": "image", "image": "PATH"})";
+// --- Tools
 
-// Tables that are exported to JSON give every record all the keys, so null counts as missing.
-const Json* field(const Json& object, const char* key) {
-    const auto found = object.find(key);
-    return found == object.end() || found->is_null() ? nullptr : &*found;
-}
-
-bool is_empty_string(const Json& value) { return value.is_string() && value.get_ref<const std::string&>().empty(); }
-
-const std::string& text_of(const Json& value, std::string_view what) {
-    if (!value.is_string()) throw InputError("{} must be a string, but is of type {}", what, value.type_name());
-    return value.get_ref<const std::string&>();
-}
-
-const Json& list_of(const Json& value, std::string_view what) {
-    if (!value.is_array()) throw InputError("{} must be a list, but is of type {}", what, value.type_name());
-    return value;
-}
-
-const Json& object_of(const Json& value, std::string_view what) {
-    if (!value.is_object()) throw InputError("{} must be an object, but is of type {}", what, value.type_name());
-    return value;
-}
-
-const Json& required(const Json& object, const char* key, std::string_view owner) {
-    if (const Json* value = field(object, key)) return *value;
-    throw InputError("{} has no \"{}\"", owner, key);
-}
-
-// Other trainers act on these keys. To ignore one would be to train on something that the user did not mean.
-void refuse_keys(const Json& object, Keys keys, std::string_view advice) {
-    for (const char* key : keys) {
-        const Json* value = field(object, key);
-        if (value == nullptr || value->empty() || is_empty_string(*value)) continue;
-        throw InputError("\"{}\" is not read, and ignoring it would change the meaning; {}", key, advice);
+// ms-swift and LLaMA-Factory keep tools and calls as JSON inside strings.
+Json unwrap(const Json& value, std::string_view what) {
+    if (!value.is_string()) return value;
+    try {
+        return parse_json(value.get_ref<const std::string&>());
+    } catch (const InputError& error) {
+        throw InputError("{} must hold JSON, but is {}", what, error.what());
     }
 }
 
-void refuse_weights(const Json& object) {
-    for (const char* key : {"loss", "loss_scale", "loss_weight", "weight", "train"}) {
-        const Json* value = field(object, key);
-        if (value == nullptr || *value == 1 || *value == true) continue;
-        refuse_keys(object, {key}, "all assistant turns are trained on alike, so remove the key");
-    }
-}
+Json as_list(const Json& value) { return value.is_array() ? value : Json::array({value}); }
 
-void refuse_media(const Json& object) {
-    refuse_keys(
-        object, {"images", "image"},
-        fmt::format("put each image into its turn's content, in place of any <image> marker, as {}", accepted_image));
-    refuse_keys(object, {"videos", "video", "audios", "audio"}, "only text and images can be trained on");
-}
-
-fs::path read_image_path(const Json& part, const fs::path& media_folder) {
-    refuse_keys(part, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
-                "remove it, and pass --min-pixels or --max-pixels");
-    for (const char* key : {"image", "path", "url"}) {
-        if (field(part, key) == nullptr) continue;
-        const std::string& path = text_of(part[key], "an image's path");
-        for (const char* scheme : {"http://", "https://", "file:", "data:"}) {
-            if (!path.starts_with(scheme)) continue;
-            throw InputError("the image {} is a URL; save it as a file, and give its path", excerpt(path));
-        }
-        const auto is_control = [](uint8_t byte) { return byte < ' ' || byte == 0x7f; };
-        if (path.empty() || path.size() > 4096 || std::any_of(path.begin(), path.end(), is_control)) {
-            throw InputError("the image {} is not a file's path", excerpt(path));
-        }
-        return media_folder / path;
+std::vector<std::string> read_tools(const Json& tools) {
+    std::vector<std::string> descriptions;
+    for (const Json& entry : as_list(unwrap(tools, "\"tools\""))) {
+        Json tool = unwrap(entry, "a tool");
+        // Those two trainers put a bare description into this wrapper. transformers writes a list as it is.
+        if (!object_of(tool, "a tool").contains("type") && (tools.is_string() || entry.is_string()))
+            tool = {{"type", "function"}, {"function", tool.value("function", tool)}};
+        descriptions.push_back(python_json(tool));
     }
-    throw InputError("an image has no path; write it as {}", accepted_image);
-}
-
-Part read_part(const Json& part, const fs::path& media_folder) {
-    object_of(part, "each part of \"content\"");
-    const bool has_image = field(part, "image") != nullptr;
-    const Json* stated = field(part, "type");
-    const std::string type = stated != nullptr ? text_of(*stated, "\"type\"") : has_image ? "image" : "text";
-    if (type == "image") {
-        refuse_keys(part, {"text"}, "give the text a part of its own");
-        return {.kind = Part::Kind::image, .image = read_image_path(part, media_folder)};
-    }
-    if (type != "text") {
-        throw InputError(R"(a part of type {} is not read; a part is {{"type": "text", "text": "..."}} or {})",
-                         excerpt(type), accepted_image);
-    }
-    refuse_media(part);
-    return {.text = text_of(required(part, "text", "a text part"), "\"text\"")};
-}
-
-std::vector<Part> read_content(const Json& content, const fs::path& media_folder) {
-    if (is_empty_string(content)) return {};
-    if (content.is_string()) return {{.text = content.get<std::string>()}};
-    if (!content.is_array()) {
-        throw InputError("\"content\" must be a string or a list of parts, but is of type {}", content.type_name());
-    }
-    std::vector<Part> parts;
-    for (const Json& part : content) parts.push_back(read_part(part, media_folder));
-    return parts;
+    return descriptions;
 }
 
 ToolCall read_tool_call(const Json& entry) {
     const Json* function = field(object_of(entry, "a tool call"), "function");
     const Json& call = function != nullptr ? object_of(*function, "\"function\"") : entry;
-    const Json& arguments = required(call, "arguments", "a tool call");
-    ToolCall result{text_of(required(call, "name", "a tool call"), "a tool's name"), python_json(arguments)};
+    const Json& arguments = required(call, {"arguments"}, "a tool call");
+    ToolCall result{text_of(required(call, {"name"}, "a tool call"), "a tool's name"), python_json(arguments)};
     if (arguments.is_string()) result.arguments_text = arguments.get<std::string>();
     return result;
 }
 
-Role read_role(const Json& message) {
-    const std::string& name = text_of(required(message, "role", "it"), "\"role\"");
-    for (const Role role : {Role::system, Role::user, Role::assistant, Role::tool}) {
-        if (name == role_name(role)) return role;
-    }
-    throw InputError("unknown role {}; the roles are system, user, assistant and tool", excerpt(name));
+// --- Turns
+
+Role read_role(const std::string& name) {
+    if (name == "system") return Role::system;
+    if (name == "user" || name == "human") return Role::user;
+    if (name == "assistant" || name == "gpt") return Role::assistant;
+    if (name == "tool" || name == "tool_response" || name == "observation") return Role::tool;
+    throw InputError("unknown role {}; the roles are system, user (or human), assistant (or gpt) and tool",
+                     excerpt(name));
 }
 
-Turn read_turn(const Json& message, const fs::path& media_folder) {
-    Turn turn{read_role(object_of(message, "it"))};
+void read_answer_fields(const Json& message, Turn& turn) {
+    if (const Json* reasoning = field(message, "reasoning_content"))
+        turn.reasoning = text_of(*reasoning, "\"reasoning_content\"");
+    if (const Json* calls = filled_field(message, "tool_calls")) {
+        for (const Json& call : as_list(unwrap(*calls, "\"tool_calls\"")))
+            turn.tool_calls.push_back(read_tool_call(call));
+    }
+}
+
+void add_message(const Json& message, ContentReader& contents, std::vector<Turn>& turns) {
+    const std::string& role = text_of(required(object_of(message, "it"), {"role", "from"}, "it"), "\"role\"");
     refuse_weights(message);
-    refuse_media(message);
+    refuse_media_lists(message, "make it a part of the content, or list it in the record and put a marker here");
     refuse_keys(message, {"function_call"}, "write it under \"tool_calls\"");
     refuse_keys(message, {"thinking", "reasoning"}, "write it under \"reasoning_content\"");
-    if (turn.role != Role::assistant) {
+    const bool is_call = role == "function_call" || role == "tool_call";
+    if (is_call || read_role(role) != Role::assistant)
         refuse_keys(message, {"tool_calls", "reasoning_content"}, "only an assistant turn can have it");
-    } else {
-        if (const Json* reasoning = field(message, "reasoning_content")) {
-            turn.reasoning = text_of(*reasoning, "\"reasoning_content\"");
-        }
-        if (const Json* calls = field(message, "tool_calls")) {
-            for (const Json& call : list_of(*calls, "\"tool_calls\"")) turn.tool_calls.push_back(read_tool_call(call));
-        }
+
+    if (is_call) {  // calls that are messages of their own belong to the answer before them
+        if (turns.empty() || turns.back().role != Role::assistant) turns.push_back({Role::assistant});
+        for (const Json& call : as_list(unwrap(required(message, {"content", "value"}, "it"), "a tool call")))
+            turns.back().tool_calls.push_back(read_tool_call(call));
+        return;
     }
-    if (turn.tool_calls.empty() || field(message, "content") != nullptr) {
-        turn.parts = read_content(required(message, "content", "it"), media_folder);
-    }
-    return turn;
+    Turn& turn = turns.emplace_back(Turn{read_role(role)});
+    if (turn.role == Role::assistant) read_answer_fields(message, turn);
+    if (turn.tool_calls.empty() || any_field(message, {"content", "value"}) != nullptr)
+        turn.parts = contents.read(required(message, {"content", "value"}, "it"), turn.role);
 }
 
-Record read_chat(const Json& object, const fs::path& media_folder) {
-    refuse_keys(object, {"text"}, "a record has either \"messages\" or \"text\", so remove one");
-    refuse_keys(object, {"system", "system_prompt"}, "make it the first message, with the role system");
-    refuse_keys(object, {"functions"}, "write it under \"tools\"");
-    refuse_keys(object, {"objects", "chat_template_kwargs"}, "write what it stands for into the messages");
-    if (object.value("label", Json()) == false) refuse_keys(object, {"label"}, "remove answers that are marked as bad");
+Json message_of(const char* role, const Json& content) { return {{"role", role}, {"content", content}}; }
 
-    Record record;
-    for (const Json& message : list_of(object["messages"], "\"messages\"")) {
-        try {
-            record.turns.push_back(read_turn(message, media_folder));
-        } catch (const InputError& error) {
-            throw InputError("message {}: {}", record.turns.size() + 1, error.what());
+// ms-swift's ShareGPT form has a question and its answer in one entry.
+void add_pair(const Json& pair, ContentReader& contents, std::vector<Turn>& turns) {
+    refuse_weights(pair);
+    refuse_media_lists(pair, "list it in the record");
+    add_message(message_of("user", pair["human"]), contents, turns);
+    add_message(message_of("assistant", required(pair, {"assistant"}, "it")), contents, turns);
+}
+
+std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentReader& contents) {
+    std::vector<Turn> turns;
+    const Json* system = any_field(object, {"system", "system_prompt"});
+    if (system != nullptr && !is_empty_string(*system)) {
+        text_of(*system, "\"system\"");
+        const Json& first = messages[0];
+        const Json* first_role = any_field(first, {"role", "from"});
+        if (first_role == nullptr || *first_role != "system") {
+            turns.push_back({Role::system, contents.read(*system, Role::system)});
+        } else if (required(first, {"content", "value"}, "message 1") != *system) {
+            throw InputError("\"system\" differs from the first message, which is a system turn too; remove one");
         }
     }
-    if (record.turns.empty()) throw InputError("\"messages\" is empty; remove the line");
-    if (const Json* tools = field(object, "tools"); tools != nullptr && !is_empty_string(*tools)) {
-        for (const Json& tool : list_of(*tools, "\"tools\""))
-            record.tools.push_back(python_json(object_of(tool, "a tool")));
+    for (size_t index = 0; index < messages.size(); ++index) {
+        try {
+            const Json& message = messages[index];
+            (field(message, "human") != nullptr ? add_pair : add_message)(message, contents, turns);
+        } catch (const InputError& error) {
+            throw InputError("message {}: {}", index + 1, error.what());
+        }
+    }
+    return turns;
+}
+
+// --- Records
+
+Record read_chat(const Json& object, const Json& messages, const fs::path& media_folder) {
+    refuse_keys(object, {"functions"}, "write it under \"tools\"");
+    refuse_keys(object, {"objects", "chat_template_kwargs"}, "write what it stands for into the messages");
+    for (const char* key : {"label", "kto_tag"}) {
+        if (object.value(key, Json()) == false) refuse_keys(object, {key}, "remove answers that are marked as bad");
+    }
+
+    Record record;
+    if (const Json* tools = filled_field(object, "tools")) record.tools = read_tools(*tools);
+    // To Qwen's scripts a marker in an answer is text, and to ms-swift an image. The length of the list tells which.
+    for (const bool markers_everywhere : {false, true}) {
+        ContentReader contents(object, media_folder, markers_everywhere);
+        record.turns = read_turns(object, messages, contents);
+        if (contents.has_unused_media() && !markers_everywhere) continue;
+        contents.check_markers_match();
+        record.stray_marker = contents.stray_marker();
+        break;
     }
     return record;
 }
 
-Json parse_line(std::string_view json) {
-    try {
-        return parse_json(json);
-    } catch (const InputError& error) {
-        throw InputError("{}. Each record must be UTF-8 JSON on a line of its own", error.what());
+// Alpaca's instruction, input and output, and ms-swift's query and response, as LLaMA-Factory and ms-swift read them.
+Json alpaca_messages(const Json& object) {
+    refuse_keys(object, {"context"}, "write it under \"input\"");
+    Json messages = Json::array();
+    if (const Json* history = filled_field(object, "history")) {
+        for (const Json& pair : list_of(*history, "\"history\"")) {
+            if (!pair.is_array() || pair.size() != 2)
+                throw InputError(R"(each entry of "history" must be ["question", "answer"])");
+            messages.push_back(message_of("user", pair[0]));
+            messages.push_back(message_of("assistant", pair[1]));
+        }
     }
+    std::string question;
+    if (const Json* instruction = any_field(object, {"instruction", "query"}))
+        question = text_of(*instruction, "\"instruction\"");
+    if (const Json* input = filled_field(object, "input"))
+        question += (question.empty() ? "" : "\n") + text_of(*input, "\"input\"");
+    const std::string& answer = text_of(required(object, {"output", "response"}, "the record"), "\"output\"");
+    messages.push_back(message_of("user", question));
+    messages.push_back(message_of("assistant", answer));
+
+    // The original Alpaca table has a column that only repeats the others, inside a prompt for models without chats.
+    const Json* text = filled_field(object, "text");
+    if (text != nullptr && text_of(*text, "\"text\"").find(answer) == std::string::npos)
+        refuse_keys(object, {"text"}, "a record is either a chat or a text, so remove one");
+    return messages;
 }
 
-std::string first_keys(const Json& object) {
-    std::string keys;
-    for (auto item = object.begin(); item != object.end() && keys.size() < 100; ++item) {
-        keys += (keys.empty() ? "" : ", ") + excerpt(item.key());
-    }
-    return keys.empty() ? "no keys" : keys;
+InputError unknown_form(const Json& value) {
+    std::string found = value.is_object() ? "" : fmt::format("a JSON {}", value.type_name());
+    for (auto item = value.begin(); value.is_object() && item != value.end() && found.size() < 100; ++item)
+        found += (found.empty() ? "" : ", ") + excerpt(item.key());
+    return InputError(
+        R"(found {}, but a record is an object with "messages", "conversations", "instruction" and "output", or "text")",
+        found.empty() ? "no keys" : found);
 }
 
 }  // namespace
@@ -199,19 +190,29 @@ const char* role_name(Role role) {
     return names[static_cast<size_t>(role)];
 }
 
-Record parse_record(std::string_view json, const fs::path& media_folder) {
-    const Json object = parse_line(json);
-    if (!object.is_object()) throw InputError("found a JSON {}, but {}", object.type_name(), accepted_records);
-    const Json* text = field(object, "text");
-    const bool is_chat = field(object, "messages") != nullptr;
-    if (!is_chat && text == nullptr) throw InputError("found {}, but {}", first_keys(object), accepted_records);
-
-    refuse_keys(object, {"conversations"}, accepted_records);
-    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "chosen"},
+Record parse_record(std::string_view json, const fs::path& media_folder, int64_t first_line) {
+    const Json object = parse_json(json, first_line);
+    if (!object.is_object()) throw unknown_form(object);
+    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
                 "preferences cannot be trained on, so keep only the wanted chat, under \"messages\"");
     refuse_weights(object);
-    refuse_media(object);
-    if (is_chat) return read_chat(object, media_folder);
+
+    const Json* text = field(object, "text");
+    const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
+    if (messages != nullptr && !messages->empty()) {
+        refuse_keys(object, {"text"}, "a record is either a chat or a text, so remove one");
+        refuse_keys(object, {"history"}, "put its turns before the other messages");
+        return read_chat(object, list_of(*messages, "the chat"), media_folder);
+    }
+    const auto has = [&](const char* key) { return field(object, key) != nullptr; };
+    const bool asks = has("instruction") || has("query") || has("input");
+    const bool answers = filled_field(object, "output") != nullptr || filled_field(object, "response") != nullptr;
+    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), media_folder);
+    if (text == nullptr) {
+        if (messages != nullptr) throw InputError("the chat is empty; remove the record");
+        throw unknown_form(object);
+    }
+    refuse_media_lists(object, "only a chat can have media, so write the record as \"messages\"");
     return {.text = text_of(*text, "\"text\"")};
 }
 

@@ -1,4 +1,4 @@
-// One record of a data file, whatever its spelling there: a document, or a chat.
+// One record of a data file, whatever its spelling there: a document, a chat, or tokens.
 #pragma once
 
 #include <optional>
@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
+#include "data/media.h"
 
 namespace titanite {
 
@@ -17,7 +17,7 @@ struct Part {
 
     Kind kind = Kind::text;
     std::string text;
-    fs::path image;
+    Media image;
 };
 
 struct ToolCall {
@@ -34,15 +34,27 @@ struct Turn {
 };
 
 struct Record {
-    std::optional<std::string> text;  // a document has this, and a chat has turns
+    // A document. A large text file may come in pieces, of which only the first starts it and only the last ends it.
+    std::optional<std::string> text;
+    bool starts_document = true;
+    bool ends_document = true;
+
+    // A chat.
     std::vector<Turn> turns;
     std::vector<std::string> tools;  // each one's description, as JSON
+    std::string stray_marker;        // the error for a model that sees images; to others, <image> is only text
+
+    // A stretch of token shards, or of documents that have been joined.
+    std::vector<int32_t> tokens;
+    std::vector<std::string> warnings;  // from tokenizing those
+
     int64_t bytes_read = 0;
 };
 
 const char* role_name(Role role);
 
-// Relative image paths start from `media_folder`. An InputError gives the cause; the caller knows the place.
-Record parse_record(std::string_view json, const fs::path& media_folder);
+// Relative media paths start from `media_folder`. An InputError gives the cause; the caller knows the place.
+// `first_line` is the record's in its file, by which a record of many lines can name the broken one.
+Record parse_record(std::string_view json, const fs::path& media_folder, int64_t first_line = 1);
 
 }  // namespace titanite

@@ -7,23 +7,24 @@
 #include <vector>
 
 #include "core/batch_plan.h"
-#include "core/files.h"
+#include "data/image.h"
 
 namespace titanite {
 
 constexpr int32_t no_label = -100;
 
 struct SampleImage {
-    fs::path path;
+    Media source;
     Grid grid;
     int64_t first_token = 0;  // where its run of image tokens starts
+    ImageSize size;           // upright, before resizing
 };
 
 struct Sample {
     std::vector<int32_t> input_ids;
     std::vector<int32_t> labels;  // the token itself where it is supervised, else no_label; never the first
     std::vector<SampleImage> images;
-    bool cut = false;                   // by --max-tokens
+    int64_t cut = 0;                    // tokens lost to --max-tokens
     int64_t bytes_read = 0;             // from data and media files, to make this
     std::vector<std::string> warnings;  // what was left out of it, in words that do not depend on the sample
 

@@ -16,7 +16,7 @@ std::string show(const RenderedChat& chat) {
         text += more;
     };
     for (const ChatPiece& piece : chat.pieces) {
-        add(piece.marker.empty() ? "(" + piece.image.string() + ")" : piece.marker, piece.marker_supervised);
+        add(piece.marker.empty() ? "(" + piece.image.name() + ")" : piece.marker, piece.marker_supervised);
         const size_t split = std::min(piece.supervised_from, piece.text.size());
         add(piece.text.substr(0, split), false);
         add(piece.text.substr(split), true);

@@ -40,9 +40,9 @@ TEST_CASE("dataset: image paths start from the file, or from the media root") {
                                                R"({"type": "image", "path": "/b.png"}, )"
                                                R"({"type": "image", "url": "c.png"})"));
     const std::vector<Part> parts = Dataset({file}, "").read(0).turns[0].parts;
-    CHECK(parts[0].image == scratch / "set/a.png");
-    CHECK(parts[1].image == "/b.png");
-    CHECK(Dataset({file}, "/media").read(0).turns[0].parts[2].image == "/media/c.png");
+    CHECK(parts[0].image.path == scratch / "set/a.png");
+    CHECK(parts[1].image.path == "/b.png");
+    CHECK(Dataset({file}, "/media").read(0).turns[0].parts[2].image.path == "/media/c.png");
 }
 
 TEST_CASE("dataset: other kinds of file are named") {
@@ -87,27 +87,27 @@ TEST_CASE("record: tools are written as Python writes JSON") {
 }
 
 TEST_CASE("record: other shapes say what was found and what is accepted") {
-    check_refused(R"({"conversations": [{"from": "human"}]})", {"\"conversations\"", "\"messages\"", "\"text\""});
+    check_refused(R"({"dialogue": [{"from": "human"}]})", {"\"dialogue\"", "\"messages\"", "\"text\""});
     check_refused("3", {"number", "\"messages\""});
     check_refused(R"({"text": ["a"]})", {"\"text\" must be a string", "array"});
     check_refused(R"({"messages": "hello"})", {"must be a list"});
     check_refused(chat_of(""), {"empty"});
-    check_refused(chat_of(R"({"role": "user", "content": "a"}, {"role": "gpt", "content": "b"})"),
-                  {"message 2", "\"gpt\"", "assistant"});
+    check_refused(chat_of(R"({"role": "user", "content": "a"}, {"role": "robot", "content": "b"})"),
+                  {"message 2", "\"robot\"", "assistant"});
     check_refused(chat_of(R"({"role": "user"})"), {"no \"content\""});
     check_refused(chat_of(R"({"role": "user", "content": 5})"), {"\"content\" must be"});
     check_refused(user_says(R"({"type": "video", "video": "a.mp4"})"), {"\"video\"", "\"image\""});
     check_refused(user_says(R"({"type": "image"})"), {"no path"});
-    check_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "save it"});
+    check_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "download it"});
     check_refused(user_says(R"({"type": "image", "image": "a\u0000.png"})"), {"not a file's path"});
 }
 
 TEST_CASE("record: keys that change the meaning are not ignored") {
-    for (const std::string key : {"rejected", "loss_scale", "audios", "videos", "images", "system", "text"}) {
+    for (const std::string key : {"rejected", "loss_scale", "audios", "videos", "history", "text"}) {
         check_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
                       {"\"" + key + "\""});
     }
-    check_refused(R"({"messages": [{"role": "user", "content": "<image>"}], "images": ["a.png"]})", {"<image> marker"});
+    check_refused(R"({"messages": [{"role": "user", "content": "a"}], "images": ["a.png"]})", {"0 <image> markers"});
     check_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": false})"), {"\"loss\""});
     check_refused(user_says(R"({"type": "image", "image": "a.png", "max_pixels": 9})"), {"--max-pixels"});
 }
@@ -115,7 +115,7 @@ TEST_CASE("record: keys that change the meaning are not ignored") {
 TEST_CASE("record: broken and outsized JSON is refused, and never echoed raw") {
     check_refused("{\"text\": \"caf\xe9\"}", {"UTF-8"});
     check_refused("{\"text\": \"a\"}\0{}"s, {"zero byte"});
-    check_refused(R"({"text": "a"}{"text": "b"})", {"a line of its own"});
+    check_refused(R"({"text": "a"}{"text": "b"})", {"at byte 14", "expected end of input"});
     check_refused(R"({"text": "a", "n": 1e999})", {"too large"});
     check_refused("{\"a\": " + std::string(1'000'000, '['), {"nested over 200"});
     std::string keys = "{";

@@ -1,0 +1,170 @@
+#include "data/record_content.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+#include "data/json_text.h"
+#include "data/record_fields.h"
+
+namespace titanite {
+namespace {
+
+using namespace record_fields;
+
+constexpr const char* accepted_parts =
+    R"(a part is {"type": "text", "text": "..."} or {"type": "image", "image": "PATH"})";
+
+// What a part, or an entry of a list, points to. OpenAI's form and that of Hugging Face's tables wrap it in objects.
+const Json* find_address(const Json& value, const std::string& noun) {
+    if (!value.is_object()) return &value;
+    for (const std::string& key : std::array<std::string, 5>{noun, noun + "_url", "bytes", "path", "url"}) {
+        if (const Json* inner = field(value, key.c_str())) return find_address(*inner, noun);
+    }
+    return nullptr;
+}
+
+void refuse_sizes(const Json& part) {
+    refuse_keys(part, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
+                "remove it, and pass --min-pixels or --max-pixels");
+}
+
+Part read_image_part(const Json& value, const fs::path& media_folder) {
+    refuse_sizes(value);
+    const Json* address = find_address(value, "image");
+    if (address == nullptr) throw InputError("an image has no path; {}", accepted_parts);
+    return {.kind = Part::Kind::image, .image = Media::at(text_of(*address, "an image's path"), media_folder)};
+}
+
+struct MediaKind {
+    const char* noun;  // a part's type, and one spelling of the record's list
+    const char* plural;
+    std::string_view marker;
+    Part (*read)(const Json& part_or_entry, const fs::path& media_folder);
+};
+
+constexpr std::array media_kinds{MediaKind{"image", "images", "<image>", read_image_part}};
+
+void refuse_other_media(const Json& object) {
+    refuse_keys(object, {"videos", "video", "audios", "audio"}, "only text and images can be trained on, so remove it");
+}
+
+// "text", or the noun of a kind of media, for all the spellings of those.
+std::string type_of(const Json& part) {
+    if (const Json* stated = field(part, "type")) {
+        std::string_view type = text_of(*stated, "\"type\"");
+        if (type.starts_with("input_") || type.starts_with("output_")) type.remove_prefix(type.find('_') + 1);
+        if (type.ends_with("_url")) type.remove_suffix(4);
+        return std::string(type);
+    }
+    for (const MediaKind& kind : media_kinds) {
+        if (field(part, kind.noun) != nullptr || field(part, (std::string(kind.noun) + "_url").c_str()) != nullptr)
+            return kind.noun;
+    }
+    return "text";
+}
+
+}  // namespace
+
+void refuse_media_lists(const Json& object, std::string_view advice) {
+    for (const MediaKind& kind : media_kinds) refuse_keys(object, {kind.plural, kind.noun}, advice);
+    refuse_other_media(object);
+}
+
+ContentReader::ContentReader(const Json& record, const fs::path& media_folder, bool markers_everywhere)
+    : media_folder_(media_folder), markers_everywhere_(markers_everywhere) {
+    refuse_other_media(record);
+    for (const MediaKind& kind : media_kinds) {
+        List& list = lists_.emplace_back();
+        const Json* value = any_field(record, {kind.plural, kind.noun});
+        if (value == nullptr || is_empty_string(*value)) continue;
+        if (!value->is_array()) {
+            list.entries.push_back(value);
+            continue;
+        }
+        for (const Json& entry : *value) list.entries.push_back(&entry);
+    }
+}
+
+std::vector<Part> ContentReader::read(const Json& content, Role role) {
+    std::vector<Part> parts;
+    if (content.is_array()) {
+        for (const Json& part : content) add_part(object_of(part, "each part of \"content\""), role, parts);
+        return parts;
+    }
+    if (!content.is_string()) {
+        throw InputError("\"content\" must be a string or a list of parts, but is of type {}", content.type_name());
+    }
+    const auto& text = content.get_ref<const std::string&>();
+    for (const MediaKind& kind : media_kinds) {
+        if (role != Role::user || text.find(kind.marker) == text.npos) continue;
+        stray_marker_ = fmt::format(
+            R"(a user's turn has the marker {}, but the record has no "{}"; add that list or, to keep the marker as )"
+            R"(text, write the content as [{{"type": "text", "text": "..."}}])",
+            kind.marker, kind.plural);
+    }
+    if (!text.empty()) add_text(text, role, parts);
+    return parts;
+}
+
+void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& parts) {
+    const std::string type = type_of(part);
+    refuse_weights(part);
+    if (type == "text") {
+        refuse_media_lists(part, "give it a part of its own");
+        refuse_keys(part, {"image_url"}, "give it a part of its own");
+        return add_text(text_of(required(part, {"text"}, "a text part"), "\"text\""), role, parts);
+    }
+    const auto kind =
+        std::find_if(media_kinds.begin(), media_kinds.end(), [&](const MediaKind& each) { return each.noun == type; });
+    if (kind == media_kinds.end())
+        throw InputError("a part of type {} is not read; {}", excerpt(part["type"].get<std::string>()), accepted_parts);
+    refuse_keys(part, {"text"}, "give the text a part of its own");
+    has_media_ = true;
+    // A part that points nowhere stands for the next entry of the list, like a marker.
+    const size_t index = kind - media_kinds.begin();
+    const bool listed = find_address(part, type) == nullptr && !lists_[index].entries.empty();
+    if (listed) refuse_sizes(part);
+    parts.push_back(listed ? take_from_list(index) : kind->read(part, media_folder_));
+}
+
+void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>& parts) {
+    const bool markers_count = markers_everywhere_ || role == Role::user || role == Role::tool;
+    size_t done = 0;
+    for (size_t at = text.find('<'); markers_count && at != text.npos; at = text.find('<', at + 1)) {
+        for (size_t kind = 0; kind < media_kinds.size(); ++kind) {
+            if (lists_[kind].entries.empty() || !text.substr(at).starts_with(media_kinds[kind].marker)) continue;
+            if (at > done) parts.push_back({.text = std::string(text.substr(done, at - done))});
+            parts.push_back(take_from_list(kind));
+            done = at + media_kinds[kind].marker.size();
+        }
+    }
+    if (done < text.size() || text.empty()) parts.push_back({.text = std::string(text.substr(done))});
+}
+
+// Past the list's end it only counts, so that the error can give both numbers.
+Part ContentReader::take_from_list(size_t kind) {
+    has_media_ = true;
+    List& list = lists_[kind];
+    if (list.asked_for++ >= list.entries.size()) return {};
+    return media_kinds[kind].read(*list.entries[list.asked_for - 1], media_folder_);
+}
+
+bool ContentReader::has_unused_media() const {
+    return std::any_of(lists_.begin(), lists_.end(),
+                       [](const List& list) { return list.asked_for < list.entries.size(); });
+}
+
+void ContentReader::check_markers_match() const {
+    for (size_t index = 0; index < lists_.size(); ++index) {
+        const List& list = lists_[index];
+        const MediaKind& kind = media_kinds[index];
+        if (list.asked_for == list.entries.size()) continue;
+        throw InputError("the record lists {}, but its turns have {}; put one marker where each {} belongs",
+                         count_of(std::ssize(list.entries), kind.noun),
+                         count_of(static_cast<int64_t>(list.asked_for), fmt::format("{} marker", kind.marker)),
+                         kind.noun);
+    }
+}
+
+}  // namespace titanite
