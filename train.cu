@@ -72,7 +72,7 @@ private:
         optimizer_.update(step, lr, norm.value);
         machine_.device->synchronize();  // so that the times are this step's
 
-        std::vector<RankMetrics> ranks = world_.all_gather_values(measure(batch.plan, data_seconds, clock));
+        std::vector<RankMetrics> ranks = world_.all_gather_values(measure(result.tokens, data_seconds, clock));
         return {step,
                 loss,
                 norm.value,
@@ -84,12 +84,10 @@ private:
                 result.routers};
     }
 
-    RankMetrics measure(const BatchPlan& plan, double data_seconds, const Stopwatch& clock) {
-        RankMetrics mine{.data_seconds = data_seconds, .wait_seconds = machine_.mesh.take_wait_seconds()};
-        const Layout& layout = machine_.layout;
-        if (layout.pipeline.stages > 1) mine.stage = layout.stage_of(world_.rank());
-        for (const Pack& pack : plan.packs[layout.data_rank_of(world_.rank())])
-            mine.tokens += Cuts::even(pack.tokens, layout.cp)[machine_.mesh.cp().index()].count;
+    RankMetrics measure(int64_t tokens, double data_seconds, const Stopwatch& clock) {
+        RankMetrics mine{
+            .tokens = tokens, .data_seconds = data_seconds, .wait_seconds = machine_.mesh.take_wait_seconds()};
+        machine_.layout.role_of(world_.rank()).copy(mine.role.data(), mine.role.size() - 1);
         mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
         mine.flops = machine_.device->take_product_flops();
         mine.peak_flops = machine_.peak_flops(source_.spec.dtype);

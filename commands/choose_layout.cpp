@@ -5,6 +5,7 @@
 #include <cmath>
 #include <regex>
 
+#include "commands/placement.h"
 #include "core/text.h"
 #include "model/pieces.h"
 #include "model/stages.h"
@@ -21,6 +22,7 @@ const std::map<std::string, Schedule> schedules{{"gpipe", Schedule::gpipe},
 struct Degrees {
     int64_t dp, fsdp, cp, tp, pp, ep, vision_tp, chunks;
     Schedule schedule;
+    int64_t vision_ranks = 0;  // if the ViT is placed
 
     std::vector<std::pair<const char*, int64_t>> named() const {
         return {{"dp", dp}, {"fsdp", fsdp},           {"cp", cp},           {"tp", tp}, {"pp", pp},
@@ -40,9 +42,13 @@ struct Degrees {
     }
 };
 
-// Empty if there is none.
-std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config) {
+// Empty if there is none. `ranks` are the decoder's.
+std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config, bool placed = false) {
     const double needed = 1.0 * d.dp * d.fsdp * d.cp * d.tp * d.pp;
+    if (needed != ranks && placed) {
+        return fmt::format("{} needs {:.0f} ranks (dp x fsdp x cp x tp x pp), and --place gives the decoder {}",
+                           d.flags(), needed, ranks);
+    }
     if (needed != ranks) {
         return fmt::format(
             "{0} needs {1:.0f} ranks (dp x fsdp x cp x tp x pp), and this job has {2}; use `mpirun -np {1:.0f}`",
@@ -67,23 +73,28 @@ std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config
     if (d.vision_tp > 1 && config.vision->heads % d.vision_tp != 0)
         return fmt::format("--vision-tp {} must divide the ViT's {}", d.vision_tp,
                            count_of(config.vision->heads, "head"));
-    if (stage % d.vision_tp != 0)
+    if (d.vision_ranks % d.vision_tp != 0)
+        return fmt::format("--vision-tp {} must divide the vision tower's {}", d.vision_tp,
+                           count_of(d.vision_ranks, "rank"));
+    if (d.vision_ranks == 0 && stage % d.vision_tp != 0)
         return fmt::format("--vision-tp {} must divide a pipeline stage's {}", d.vision_tp, count_of(stage, "rank"));
     return "";
 }
 
 // Tries the divisors of the ranks along each axis that was asked for. FSDP takes what is left.
 std::vector<Degrees> workable_like(const Degrees& asked, int ranks, const ModelConfig& config) {
-    std::vector<Degrees> list{{1, ranks, 1, 1, 1, 1, 1, 1, asked.schedule}};
+    std::vector<Degrees> list{{1, ranks, 1, 1, 1, 1, 1, 1, asked.schedule, asked.vision_ranks}};
     for (const auto axis : {&Degrees::tp, &Degrees::cp, &Degrees::pp, &Degrees::dp, &Degrees::ep, &Degrees::vision_tp,
                             &Degrees::chunks}) {
         const bool is_chunks = axis == &Degrees::chunks;
+        const int64_t most = is_chunks ? std::min(asked.chunks, config.decoder.layers)
+                             : axis == &Degrees::vision_tp && asked.vision_ranks > 0 ? asked.vision_ranks
+                                                                                     : ranks;
         if (asked.*axis == 1) continue;
         for (Degrees d : std::vector(list)) {
-            for (d.*axis = 2; d.*axis <= (is_chunks ? std::min(asked.chunks, config.decoder.layers) : ranks);
-                 (d.*axis)++) {
+            for (d.*axis = 2; d.*axis <= most; (d.*axis)++) {
                 d.fsdp = ranks / (d.dp * d.cp * d.tp * d.pp);
-                if ((is_chunks || ranks % (d.*axis) == 0) && find_conflict(d, ranks, config).empty()) list.push_back(d);
+                if ((is_chunks || most % (d.*axis) == 0) && find_conflict(d, ranks, config).empty()) list.push_back(d);
             }
         }
     }
@@ -132,8 +143,12 @@ void check_globs(const char* flag, const std::vector<std::string>& globs, const 
 
 }  // namespace
 
-Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec) {
+Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, std::vector<std::string> hosts) {
     if (spec == nullptr || options.command == Command::generate) return {.fsdp = ranks};
+    hosts.resize(ranks, "host");
+    Layout layout = place_towers(options.place, hosts, spec->config.vision.has_value());
+    const bool placed = layout.any_placed();
+    if (placed) ranks = static_cast<int>(layout.list_of(Tower::decoder).size());
 
     const Schedule schedule = schedules.at(options.pp_schedule);
     const int64_t usual_chunks = schedule == Schedule::interleaved || schedule == Schedule::zero_bubble_v ? 2 : 1;
@@ -144,24 +159,20 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec) {
             options.pp_schedule, count_of(usual_chunks, "chunk"), chunks);
     }
     const double others = 1.0 * options.dp * options.cp * options.tp * options.pp;
-    const Degrees d{options.dp,        options.fsdp.value_or(std::max<int64_t>(1, ranks / others)),
-                    options.cp,        options.tp,
-                    options.pp,        options.ep,
-                    options.vision_tp, chunks,
-                    schedule};
-    if (const std::string conflict = find_conflict(d, ranks, spec->config); !conflict.empty())
-        throw InputError("{}{}", conflict, nearest_layouts(d, ranks, spec->config));
+    const int64_t fsdp = options.fsdp.value_or(std::max<int64_t>(1, ranks / others));
+    Degrees d{options.dp, fsdp, options.cp, options.tp, options.pp, options.ep, options.vision_tp, chunks, schedule};
+    d.vision_ranks = std::ssize(layout.list_of(Tower::vision));
+    if (const std::string conflict = find_conflict(d, ranks, spec->config, placed); !conflict.empty()) {
+        throw InputError("{}{}{}", conflict, nearest_layouts(d, ranks, spec->config),
+                         placed ? "\nThe map is:\n" + map_of_ranks(layout, hosts, false) : "");
+    }
     check_globs("replicate", options.replicate, *spec);
     check_globs("shard", options.shard, *spec);
 
     const auto small = [](int64_t degree) { return static_cast<int>(degree); };
-    Layout layout{small(d.dp),
-                  small(d.fsdp),
-                  small(d.cp),
-                  small(d.tp),
-                  small(d.ep),
-                  small(d.vision_tp),
-                  {small(d.pp), small(chunks), schedule}};
+    std::tie(layout.dp, layout.fsdp, layout.cp, layout.tp, layout.ep, layout.vision_tp) =
+        std::tuple(d.dp, d.fsdp, d.cp, d.tp, d.ep, d.vision_tp);
+    layout.pipeline = {small(d.pp), small(chunks), schedule};
     if (options.recompute != "none")
         layout.recompute = options.recompute == "full" ? Recompute::full : Recompute::selective;
     layout.keep_weights = options.fsdp_weights == "keep";
@@ -177,7 +188,7 @@ std::string describe(const Layout& layout, const ModelConfig& config) {
                                 pipeline.schedule}
                             .flags();
     if (pipeline.chunks() == 1) return flags;
-    return fmt::format("{}, with {} layers in the chunks", flags, fmt::join(layers_in_chunks(config, pipeline), ", "));
+    return fmt::format("{}, with {} layers in the chunks", flags, fmt::join(layers_in_chunks(config, layout), ", "));
 }
 
 }  // namespace titanite

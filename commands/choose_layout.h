@@ -7,8 +7,8 @@
 namespace titanite {
 
 // An impossible one is an InputError, which names the conflict and the nearest layouts that work. `spec` is the model
-// to be run, if there is one.
-Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec);
+// to be run, if there is one. `hosts` has a name for each rank; without it, all are on one.
+Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, std::vector<std::string> hosts = {});
 
 // As flags, with the layers in each chunk of a pipeline.
 std::string describe(const Layout& layout, const ModelConfig& config);

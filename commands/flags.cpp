@@ -157,6 +157,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"pp", &o.pp, "N", "Pipeline stages", degree},
         {"pp-schedule", &o.pp_schedule, "", "Their order of work", {}, {"gpipe", "1f1b", "interleaved", "zbv"}},
         {"pp-chunks", &o.pp_chunks, "N", "Chunks of the model in a stage. Default: 2 for interleaved and zbv", degree},
+        {"place", &o.place, "TOWER=RANKS", "Ranks for the embedding, vision or decoder, as in vision=0-15:4"},
         {"fsdp-weights", &o.fsdp_weights, "", "Gathered for each use, or kept for the step", {}, {"regather", "keep"}},
         {"replicate-below", &o.replicate_below, "SIZE", "Keep smaller tensors whole, as in 4MiB. Default: vectors"},
         {"replicate", &o.replicate, "GLOB", "Keep these tensors whole, whatever their size"},

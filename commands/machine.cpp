@@ -7,6 +7,7 @@
 #include "commands/check.h"
 #include "commands/choose_layout.h"
 #include "commands/find_gpu.h"
+#include "commands/placement.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/cpu/gemm.h"
@@ -103,10 +104,12 @@ Mesh::Connect choose_transport(const Options& options, const World& world, Devic
 }  // namespace
 
 Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
-    : layout(choose_layout(options, world.size(), spec)),
+    : hosts(host_names(world)),
+      layout(choose_layout(options, world.size(), spec, hosts)),
       share(find_host_share(world)),
       device(open_device(options, world, share, spec)),
       mesh(*device, layout, world.rank(), choose_transport(options, world, *device)) {
+    if (spec != nullptr && world.size() > 1) log::note("roles [ranks] on each host:\n" + map_of_ranks(layout, hosts));
     if constexpr (built_with_cuda) {
         Gpu* gpu = device->gpu();
         if (gpu == nullptr) return;

@@ -17,6 +17,7 @@ struct Machine {
     // In FLOP/s, or 0 where it is not known. MFU is a share of this.
     double peak_flops(DType dtype) const;
 
+    std::vector<std::string> hosts;  // of all ranks
     Layout layout;
     HostShare share;
     std::unique_ptr<Device> device;

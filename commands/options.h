@@ -78,6 +78,17 @@ struct Options {
     std::string replicate_below;
     std::vector<std::string> replicate;
     std::vector<std::string> shard;
+    std::vector<std::string> place;  // TOWER=RANKS
+
+    // Fine-tuning
+    std::vector<std::string> freeze;
+    std::vector<std::string> lr_scale;  // PART=X
+    std::optional<int64_t> lora_rank;
+    std::optional<double> lora_alpha;
+    std::vector<std::string> lora_targets;
+    std::vector<std::string> eval_data;
+    std::optional<double> eval_split;
+    std::optional<int64_t> eval_every;
 
     // The step's graph
     std::string graph;

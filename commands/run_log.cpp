@@ -25,13 +25,11 @@ Json mfu(std::span<const RankMetrics> ranks, double seconds) {
     return flops / (peak * seconds);
 }
 
-std::string role_of(const RankMetrics& rank) { return rank.stage < 0 ? "all" : fmt::format("stage {}", rank.stage); }
-
 Json to_json(const StepMetrics& step, bool balances_routers) {
     Json ranks = Json::array();
     for (const RankMetrics& rank : step.ranks) {
         ranks.push_back({{"rank", ranks.size()},
-                         {"role", role_of(rank)},
+                         {"role", rank.role.data()},
                          {"tokens", rank.tokens},
                          {"compute_seconds", rank.compute_seconds},
                          {"wait_seconds", rank.wait_seconds},
@@ -139,7 +137,7 @@ void RunLog::watch_balance(const StepMetrics& metrics) {
     if (const auto slowest = find_straggler(seconds)) {
         log::warning(
             fmt::format("rank {} ({}) is the slowest: it computes {:.0f}% longer than the average, and the others wait",
-                        slowest->first, role_of(metrics.ranks[slowest->first]), 100 * (slowest->second - 1)));
+                        slowest->first, metrics.ranks[slowest->first].role.data(), 100 * (slowest->second - 1)));
     }
     seconds.clear();
     next_look_ *= 10;

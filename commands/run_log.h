@@ -12,7 +12,7 @@
 namespace titanite {
 
 struct RankMetrics {
-    int stage = -1;  // in a pipeline
+    std::array<char, 48> role{};
     int64_t tokens = 0;
     double data_seconds = 0;
     double wait_seconds = 0;

@@ -3,8 +3,8 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "model/folder.h"
-#include "model/image_shares.h"
 #include "model/memory.h"
+#include "model/micro_batch.h"
 #include "model/weights.h"
 
 namespace titanite {
@@ -64,11 +64,11 @@ int64_t choose_micro_tokens(const Options& options, const Machine& machine, cons
     return std::min(wanted, fitting);
 }
 
-// Only the pipeline's two ends need the words. The others are told how many samples there are.
+// Only the embedding, the ViT and the head need the data. The others are told how many samples there are.
 Dataset open_dataset_if_needed(const Options& options, const Layout& layout, const World& world) {
     std::optional<Dataset> opened;
     if (layout.reads_data(world.rank())) opened = open_dataset(options);
-    const int64_t size = world.all_gather_values(opened ? opened->size() : 0)[0];
+    const int64_t size = world.all_gather_values(opened ? opened->size() : 0)[layout.rank_at(Tower::embedding, 0)];
     return opened ? std::move(*opened) : Dataset(size);
 }
 
@@ -90,7 +90,10 @@ LoaderOptions loader_options(const Options& options, const ModelSpec& spec, cons
     const Layout& layout = machine.layout;
     const int stages = layout.pipeline.stages;
     const int rank = world.rank();
-    const int64_t merge = spec.config.vision ? spec.config.vision->merge : 1;
+    std::vector<int> readers;
+    for (int other = 0; other < world.size(); other++) {
+        if (layout.reads_data(other)) readers.push_back(other);
+    }
     return {.batch_size = options.batch_size,
             .micro_tokens = choose_micro_tokens(options, machine, limit),
             .batches = options.steps,
@@ -100,12 +103,11 @@ LoaderOptions loader_options(const Options& options, const ModelSpec& spec, cons
             .need_labels = training,
             .data_ranks = layout.data_ranks(),
             .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
-            .reader = rank % layout.stage_ranks() + (layout.has_embedding(rank) ? 0 : layout.stage_ranks()),
-            .readers = layout.stage_ranks() * (layout.has_head(0) ? 1 : 2),
-            .needs =
-                [&layout, rank, merge](const BatchPlan& plan, int micro_batch) {
-                    return ImageShares(plan, micro_batch, layout, rank, merge * merge).needs();
-                },
+            .reader = static_cast<int>(std::find(readers.begin(), readers.end(), rank) - readers.begin()),
+            .readers = static_cast<int>(readers.size()),
+            .needs = [&spec, &layout, rank](
+                         const BatchPlan& plan,
+                         int micro_batch) { return samples_needed(spec.config, layout, rank, plan, micro_batch); },
             .all_gather = [&world](std::string_view mine) { return world.all_gather(mine); }};
 }
 

@@ -134,8 +134,10 @@ Loader::Work Loader::load(const std::vector<SampleReport>& samples) const {
             }
             SampleReport report = samples[sample];
             reader_.read(report, &packed, work.bytes_read, parts);
-            if (report.problem.empty() && report.shape != samples[sample].shape)
+            if (report.problem.empty() && report.shape != samples[sample].shape) {
+                report.where = reader_.dataset().place(report.index);
                 report.problem = "it changed while it was being read";
+            }
             if (!report.problem.empty()) work.reports.push_back(report);
         }
     }
@@ -151,10 +153,10 @@ void Loader::take_note(const SampleReport& report) {
     if (noted_[report.index]) return;
     noted_[report.index] = true;
     tally_.cut += report.cut ? 1 : 0;
-    tally_.unlabelled += report.shape.labels == 0 ? 1 : 0;
+    if (report.shape.labels == 0 && tally_.unlabelled++ == 0) unlabelled_file_ = report.where.file;
     const auto warn_once = [&](const std::string& warning) {
         if (warned_.size() < most_warnings && warned_.insert(warning).second) {
-            log::warning(reader_.dataset().place(report.index).text() + ": " + warning);
+            log::warning(report.where.text() + ": " + warning);
         }
     };
     for (const std::string& warning : report.warnings) warn_once(warning);
@@ -162,7 +164,7 @@ void Loader::take_note(const SampleReport& report) {
 }
 
 void Loader::reject(const SampleReport& report) {
-    const Place place = reader_.dataset().place(report.index);
+    const Place& place = report.where;
     stop_unless_skippable(report, place, options_.skip_bad_samples);
     if (!bad_.insert(report.index).second) return;
     tally_.skipped.push_back({place, report.problem});
@@ -179,7 +181,7 @@ void Loader::check_some_are_useful() const {
     }
     if (std::ssize(bad_) + tally_.unlabelled >= dataset.size()) {
         throw InputError("{}: no sample has a supervised token, so there is no loss. A chat needs an assistant turn",
-                         dataset.place(0).file.string());
+                         unlabelled_file_.string());
     }
 }
 

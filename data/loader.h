@@ -99,6 +99,7 @@ private:
     int64_t bytes_read_ = 0;
     std::deque<SampleReport> queue_;  // measured, and not yet trained on
     DataTally tally_;
+    fs::path unlabelled_file_;  // of the first such sample
     std::vector<bool> noted_;
     std::set<int64_t> bad_;
     std::set<std::string> warned_;

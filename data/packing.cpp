@@ -44,6 +44,11 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
         pixels.resize(pixels.size() + bytes);
         processor->write_patches(read_image(image.source, bytes_read), image.grid, std::span(pixels).last(bytes));
     }
+    if (parts.lookups) {
+        const auto first = lookup_ids.insert(lookup_ids.end(), sample.input_ids.begin(), sample.input_ids.end());
+        for (const SampleImage& image : sample.images)
+            std::fill_n(first + image.first_token, processor->tokens(image.grid), -1);
+    }
     if (!parts.tokens) return;
     const int32_t start = sample_offsets.back();
     int32_t position = 0;

@@ -13,6 +13,7 @@ namespace titanite {
 // What a rank needs of a sample. The decoder's ranks and the ViT's share out the work differently.
 struct SampleParts {
     bool tokens = true;
+    bool lookups = false;  // its ids, for an embedding on ranks of its own
     std::set<int64_t> skipped_images;
 };
 
@@ -32,6 +33,9 @@ struct PackedSamples {
     // One for each patch.
     std::vector<int32_t> patch_places;  // four each: its row and column, then its image's rows and columns
     std::vector<uint8_t> pixels;        // patch_bytes each
+
+    // Like `ids`, but of the samples whose words this rank looks up for others.
+    std::vector<int32_t> lookup_ids;
 
     // Decodes the sample's images, and adds what it reads to `bytes_read`. After an InputError the arrays are not
     // whole. `processor` may be null if the sample has no image.

@@ -8,7 +8,8 @@ namespace titanite {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ImageShape, rows, columns, first_token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShape, tokens, labels, images)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleReport, place, index, shape, cut, warnings, problem, fatal)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Place, file, line)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleReport, place, index, shape, cut, warnings, where, problem, fatal)
 
 std::string serialize(const std::vector<SampleReport>& reports) {
     return nlohmann::json(reports).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -31,10 +32,12 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
         report.shape = sample.shape();
         report.cut = sample.cut;
         report.warnings = sample.warnings;
+        if (!report.warnings.empty() || report.shape.labels == 0) report.where = dataset_.place(report.index);
         check_fits(report.shape);
         if (pack != nullptr) pack->append(sample, processor(), bytes_read, parts);
         return sample;
     } catch (const InputError& error) {
+        report.where = dataset_.place(report.index);
         report.problem = error.what();
         report.fatal = dynamic_cast<const SetupError*>(&error) != nullptr;
         return {};

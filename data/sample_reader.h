@@ -23,6 +23,7 @@ struct SampleReport {
     SampleShape shape;
     bool cut = false;
     std::vector<std::string> warnings;
+    Place where;          // only if there is something to say of it, since ranks that open no data cannot look it up
     std::string problem;  // empty if it is good
     bool fatal = false;   // the problem lies with the model or the flags, so skipping the sample would not help
 };

@@ -1,45 +1,67 @@
 // The decoder's input: a row of the table for each text token, and the vision tower's features for each image token.
-//
-// Under tensor parallelism a rank has some of the vocabulary, and gives zeros for other words.
+// V counts words, T tokens, and H is the decoder's width.
 #pragma once
 
 #include "model/config.h"
-#include "model/image_tokens.h"
 #include "model/scope.h"
 
 namespace titanite {
 
+// On the decoder's own ranks, the table is a weight like any other, and is gathered for use. Under tensor parallelism
+// a rank has some of the vocabulary, and gives zeros for other words.
 class Embedding final : public Block {
 public:
-    // `merger` is null in a text model.
-    Embedding(const Scope::Tower& tower, std::string name, const Block* merger, const DecoderConfig& config)
-        : Block(std::move(name), {merger}),
-          scope_(tower, *this),
-          table_(scope_.split().random(
-              {scope_.weight({config.vocabulary, config.width}).only_rows(share_of(config.vocabulary, tower.tp))})),
-          padding_id_(static_cast<int32_t>(config.padding_id - table_.pieces[0].rows.first)) {}
+    Embedding(const Scope::Site& site, std::string name, const DecoderConfig& config);
 
     const Param& table() const { return table_; }
 
-    Tensor forward(const Pass& pass, std::any& /*saved*/, const Inputs& inputs) const override {
-        Tensor x = pass.batch.decoder.tp.reduce_scatter(
-            gather_rows(pass, table_.weight(), pass.batch.ids));  // leaves zeros at image tokens
-        if (inputs[0]) add_at_image_tokens(pass, x, inputs[0]);
-        return x;
-    }
-
-    Inputs backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const override {
-        pass.run(
-            EmbeddingBackward{table_.gradient(), pass.batch.decoder.tp.all_gather(dy), pass.batch.ids, padding_id_});
-        return {sources()[0] != nullptr ? take_image_tokens(pass, dy) : Tensor()};
-    }
-
-    Tensor empty_output(const Pass& pass) const override { return pass.empty(pass.batch.tokens(), table_.columns); }
+    Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
+    Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+    Crossing crossing(const MicroBatch& batch) const override;
 
 private:
     Scope scope_;
     const Param& table_;
     int32_t padding_id_;
+};
+
+// On ranks of its own, the table never moves. Each rank looks up the words of the decoder's ranks beside it: the ids go
+// to all, and the rows come back.
+//
+// A rank has some columns of every row. With whole rows, the rank with the commonest words would do most of the work,
+// and only the data could tell a message's size.
+class ShardedEmbedding final : public Block {
+public:
+    ShardedEmbedding(const Scope::Site& site, std::string name, const DecoderConfig& config);
+
+    const Param& table() const { return table_; }
+
+    Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
+    Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+    Crossing crossing(const MicroBatch& batch) const override;
+
+private:
+    // Each member's columns of this rank's rows `x`, and as many contiguous tensors of the same shapes.
+    std::vector<std::pair<Tensor, Tensor>> strips_of(const Pass& pass, const Tensor& x) const;
+
+    Scope scope_;
+    int64_t width_;
+    const Param& table_;
+    int32_t padding_id_;
+};
+
+// Either embedding leaves zeros at image tokens, and this puts the merger's features there.
+class ImageInput final : public Block {
+public:
+    ImageInput(const Block* embedding, const Block* merger, int64_t width)
+        : Block("image_input", {embedding, merger}), width_(width) {}
+
+    Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
+    Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
+    Crossing crossing(const MicroBatch& batch) const override;
+
+private:
+    int64_t width_;
 };
 
 }  // namespace titanite

@@ -15,16 +15,23 @@ struct Saved {
     Tensor normed;
 };
 
+// A tied head computes with the table itself if the two are on the same ranks, and otherwise with a copy.
+Linear output_layer(const Scope& scope, Block& head, const DecoderConfig& config, const Param* tied_table) {
+    if (tied_table == nullptr) return Linear::some_outputs(scope, config.vocabulary, config.width, false);
+    const Layout& layout = scope.mesh().layout();
+    if (!layout.is_placed(Tower::embedding) && layout.pipeline.stage_of(layout.pipeline.chunks() - 1) == 0)
+        return Linear(head.use(*tied_table));
+    return Linear(scope.borrow(*tied_table, share_of(config.vocabulary, scope.tp())));
+}
+
 }  // namespace
 
-Head::Head(const Scope::Tower& tower, const Block* source, const ModelConfig& config, const Param* tied_table)
+Head::Head(const Scope::Site& site, const Block* source, const ModelConfig& config, const Param* tied_table)
     : Block("lm_head", {source}),
-      scope_(tower, *this),
+      scope_(site, *this),
       norm_(Norm::rms(scope_.at(config.decoder_prefix() + ".norm"), config.decoder.width, config.decoder.norm_eps)),
-      first_word_(share_of(config.decoder.vocabulary, tower.tp).first),
-      output_(tied_table != nullptr
-                  ? Linear(use(*tied_table))
-                  : Linear::some_outputs(scope_, config.decoder.vocabulary, config.decoder.width, false)) {}
+      first_word_(share_of(config.decoder.vocabulary, site.tp).first),
+      output_(output_layer(scope_, *this, config.decoder, tied_table)) {}
 
 Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
     const MicroBatch& batch = pass.batch;

@@ -14,7 +14,7 @@ namespace titanite {
 class Head final : public Block {
 public:
     // `tied_table` is the embedding's, or null if the head has a matrix of its own.
-    Head(const Scope::Tower& tower, const Block* source, const ModelConfig& config, const Param* tied_table);
+    Head(const Scope::Site& site, const Block* source, const ModelConfig& config, const Param* tied_table);
 
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;

@@ -2,78 +2,138 @@
 
 #include <numeric>
 
+#include "model/stages.h"
+
 namespace titanite {
 
 ImageShares::ImageShares(const BatchPlan& plan, int micro_batch, const Layout& layout, int rank,
-                         int64_t patches_per_token)
-    : plan_(plan), micro_batch_(micro_batch), layout_(layout), rank_(rank), patches_per_token_(patches_per_token) {
-    const int sharing = layout.sharing_ranks();
-    const int neighbours = std::lcm(sharing, layout.vision_tp);
-    place_ = rank % neighbours;
-    first_data_rank_ = layout.data_rank_of(rank - place_);
-    data_ranks_ = neighbours / sharing;
-    team_tokens_.resize(neighbours / layout.vision_tp);
-
-    for (int data_rank = 0; data_rank < data_ranks_; data_rank++) {
-        const auto first_team = team_tokens_.begin() + data_rank * sharing / layout.vision_tp;
-        const auto end_team = team_tokens_.begin() + divide_up((data_rank + 1) * sharing, layout.vision_tp);
+                         const VisionConfig& config)
+    : plan_(plan),
+      micro_batch_(micro_batch),
+      layout_(layout),
+      vision_place_(layout.place_of(Tower::vision, rank)),
+      decoder_place_(layout.has(Tower::decoder, rank) ? layout.place_of(Tower::decoder, rank) % layout.stage_ranks()
+                                                      : -1),
+      on_first_stage_(layout.stage_of(rank) == 0),
+      team_tokens_(layout.size_of(Tower::vision) / layout.vision_tp) {
+    for (int data_rank = 0; data_rank < layout.data_ranks(); data_rank++) {
         int64_t start = 0;
-        for (const int sample : plan.packs[first_data_rank_ + data_rank][micro_batch].samples) {
+        for (const int sample : plan.packs[data_rank][micro_batch].samples) {
             int64_t number = 0;
             for (const ImageShape& image : plan.samples[sample].images) {
-                const auto team = std::min_element(first_team, end_team);
-                const Extent tokens{start + image.first_token, image.patches() / patches_per_token};
-                images_.push_back(
-                    {data_rank, sample, number++, tokens, static_cast<int>(team - team_tokens_.begin()), *team});
-                *team += tokens.count;
+                const Extent tokens{start + image.first_token, image.patches() / (config.merge * config.merge)};
+                images_.push_back({data_rank, sample, number++, tokens, image.patches()});
             }
             start += plan.samples[sample].tokens;
         }
     }
+    if (vision_place_ < 0 && !on_first_stage_) return;
+    layout.is_placed(Tower::vision) ? share_by_cost(config) : share_among_neighbours();
+    std::fill(team_tokens_.begin(), team_tokens_.end(), 0);
+    for (Image& image : images_) {
+        image.first_in_team = team_tokens_[image.team];
+        team_tokens_[image.team] += image.tokens.count;
+    }
 }
 
-std::vector<std::pair<int, SampleParts>> ImageShares::needs() const {
-    std::vector<std::pair<int, SampleParts>> list;
-    auto image = images_.begin();
-    for (int data_rank = first_data_rank_; data_rank < first_data_rank_ + data_ranks_; data_rank++) {
-        for (const int sample : plan_.packs[data_rank][micro_batch_].samples) {
-            SampleParts parts{.tokens = data_rank == layout_.data_rank_of(rank_)};
-            for (; image != images_.end() && image->sample == sample; ++image) {
-                if (image->team != my_team() || !layout_.has_embedding(rank_))
-                    parts.skipped_images.insert(image->number);
-            }
-            if (parts.tokens || parts.skipped_images.size() < plan_.samples[sample].images.size())
-                list.emplace_back(sample, std::move(parts));
-        }
+void ImageShares::share_among_neighbours() {
+    const int sharing = layout_.sharing_ranks();
+    for (Image& image : images_) {
+        const auto teams = team_tokens_.begin();
+        const auto team = std::min_element(teams + image.data_rank * sharing / layout_.vision_tp,
+                                           teams + divide_up((image.data_rank + 1) * sharing, layout_.vision_tp));
+        image.team = static_cast<int>(team - teams);
+        *team += image.tokens.count;
     }
+}
+
+// The dearest image goes first, to the nearest team that it leaves within a fair share: its sample's server, or else
+// the least busy on that host. If none will do, it goes to the least busy of all.
+void ImageShares::share_by_cost(const VisionConfig& config) {
+    const auto cost = [&](const Image& image) {
+        return static_cast<double>(image.patches) * patch_cost(config, image.patches);
+    };
+    const auto teams = static_cast<int>(team_tokens_.size());
+    std::vector<Image*> order;
+    double total = 0;
+    for (Image& image : images_) {
+        order.push_back(&image);
+        total += cost(image);
+    }
+    if (order.empty()) return;
+    std::stable_sort(order.begin(), order.end(),
+                     [](const Image* a, const Image* b) { return a->patches > b->patches; });
+    const double fair_share = std::max(cost(*order[0]), total / teams) * (1 + 1e-9);
+
+    // Cost grows faster than memory, so a team with small images could take more than the memory plan allows for.
+    int64_t longest = 0;
+    for (const std::vector<Pack>& packs : plan_.packs) longest = std::max(longest, packs[micro_batch_].tokens);
+    const int64_t room = longest * divide_up(layout_.data_ranks(), teams);
+
+    const std::vector<int> servers = layout_.servers(Tower::vision);
+    std::vector<double> load(teams);
+    for (Image* image : order) {
+        const int client = image->data_rank * layout_.sharing_ranks();
+        const int destination = layout_.rank_at(Tower::decoder, client);
+        const auto badness = [&](int team) {
+            const auto distance =
+                layout_.distance(destination, layout_.rank_at(Tower::vision, team * layout_.vision_tp));
+            const bool will_do = !distance.first && load[team] + cost(*image) <= fair_share;
+            const bool is_server = team == servers[client] / layout_.vision_tp;
+            return std::tuple(team_tokens_[team] + image->tokens.count > room, !will_do, !(will_do && is_server),
+                              load[team], !is_server, distance);
+        };
+        for (int team = 1; team < teams; team++) {
+            if (badness(team) < badness(image->team)) image->team = team;
+        }
+        load[image->team] += cost(*image);
+        team_tokens_[image->team] += image->tokens.count;
+    }
+}
+
+std::vector<ImageShares::Image> ImageShares::mine() const {
+    std::vector<Image> list;
+    std::copy_if(images_.begin(), images_.end(), std::back_inserter(list), [&](const Image& image) {
+        return vision_place_ >= 0 && image.team == vision_place_ / layout_.vision_tp;
+    });
     return list;
 }
 
-std::vector<int64_t> ImageShares::patches_of_my_images() const {
-    std::vector<int64_t> patches;
-    for (const Image& image : images_) {
-        if (image.team == my_team()) patches.push_back(image.tokens.count * patches_per_token_);
-    }
-    return patches;
+Cuts ImageShares::cuts_of_pack(int data_rank) const {
+    return Cuts::even(plan_.packs[data_rank][micro_batch_].tokens, layout_.sharing_ranks());
 }
 
-Route ImageShares::route(Group& image_sharing) const {
+int64_t ImageShares::tokens_received() const {
     const int sharing = layout_.sharing_ranks();
-    Route route(image_sharing);
+    const Extent my_tokens = cuts_of_pack(decoder_place_ / sharing)[decoder_place_ % sharing];
+    int64_t count = 0;
+    for (const Image& image : images_)
+        count += image.data_rank == decoder_place_ / sharing ? my_tokens.within(image.tokens).count : 0;
+    return count;
+}
+
+Route ImageShares::route(Group& all) const {
+    const int sharing = layout_.sharing_ranks();
+    const int size = layout_.vision_tp;
+    Route route(all, Route::Kind::point_to_point);
     for (const Image& image : images_) {
-        const Cuts in_team = Cuts::even(team_tokens_[image.team], layout_.vision_tp);
-        const Cuts in_pack = Cuts::even(plan_.packs[first_data_rank_ + image.data_rank][micro_batch_].tokens, sharing);
-        for (int from = 0; from < layout_.vision_tp; from++) {
+        const bool may_send = vision_place_ >= 0 && image.team == vision_place_ / size;
+        const bool may_receive = on_first_stage_ && image.data_rank == decoder_place_ / sharing;
+        if (!may_send && !may_receive) continue;
+        const Cuts in_team = Cuts::even(team_tokens_[image.team], size);
+        const Cuts in_pack = cuts_of_pack(image.data_rank);
+        for (int from = 0; from < size; from++) {
             const Extent made =
                 in_team[from].within({image.first_in_team, image.tokens.count});  // of the image's tokens
             for (int to = 0; to < sharing; to++) {
                 const Extent both = in_pack[to].within(image.tokens).within(made);
-                const int sender = image.team * layout_.vision_tp + from;
+                const int sender = image.team * size + from;
                 const int receiver = image.data_rank * sharing + to;
                 if (both.count == 0) continue;
                 const int64_t first = image.first_in_team + made.first + both.first - in_team[from].first;
-                if (sender == place_) route.send(receiver, {first, both.count});
-                if (receiver == place_) route.receive(sender, both.count);
+                if (sender == vision_place_) route.send(layout_.rank_at(Tower::decoder, receiver), {first, both.count});
+                if (may_receive && receiver == decoder_place_)
+                    route.receive(layout_.rank_at(Tower::vision, sender), both.count);
             }
         }
     }

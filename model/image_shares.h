@@ -1,10 +1,12 @@
-// Which of the ViT's ranks encode which images, and how the features find their tokens.
+// Which of the ViT's ranks encode which images of a micro-batch, and how the features find their tokens.
 //
-// The ViT works in teams of --vision-tp ranks. An image goes to the least busy team that has a rank in common with
-// those that hold its sample. So by default it stays where it is. All this follows from the plan alone.
+// The ViT works in teams of --vision-tp ranks. On ranks of their own, the teams share out all the images by cost.
+// Otherwise an image goes to the least busy team that has a rank in common with those that hold its sample, and so by
+// default stays where it is. All this follows from the plan alone.
 #pragma once
 
-#include "data/packing.h"
+#include "core/batch_plan.h"
+#include "model/config.h"
 #include "parallel/mesh.h"
 #include "parallel/route.h"
 
@@ -12,37 +14,37 @@ namespace titanite {
 
 class ImageShares {
 public:
-    // A token is `patches_per_token` patches.
-    ImageShares(const BatchPlan& plan, int micro_batch, const Layout& layout, int rank, int64_t patches_per_token);
-
-    // For the loader: the samples that this rank needs anything of.
-    std::vector<std::pair<int, SampleParts>> needs() const;
-
-    std::vector<int64_t> patches_of_my_images() const;
-
-    // From the team's tokens, cut evenly among its ranks, to the image tokens that each of the decoder's ranks has.
-    Route route(Group& image_sharing) const;
-
-private:
     struct Image {
         int data_rank;
         int sample;
         int64_t number;  // in the sample
         Extent tokens;   // in the pack
+        int64_t patches;
         int team;
         int64_t first_in_team;
     };
 
-    int my_team() const { return place_ / layout_.vision_tp; }
+    ImageShares(const BatchPlan& plan, int micro_batch, const Layout& layout, int rank, const VisionConfig& config);
+
+    // Those that this rank's team encodes, in order of data rank and sample.
+    std::vector<Image> mine() const;
+
+    // From the teams' tokens, cut evenly among their ranks, to the image tokens that each rank of the first stage has.
+    Route route(Group& all) const;
+
+    int64_t tokens_received() const;  // the image tokens that this rank has, on any stage
+
+private:
+    void share_among_neighbours();
+    void share_by_cost(const VisionConfig& config);
+    Cuts cuts_of_pack(int data_rank) const;
 
     const BatchPlan& plan_;
     int micro_batch_;
     const Layout& layout_;
-    int rank_;
-    int64_t patches_per_token_;
-    int place_;            // among the neighbours that share images, from whom teams are counted too
-    int first_data_rank_;  // of those neighbours
-    int data_ranks_;
+    int vision_place_;   // both are -1 if it has none
+    int decoder_place_;  // within its stage
+    bool on_first_stage_;
     std::vector<Image> images_;
     std::vector<int64_t> team_tokens_;
 };

@@ -53,8 +53,10 @@ MemoryLimit find_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t b
     const int ranks = layout.ranks();
     const int64_t memory_bytes = device.arena().capacity();
     // A pipeline holds several micro-batches at once. Only GPipe ever holds more than this many.
-    const int64_t in_flight = std::min<int64_t>(layout.pipeline.chunks() == 1 ? 1 : 2 * layout.pipeline.stages,
-                                                divide_up(batch_size, layout.data_ranks()));
+    const int ahead = layout.works_ahead(Tower::embedding) || layout.works_ahead(Tower::vision) ? 1 : 0;
+    const int64_t in_flight =
+        std::min<int64_t>(ahead + (layout.pipeline.chunks() == 1 ? 1 : 2 * layout.pipeline.stages),
+                          divide_up(batch_size, layout.data_ranks()));
     const auto peak = [&](const SampleShape& sample) {
         const BatchPlan plan = plan_batch(std::vector(in_flight * layout.data_ranks(), sample), layout.data_ranks(), 1);
         return peak_bytes(spec, layout, plan, mesh.rank(), device.backend());

@@ -49,27 +49,34 @@ std::pair<Split, Split> by_cp_and_tp(Mesh& mesh, const Cuts& cuts) {
             {&mesh.tp(), cuts.inside(mesh.cp().index(), mesh.tp().size())}};
 }
 
+// The tokens that a place in a stage of the decoder has between blocks.
+Extent tokens_at(const BatchPlan& plan, int index, const Layout& layout, int place) {
+    const int sharing = layout.sharing_ranks();
+    return Cuts::even(plan.packs[place / sharing][index].tokens, sharing)[place % sharing];
+}
+
 class Uploader {
 public:
     Uploader(const Model& model, const BatchPlan& plan, int index, const PackedSamples& samples)
         : spec_(model.spec()),
           mesh_(model.mesh()),
+          layout_(mesh_.layout()),
           device_(model.device()),
           plan_(plan),
-          pack_(plan.packs[mesh_.layout().data_rank_of(mesh_.rank())][index]),
+          index_(index),
+          pack_(mesh_.stage() < 0 ? nothing_ : plan.packs[layout_.data_rank_of(mesh_.rank())][index]),
           samples_(samples),
           tokens_(Cuts::even(pack_.tokens, mesh_.sharing().size())),
           my_tokens_(tokens_[mesh_.sharing().index()]) {
-        add_decoder();
-        if (mesh_.layout().has_embedding(mesh_.rank())) add_ids();
-        if (mesh_.layout().has_head(mesh_.rank())) add_labels();
-        if (const auto& vision = spec_.config.vision) {
-            const ImageShares shares(plan, index, mesh_.layout(), mesh_.rank(), vision->merge * vision->merge);
-            batch.image_route = shares.route(mesh_.image_sharing());
-            batch.image_rows =
-                upload_indices_in(device_, samples.image_rows, my_tokens_, batch.image_route.rows_received());
-            if (mesh_.layout().has_embedding(mesh_.rank())) add_patches(*vision, shares.patches_of_my_images());
+        std::tie(batch.decoder.cp, batch.decoder.tp) = by_cp_and_tp(mesh_, tokens_);
+        if (spec_.config.vision) add_images(*spec_.config.vision);
+        if (layout_.is_placed(Tower::embedding)) {
+            add_lookups();
+        } else if (mesh_.stage() == 0) {
+            add_ids();
         }
+        if (mesh_.stage() >= 0) add_decoder();
+        if (layout_.has_head(mesh_.rank())) add_labels();
     }
 
     MicroBatch batch;
@@ -77,7 +84,7 @@ public:
 private:
     void add_decoder() {
         AttentionContext& context = batch.decoder;
-        std::tie(context.cp, context.tp) = by_cp_and_tp(mesh_, tokens_);
+        batch.tokens_through = context.cp.mine().count;
         std::vector<int64_t> lengths;
         for (const int sample : pack_.samples) lengths.push_back(plan_.samples[sample].tokens);
         const Tensor positions = upload_rows(device_, samples_.positions, context.cp.mine(), 3);
@@ -98,6 +105,37 @@ private:
         batch.ids = upload_rows(device_, ids, batch.decoder.cp.mine());
     }
 
+    // `samples_.lookup_ids` has the whole of each pack in which this rank serves anyone.
+    void add_lookups() {
+        const std::vector<int> servers = layout_.servers(Tower::embedding);
+        const int me = layout_.place_of(Tower::embedding, mesh_.rank());
+        Route& route = batch.word_route = Route(mesh_.all(), Route::Kind::point_to_point);
+        std::vector<int64_t> counts(mesh_.table().size());
+        std::vector<int32_t> ids;
+        int64_t pack_end = 0;
+        for (int place = 0, last_pack = -1; place < layout_.stage_ranks(); place++) {
+            const Extent tokens = tokens_at(plan_, index_, layout_, place);
+            const int client = layout_.rank_at(Tower::decoder, place);
+            counts[servers[place]] += tokens.count;
+            if (client == mesh_.rank()) route.receive(layout_.rank_at(Tower::embedding, servers[place]), tokens.count);
+            if (servers[place] != me) continue;
+            route.send(client, {route.rows_sent(), tokens.count});
+
+            const int pack = place / layout_.sharing_ranks();
+            const int64_t length = plan_.packs[pack][index_].tokens;
+            if (std::exchange(last_pack, pack) != pack) pack_end += length;
+            if (!samples_.lookup_ids.empty())
+                std::copy_n(samples_.lookup_ids.begin() + pack_end - length + tokens.first, tokens.count,
+                            std::back_inserter(ids));
+        }
+        if (me < 0) return;
+        batch.lookups.group = &mesh_.table();
+        for (const int64_t count : counts) batch.lookups.cuts.bounds.push_back(batch.lookups.cuts.total() + count);
+        batch.ids = device_.empty(DType::int32, batch.lookups.cuts.total());
+        device_.upload(batch.lookups.my_rows(batch.ids), ids.data(), std::ssize(ids) * size_of(DType::int32));
+        batch.tokens_through = route.rows_sent();
+    }
+
     // A label belongs to the rank that has the token before it. Without data, they are taken to be evenly spread.
     void add_labels() {
         const std::vector<int32_t>& rows = samples_.target_rows;
@@ -109,11 +147,23 @@ private:
         batch.targets = upload_rows(device_, samples_.targets, batch.cp_labels.mine());
     }
 
+    void add_images(const VisionConfig& vision) {
+        const ImageShares shares(plan_, index_, layout_, mesh_.rank(), vision);
+        batch.image_route = shares.route(mesh_.all());
+        batch.image_rows = upload_indices_in(device_, samples_.image_rows, my_tokens_,
+                                             mesh_.stage() < 0 ? 0 : shares.tokens_received());
+        if (!mesh_.has(Tower::vision)) return;
+        std::vector<int64_t> lengths;
+        for (const ImageShares::Image& image : shares.mine()) lengths.push_back(image.patches);
+        add_patches(vision, lengths);
+    }
+
     // The patches of one token stay on one rank, for the mergers.
     void add_patches(const VisionConfig& vision, const std::vector<int64_t>& lengths) {
         const int64_t patches = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
         const int64_t per_token = vision.merge * vision.merge;
         batch.merged = {&mesh_.vision_tp(), Cuts::even(patches / per_token, mesh_.vision_tp().size())};
+        batch.tokens_through = batch.merged.cuts.total();
         const Split& tp = batch.vision.tp = {batch.merged.group, batch.merged.cuts.times(per_token)};
         const Tensor places = device_.upload(samples_.patch_places, patches, 4);
         describe_attention(batch.vision, device_, vision.rope, places, samples_.image_offsets, lengths, false);
@@ -125,8 +175,11 @@ private:
 
     const ModelSpec& spec_;
     Mesh& mesh_;
+    const Layout& layout_;
     Device& device_;
     const BatchPlan& plan_;
+    int index_;
+    const Pack nothing_;
     const Pack& pack_;
     const PackedSamples& samples_;
     Cuts tokens_;
@@ -134,6 +187,36 @@ private:
 };
 
 }  // namespace
+
+std::vector<std::pair<int, SampleParts>> samples_needed(const ModelConfig& config, const Layout& layout, int rank,
+                                                        const BatchPlan& plan, int index) {
+    std::set<std::pair<int, int64_t>> encoded;
+    if (config.vision) {
+        for (const auto& image : ImageShares(plan, index, layout, rank, *config.vision).mine())
+            encoded.emplace(image.sample, image.number);
+    }
+    std::set<int> served;
+    if (layout.is_placed(Tower::embedding)) {
+        const std::vector<int> servers = layout.servers(Tower::embedding);
+        for (int place = 0; place < layout.stage_ranks(); place++) {
+            if (layout.rank_at(Tower::embedding, servers[place]) == rank) served.insert(place / layout.sharing_ranks());
+        }
+    }
+    const int my_pack = layout.data_rank_of(rank);
+    std::vector<std::pair<int, SampleParts>> list;
+    for (int pack = 0; pack < layout.data_ranks(); pack++) {
+        for (const int sample : plan.packs[pack][index].samples) {
+            SampleParts parts{.tokens = pack == my_pack, .lookups = served.contains(pack)};
+            const int64_t images = std::ssize(plan.samples[sample].images);
+            for (int64_t number = 0; number < images; number++) {
+                if (!encoded.contains({sample, number})) parts.skipped_images.insert(number);
+            }
+            if (parts.tokens || parts.lookups || std::ssize(parts.skipped_images) < images)
+                list.emplace_back(sample, std::move(parts));
+        }
+    }
+    return list;
+}
 
 MicroBatch upload_micro_batch(const Model& model, const BatchPlan& plan, int index, const PackedSamples& samples) {
     return Uploader(model, plan, index, samples).batch;

@@ -1,9 +1,11 @@
 // Everything that the blocks need to know about one micro-batch, on the device.
-// T counts tokens, N labels and P patches. A rank has its own rows of each, and only what its stage needs.
+// T counts tokens, N labels and P patches. A rank has its own rows of each, and only what its blocks need.
 #pragma once
 
 #include "data/packing.h"
 #include "kernels/attention.h"
+#include "model/config.h"
+#include "parallel/layout.h"
 #include "parallel/route.h"
 #include "parallel/split.h"
 
@@ -29,7 +31,12 @@ struct AttentionContext {
 struct MicroBatch {
     int64_t tokens() const { return decoder.tp.mine().count; }  // that this rank has between blocks
 
-    Tensor ids;         // (T / cp), within this rank's vocabulary; -1 for other words, and for image tokens
+    // (T / cp), within this rank's vocabulary; -1 for other words, and for image tokens. For a placed embedding it has
+    // room for all the tower's lookups, and holds this rank's.
+    Tensor ids;
+    Split lookups;
+    Route word_route;  // from this rank's lookups to the decoder's tokens
+
     Tensor image_rows;  // which of this rank's tokens are those of images
     AttentionContext decoder;
 
@@ -45,6 +52,8 @@ struct MicroBatch {
     Split merged;       // their tokens
     Route image_route;  // from those to `image_rows`
 
+    int64_t tokens_through = 0;  // for the metrics: this rank's in the decoder, or else in its first tower
+
     // The head's results. It fills `logits` if that is present, and otherwise `scores`.
     Tensor scores;             // (N, 2): see CrossEntropy
     Tensor logits;             // (N, V) fp32
@@ -55,6 +64,10 @@ struct MicroBatch {
     Tensor router_tally;      // (layers, E + 1), added to: how often each expert was chosen, then the balancing losses
     float balance_scale = 0;  // of each token's balancing loss in each layer
 };
+
+// What a rank must load for a micro-batch, by the samples' places in the plan.
+std::vector<std::pair<int, SampleParts>> samples_needed(const ModelConfig& config, const Layout& layout, int rank,
+                                                        const BatchPlan& plan, int index);
 
 // Sizes come from the plan alone, so on the null device `samples` may be empty.
 MicroBatch upload_micro_batch(const Model& model, const BatchPlan& plan, int index, const PackedSamples& samples);

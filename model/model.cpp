@@ -9,59 +9,75 @@
 namespace titanite {
 namespace {
 
-using Blocks = std::vector<std::unique_ptr<Block>>;
+// Blocks are added to the tower and the chunk that were last set.
+struct Builder {
+    template <class Kind, class... Args>
+    const Kind* add(Args&&... args) {
+        blocks.push_back({std::make_unique<Kind>(std::forward<Args>(args)...), tower, chunk});
+        return static_cast<const Kind*>(blocks.back().block.get());
+    }
 
-template <class Kind, class... Args>
-const Kind* add(Blocks& blocks, Args&&... args) {
-    return static_cast<const Kind*>(blocks.emplace_back(std::make_unique<Kind>(std::forward<Args>(args)...)).get());
-}
+    Parameters& parameters;
+    Tower tower = Tower::decoder;
+    int chunk = 0;
+    std::vector<PlacedBlock> blocks;
+};
 
 struct ImageFeatures {
     const Block* main = nullptr;
     std::vector<const Block*> deepstack;
 };
 
-ImageFeatures add_vision_tower(Blocks& blocks, Parameters& parameters, const ModelConfig& config) {
+ImageFeatures add_vision_tower(Builder& model, const ModelConfig& config) {
     const VisionConfig& vision = *config.vision;
-    const Scope::Tower tower{parameters, vision.init_deviation, parameters.mesh().vision_tp()};
+    model.tower = Tower::vision;
+    const Scope::Site site{model.parameters, model.tower, model.parameters.mesh().vision_tp(), vision.init_deviation};
     ImageFeatures features;
-    const Block* last = add<PatchEmbedding>(blocks, tower, vision);
+    const Block* last = model.add<PatchEmbedding>(site, vision);
     for (int64_t index = 0; index < vision.blocks; index++) {
-        last = add<TransformerLayer>(blocks, tower, fmt::format("model.visual.blocks.{}", index), last, vision);
+        last = model.add<TransformerLayer>(site, fmt::format("model.visual.blocks.{}", index), last, vision);
         const size_t tap = features.deepstack.size();
         if (tap == vision.deepstack_taps.size() || vision.deepstack_taps[tap] != index) continue;
         const std::string name = fmt::format("model.visual.deepstack_merger_list.{}", tap);
-        features.deepstack.push_back(add<Merger>(blocks, tower, name, last, config, Merger::NormOver::token));
+        features.deepstack.push_back(model.add<Merger>(site, name, last, config, Merger::NormOver::token));
     }
-    features.main = add<Merger>(blocks, tower, "model.visual.merger", last, config, Merger::NormOver::patch);
+    features.main = model.add<Merger>(site, "model.visual.merger", last, config, Merger::NormOver::patch);
     return features;
 }
 
-// Every rank describes the whole model. The runner gives memory only to the blocks of its own stage.
-Blocks make_blocks(Parameters& parameters, const ModelSpec& spec, std::vector<int>& chunks) {
+// Returns the block and its table. Unless it is placed, it is simply the decoder's first block.
+std::pair<const Block*, const Param*> add_embedding(Builder& model, const ModelConfig& config) {
+    Mesh& mesh = model.parameters.mesh();
+    model.tower = mesh.layout().home_of(Tower::embedding);
+    const Scope::Site site{model.parameters, model.tower, mesh.table(), config.decoder.init_deviation};
+    const std::string name = config.decoder_prefix() + ".embed_tokens";
+    const auto with_table = [](const auto* block) { return std::pair(block, &block->table()); };
+    if (model.tower == Tower::decoder) return with_table(model.add<Embedding>(site, name, config.decoder));
+    return with_table(model.add<ShardedEmbedding>(site, name, config.decoder));
+}
+
+// Every rank describes the whole model. The runner gives memory only to the blocks that are on this one.
+std::vector<PlacedBlock> make_blocks(Parameters& parameters, const ModelSpec& spec) {
     const ModelConfig& config = spec.config;
     const DecoderConfig& decoder = config.decoder;
-    Blocks blocks;
-    ImageFeatures features = config.vision ? add_vision_tower(blocks, parameters, config) : ImageFeatures();
+    Builder model{parameters};
+    ImageFeatures features = config.vision ? add_vision_tower(model, config) : ImageFeatures();
     features.deepstack.resize(decoder.layers, nullptr);
+    auto [last, table] = add_embedding(model, config);
 
-    const Scope::Tower tower{parameters, decoder.init_deviation, parameters.mesh().tp()};
-    const auto* embedding =
-        add<Embedding>(blocks, tower, config.decoder_prefix() + ".embed_tokens", features.main, decoder);
-    chunks.resize(blocks.size(), 0);
-    const Pipeline& pipeline = parameters.mesh().layout().pipeline;
-    const std::vector<int64_t> layers = layers_in_chunks(config, pipeline);
-    for (int chunk = 0; chunk < pipeline.chunks(); chunk++) chunks.insert(chunks.end(), layers[chunk], chunk);
-    chunks.push_back(pipeline.chunks() - 1);
-
-    const Block* last = embedding;
-    for (int64_t index = 0; index < decoder.layers; index++) {
-        const std::string name = fmt::format("{}.layers.{}", config.decoder_prefix(), index);
-        last = add<TransformerLayer>(blocks, tower, name, Block::Sources{last, features.deepstack[index]}, decoder,
-                                     index, spec.expert_layout);
+    model.tower = Tower::decoder;
+    const Scope::Site site{parameters, model.tower, parameters.mesh().tp(), decoder.init_deviation};
+    if (config.vision) last = model.add<ImageInput>(last, features.main, decoder.width);
+    const std::vector<int64_t> layers = layers_in_chunks(config, parameters.mesh().layout());
+    for (int64_t index = 0, end = layers[0]; index < decoder.layers; index++) {
+        while (index == end) end += layers[++model.chunk];
+        last = model.add<TransformerLayer>(site, fmt::format("{}.layers.{}", config.decoder_prefix(), index),
+                                           Block::Sources{last, features.deepstack[index]}, decoder, index,
+                                           spec.expert_layout);
     }
-    add<Head>(blocks, tower, last, config, decoder.tied ? &embedding->table() : nullptr);
-    return blocks;
+    model.chunk = static_cast<int>(layers.size()) - 1;
+    model.add<Head>(site, last, config, decoder.tied ? table : nullptr);
+    return std::move(model.blocks);
 }
 
 }  // namespace
@@ -69,7 +85,7 @@ Blocks make_blocks(Parameters& parameters, const ModelSpec& spec, std::vector<in
 Model::Model(ModelSpec spec, Mesh& mesh)
     : spec_(std::move(spec)),
       parameters_(mesh, spec_.dtype, spec_.trained),
-      blocks_(make_blocks(parameters_, spec_, chunks_)),
-      runner_(parameters_, blocks_, chunks_) {}
+      blocks_(make_blocks(parameters_, spec_)),
+      runner_(parameters_, blocks_) {}
 
 }  // namespace titanite

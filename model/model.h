@@ -1,8 +1,9 @@
 // A model is its blocks, wired together, and their parameters. The runner in parallel/ drives them.
 //
-//     patches -> ViT block -> ViT block -> ... -> merger -> embedding -> layer 0 -> layer 1 -> ... -> head
-//                    |            '-> DeepStack merger 1 -------------------|----------^
-//                    '-> DeepStack merger 0 --------------------------------^
+//                                              embedding -------v
+//     patches -> ViT block -> ViT block -> ... -> merger -> image input -> layer 0 -> layer 1 -> ... -> head
+//                    |            '-> DeepStack merger 1 ---------------------|----------^
+//                    '-> DeepStack merger 0 ----------------------------------^
 #pragma once
 
 #include <memory>
@@ -41,8 +42,7 @@ public:
 private:
     ModelSpec spec_;
     Parameters parameters_;
-    std::vector<int> chunks_;  // of the pipeline, for each block
-    std::vector<std::unique_ptr<Block>> blocks_;
+    std::vector<PlacedBlock> blocks_;
     Runner runner_;
 };
 

@@ -11,22 +11,17 @@ namespace titanite {
 inline Tensor weight_of(const Param* param) { return param != nullptr ? param->weight() : Tensor(); }
 inline Tensor gradient_of(const Param* param) { return param != nullptr ? param->gradient() : Tensor(); }
 
-// This rank's part of a width that the group splits. The cuts fall on multiples of 8 where they can, as a GPU likes.
-inline Extent share_of(int64_t width, const Group& group) {
-    const int64_t unit = width % 8 == 0 && width / 8 >= group.size() ? 8 : 1;
-    return Cuts::even(width / unit, group.size())[group.index()].times(unit);
-}
-
 class Scope {
 public:
-    // Random weights start with this `deviation`.
-    struct Tower {
+    // What a tower's blocks have in common. Random weights start with this `deviation`.
+    struct Site {
         Parameters& parameters;
-        float deviation;
+        Tower tower;
         Group& tp;
+        float deviation;
     };
 
-    Scope(const Tower& tower, Block& block) : tower_(tower), block_(block), name_(block.name()) {}
+    Scope(const Site& site, Block& block) : site_(site), block_(block), name_(block.name()) {}
 
     // (scope / "mlp").name() is "model.layers.0.mlp".
     Scope operator/(const std::string& child) const { return at(name_ + "." + child); }
@@ -41,8 +36,8 @@ public:
 
     Piece bias(int64_t size) const { return {name_ + ".bias", {size}}; }
 
-    Mesh& mesh() const { return tower_.parameters.mesh(); }
-    Group& tp() const { return tower_.tp; }
+    Mesh& mesh() const { return site_.parameters.mesh(); }
+    Group& tp() const { return site_.tp; }
 
     // For declaring a parameter of which each member of the group has its own part. Others are whole on every rank.
     Scope split() const { return split(tp()); }
@@ -52,16 +47,22 @@ public:
         return scope;
     }
 
-    const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, tower_.deviation}); }
+    const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, site_.deviation}); }
     const Param& zeros(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, 0}); }
     const Param& ones(int64_t size) const { return add({weight({size})}, {1, 0}); }
 
-private:
-    const Param& add(std::vector<Piece> pieces, Init init) const {
-        return block_.use(tower_.parameters.add(block_.name(), std::move(pieces), init, parts_));
+    // A copy of the embedding's table, of which this rank has some rows.
+    const Param& borrow(const Param& table, Extent rows) const {
+        const Piece whole(table.pieces[0].name, table.pieces[0].shape);
+        return block_.use(site_.parameters.borrow(block_.name(), table, whole.only_rows(rows)));
     }
 
-    Tower tower_;
+private:
+    const Param& add(std::vector<Piece> pieces, Init init) const {
+        return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, site_.tower, parts_));
+    }
+
+    Site site_;
     Block& block_;
     std::string name_;
     int parts_ = 1;

@@ -20,14 +20,18 @@ double layer_cost(const DecoderConfig& config) {
 }
 
 double vision_cost(const VisionConfig& config) {
-    const int64_t block = config.width * (4 * config.width + 2 * config.mlp_width + 2 * keys_seen);
-    return image_share * static_cast<double>(config.merge * config.merge * config.blocks * block);
+    return image_share * static_cast<double>(config.merge * config.merge) * patch_cost(config, keys_seen);
 }
 
 }  // namespace
 
+double patch_cost(const VisionConfig& config, int64_t patches) {
+    return static_cast<double>(config.blocks * config.width * (4 * config.width + 2 * config.mlp_width + 2 * patches));
+}
+
 // Each layer in turn goes to the stage with the least work, and there to the chunk with the least.
-std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Pipeline& pipeline) {
+std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Layout& layout) {
+    const Pipeline& pipeline = layout.pipeline;
     const DecoderConfig& decoder = config.decoder;
     std::vector<int64_t> layers(pipeline.chunks());
     std::vector<double> chunk_cost(pipeline.chunks());
@@ -36,7 +40,7 @@ std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Pipeline&
         chunk_cost[chunk] += cost;
         stage_cost[pipeline.stage_of(chunk)] += cost;
     };
-    if (config.vision) add(0, vision_cost(*config.vision));
+    if (config.vision && !layout.works_ahead(Tower::vision)) add(0, vision_cost(*config.vision));
     add(pipeline.chunks() - 1, label_share * static_cast<double>(decoder.vocabulary * decoder.width));
 
     std::vector<int> chunks(pipeline.chunks());

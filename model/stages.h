@@ -6,8 +6,11 @@
 
 namespace titanite {
 
-// How many decoder layers each chunk has. The first also has the vision tower and the embedding, and the last the head,
-// so those two may have none.
-std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Pipeline& pipeline);
+// The ViT's multiply-adds for one patch of an image that has so many.
+double patch_cost(const VisionConfig& config, int64_t patches);
+
+// How many decoder layers each chunk has. The first may share its ranks with the vision tower, and the last has the
+// head, so those two may have none.
+std::vector<int64_t> layers_in_chunks(const ModelConfig& config, const Layout& layout);
 
 }  // namespace titanite

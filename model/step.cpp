@@ -59,7 +59,7 @@ BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const Packe
     Mesh& mesh = model.mesh();
     Device& device = model.device();
     const bool has_head = mesh.layout().has_head(mesh.rank());
-    const std::vector<Pack>& mine = plan.packs[mesh.layout().data_rank_of(mesh.rank())];
+    const std::vector<Pack>& mine = plan.packs[has_head ? mesh.layout().data_rank_of(mesh.rank()) : 0];
     Cuts labels;
     for (const Pack& pack : mine) labels.bounds.push_back(labels.total() + (has_head ? pack.labels : 0));
     const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
@@ -68,19 +68,20 @@ BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const Packe
     const bool routes = spec.trained && experts && count_routers(*experts) > 0;
     const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
 
+    BatchResult result;
     const PackedSamples nothing;
     model.runner().run(static_cast<int>(mine.size()), spec.trained, [&](int index) {
         MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
         batch.router_tally = tally;
+        result.tokens += batch.tokens_through;
         if (routes)
             batch.balance_scale =
                 static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
         return std::make_shared<MicroBatch>(std::move(batch));
     });
 
-    BatchResult result;
     const std::vector<float> rows = device.download<float>(scores);
     if (has_head && mesh.sharing().index() == 0) result.scores = add_up(rows, plan, mine);
     if (routes)

@@ -27,6 +27,7 @@ struct RouterMetrics {
 
 struct BatchResult {
     Scores scores;                         // summed over all ranks, these count each sample once
+    int64_t tokens = 0;                    // that passed through this rank
     std::optional<RouterMetrics> routers;  // in training, if the model has any
 };
 

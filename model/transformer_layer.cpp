@@ -23,23 +23,23 @@ std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig
 
 }  // namespace
 
-TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, Sources sources,
+TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, Sources sources,
                                    const DecoderConfig& config, int64_t index, ExpertLayout layout)
     : Block(std::move(name), sources),
       context_(&MicroBatch::decoder),
       width_(config.width),
-      scope_(tower, *this),
+      scope_(site, *this),
       norm1_(Norm::rms(scope_ / "input_layernorm", config.width, config.norm_eps)),
       attention_(scope_ / "self_attn", config, index),
       norm2_(Norm::rms(scope_ / "post_attention_layernorm", config.width, config.norm_eps)),
       mlp_(decoder_mlp(scope_ / "mlp", config, index, layout)) {}
 
-TransformerLayer::TransformerLayer(const Scope::Tower& tower, std::string name, const Block* source,
+TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, const Block* source,
                                    const VisionConfig& config)
     : Block(std::move(name), {source}),
       context_(&MicroBatch::vision),
       width_(config.width),
-      scope_(tower, *this),
+      scope_(site, *this),
       norm1_(Norm::layer(scope_ / "norm1", config.width)),
       attention_(scope_ / "attn", config),
       norm2_(Norm::layer(scope_ / "norm2", config.width)),

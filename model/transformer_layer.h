@@ -14,16 +14,14 @@ namespace titanite {
 
 class TransformerLayer final : public Block {
 public:
-    TransformerLayer(const Scope::Tower& tower, std::string name, Sources sources, const DecoderConfig& config,
+    TransformerLayer(const Scope::Site& site, std::string name, Sources sources, const DecoderConfig& config,
                      int64_t index, ExpertLayout layout);
-    TransformerLayer(const Scope::Tower& tower, std::string name, const Block* source, const VisionConfig& config);
+    TransformerLayer(const Scope::Site& site, std::string name, const Block* source, const VisionConfig& config);
 
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
 
-    Tensor empty_output(const Pass& pass) const override {
-        return pass.empty((pass.batch.*context_).tp.mine().count, width_);
-    }
+    Crossing crossing(const MicroBatch& batch) const override { return {batch.tokens(), width_}; }
 
 private:
     AttentionContext MicroBatch::*context_;

@@ -21,9 +21,9 @@ Linear patch_projection(const Scope& scope, const VisionConfig& config) {
 
 }  // namespace
 
-PatchEmbedding::PatchEmbedding(const Scope::Tower& tower, const VisionConfig& config)
+PatchEmbedding::PatchEmbedding(const Scope::Site& site, const VisionConfig& config)
     : Block("model.visual.patch_embed", {}),
-      scope_(tower, *this),
+      scope_(site, *this),
       projection_(patch_projection(scope_ / "proj", config)),
       positions_(scope_.random(
           {scope_.at("model.visual.pos_embed").weight({config.table_side * config.table_side, config.width})})),
@@ -41,10 +41,9 @@ Block::Inputs PatchEmbedding::backward(const Pass& pass, const std::any& /*saved
     return {};
 }
 
-Merger::Merger(const Scope::Tower& tower, std::string name, const Block* source, const ModelConfig& config,
-               NormOver over)
+Merger::Merger(const Scope::Site& site, std::string name, const Block* source, const ModelConfig& config, NormOver over)
     : Block(std::move(name), {source}),
-      scope_(tower, *this),
+      scope_(site, *this),
       output_width_(config.decoder.width),
       token_width_(config.vision->merge * config.vision->merge * config.vision->width),
       norm_width_(over == NormOver::token ? token_width_ : config.vision->width),
@@ -55,14 +54,16 @@ Tensor Merger::forward(const Pass& pass, std::any& saved, const Inputs& inputs) 
     auto& [x, normed, mlp] = saved.emplace<MergerSaved>();
     x = inputs[0];  // (P, D)
     normed = with_width(norm_.forward(pass, with_width(x, norm_width_)), token_width_);
-    return pass.batch.image_route.forward(mlp_.forward(pass, pass.batch.merged, mlp, normed));  // (P / 4, H)
+    return mlp_.forward(pass, pass.batch.merged, mlp, normed);  // (P / 4, H)
 }
 
-Tensor Merger::empty_output(const Pass& pass) const { return pass.empty(pass.batch.image_rows.size(), output_width_); }
+Block::Crossing Merger::crossing(const MicroBatch& batch) const {
+    return {batch.image_rows.size(), output_width_, &batch.image_route};
+}
 
 Block::Inputs Merger::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
     const auto& [x, normed, mlp] = std::any_cast<const MergerSaved&>(saved);
-    const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, pass.batch.image_route.backward(dy));
+    const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, dy);
     const Tensor dx = norm_.backward(pass, with_width(x, norm_width_), with_width(dnormed, norm_width_));
     return {with_width(dx, x.columns())};
 }

@@ -11,7 +11,7 @@ namespace titanite {
 // Patches do not overlap, so the convolution over them is one matrix product. Learned positions are added to it.
 class PatchEmbedding final : public Block {
 public:
-    PatchEmbedding(const Scope::Tower& tower, const VisionConfig& config);
+    PatchEmbedding(const Scope::Site& site, const VisionConfig& config);
 
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
@@ -30,11 +30,11 @@ public:
     // The main merger normalises each patch. DeepStack's normalise each token's patches together.
     enum class NormOver { patch, token };
 
-    Merger(const Scope::Tower& tower, std::string name, const Block* source, const ModelConfig& config, NormOver over);
+    Merger(const Scope::Site& site, std::string name, const Block* source, const ModelConfig& config, NormOver over);
 
     Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const override;
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
-    Tensor empty_output(const Pass& pass) const override;
+    Crossing crossing(const MicroBatch& batch) const override;
 
 private:
     Scope scope_;

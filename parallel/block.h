@@ -9,6 +9,7 @@
 #include <array>
 
 #include "parallel/param.h"
+#include "parallel/route.h"
 
 namespace titanite {
 
@@ -55,8 +56,15 @@ public:
     virtual Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const = 0;
     virtual Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const = 0;
 
-    // A place to receive its output in, for a block whose output can cross to another stage.
-    virtual Tensor empty_output(const Pass& /*pass*/) const { throw RunError("{} cannot end a pipeline stage", name_); }
+    // For a block whose output can cross to other ranks.
+    struct Crossing {
+        int64_t rows;  // on a rank of the decoder
+        int64_t columns;
+        const Route* route = nullptr;  // from another tower to the decoder's first stage
+    };
+    virtual Crossing crossing(const MicroBatch& /*batch*/) const {
+        throw RunError("the output of {} cannot go to other ranks", name_);
+    }
 
     const std::string& name() const { return name_; }
     const Sources& sources() const { return sources_; }

@@ -15,11 +15,6 @@
 namespace titanite {
 namespace {
 
-struct Seat {
-    std::array<char, 256> host;
-    cpu_set_t processors;
-};
-
 // The numbers that a system file opens with. There are none if it is missing, or says "max".
 std::vector<double> numbers_in(const fs::path& path) {
     std::vector<double> numbers;
@@ -76,32 +71,38 @@ int allowed_cores(const cpu_set_t& pinned) {
 
 }  // namespace
 
+std::vector<std::string> host_names(const World& world) {
+    std::array<char, 256> name{};
+    gethostname(name.data(), name.size() - 1);
+    return world.all_gather(name.data());
+}
+
 HostShare find_host_share(const World& world) {
-    Seat mine{};
-    gethostname(mine.host.data(), mine.host.size() - 1);
-    sched_getaffinity(0, sizeof mine.processors, &mine.processors);
+    cpu_set_t mine{};
+    sched_getaffinity(0, sizeof mine, &mine);
     std::vector<std::set<int>> neighbours;  // the cores of each rank on this host, this one included
     std::set<int> taken;
-    const std::vector<Seat> seats = world.all_gather_values(mine);
-    const auto is_neighbour = [&](const Seat& seat) { return seat.host == mine.host; };
-    for (const Seat& seat : seats) {
-        if (!is_neighbour(seat)) continue;
-        neighbours.push_back(cores_of(seat.processors));
+    const std::vector<std::string> hosts = host_names(world);
+    const std::vector<cpu_set_t> processors = world.all_gather_values(mine);
+    for (int rank = 0; rank < world.size(); rank++) {
+        if (hosts[rank] != hosts[world.rank()]) continue;
+        neighbours.push_back(cores_of(processors[rank]));
         taken.insert(neighbours.back().begin(), neighbours.back().end());
     }
 
     double cores = 0;  // a core that n ranks may run on is 1/n of a core to each
-    for (const int core : cores_of(mine.processors)) {
+    for (const int core : cores_of(mine)) {
         cores += 1.0 / std::count_if(neighbours.begin(), neighbours.end(),
                                      [&](const auto& set) { return set.contains(core); });
     }
     const Limits limits = host_limits();
     const auto ranks = static_cast<double>(neighbours.size());
-    const double usable = std::min<double>(limits.cores, allowed_cores(mine.processors));
-    return {.place_on_host = static_cast<int>(std::count_if(seats.begin(), seats.begin() + world.rank(), is_neighbour)),
-            .threads = std::max(1, static_cast<int>(std::min(cores, limits.cores / ranks) + 1e-6)),
-            .memory_bytes = static_cast<int64_t>(limits.bytes / ranks),
-            .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(taken.size()))};
+    const double usable = std::min<double>(limits.cores, allowed_cores(mine));
+    return {
+        .place_on_host = static_cast<int>(std::count(hosts.begin(), hosts.begin() + world.rank(), hosts[world.rank()])),
+        .threads = std::max(1, static_cast<int>(std::min(cores, limits.cores / ranks) + 1e-6)),
+        .memory_bytes = static_cast<int64_t>(limits.bytes / ranks),
+        .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(taken.size()))};
 }
 
 }  // namespace titanite

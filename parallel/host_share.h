@@ -14,7 +14,8 @@ struct HostShare {
     int idle_cores;  // on this host: cores that the job may use but that no rank is allowed onto
 };
 
-// Every rank must call this.
+// Every rank must call these.
 HostShare find_host_share(const World& world);
+std::vector<std::string> host_names(const World& world);  // of all ranks
 
 }  // namespace titanite

@@ -1,14 +1,20 @@
 // How a job's ranks share the work. docs/parallelism.md explains each axis.
 //
-// Along the ranks tp varies fastest, then cp, fsdp, dp and pp, so that the heaviest traffic stays on one host.
+// A model is three towers, and each has a list of ranks. A rank's index in such a list is its place there. Along the
+// decoder's places tp varies fastest, then cp, fsdp, dp and pp, so that the heaviest traffic stays on one host.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace titanite {
+
+enum class Tower { embedding, vision, decoder };
+constexpr std::array<Tower, 3> towers{Tower::embedding, Tower::vision, Tower::decoder};
+const char* name_of(Tower tower);
 
 enum class Schedule { gpipe, one_f_one_b, interleaved, zero_bubble_v };
 
@@ -47,16 +53,42 @@ struct Layout {
     bool keep_weights = false;  // gathered for the whole step, instead of for each use
     Replication replication;
 
+    // Without a list, the decoder has ranks 0, 1, 2 and so on, and another tower has the decoder's first stage.
+    std::array<std::vector<int>, towers.size()> lists;
+    std::vector<int> hosts;  // a number for each rank's; without any, all are on one
+    bool with_vision = true;
+
     int sharing_ranks() const { return cp * tp; }  // that work on one micro-batch, each on some of its tokens
     int data_ranks() const { return dp * fsdp; }   // micro-batches side by side
     int stage_ranks() const { return data_ranks() * sharing_ranks(); }
-    int ranks() const { return pipeline.stages * stage_ranks(); }
+    int ranks() const;  // of the whole job
 
-    int stage_of(int rank) const { return rank / stage_ranks(); }
-    int data_rank_of(int rank) const { return rank % stage_ranks() / sharing_ranks(); }
-    bool has_embedding(int rank) const { return stage_of(rank) == 0; }  // and the vision tower
+    const std::vector<int>& list_of(Tower tower) const { return lists[static_cast<int>(tower)]; }
+    bool is_placed(Tower tower) const { return !list_of(tower).empty(); }
+    bool any_placed() const;
+    Tower home_of(Tower tower) const { return is_placed(tower) ? tower : Tower::decoder; }  // whose list it uses
+    int size_of(Tower tower) const;
+    int rank_at(Tower tower, int place) const;
+    int place_of(Tower tower, int rank) const;  // -1 if it has none
+    bool has(Tower tower, int rank) const { return place_of(tower, rank) >= 0; }
+
+    // Whether a tower has ranks that would be idle while the decoder's first stage computes.
+    bool works_ahead(Tower tower) const;
+
+    // Both are -1 outside the decoder.
+    int stage_of(int rank) const;
+    int data_rank_of(int rank) const;
+
     bool has_head(int rank) const { return stage_of(rank) == pipeline.stage_of(pipeline.chunks() - 1); }
-    bool reads_data(int rank) const { return has_embedding(rank) || has_head(rank); }
+    bool reads_data(int rank) const;
+    std::string role_of(int rank) const;
+
+    // Orders the ranks that one could talk to: itself, then those on its host, then the rest, each by their numbers.
+    std::pair<bool, int> distance(int from, int to) const;
+
+    // For each place in the decoder's first stage, the place in `tower` that is beside it. A host's ranks in the tower
+    // share out that host's in the decoder evenly, and then those of hosts that have none.
+    std::vector<int> servers(Tower tower) const;
 };
 
 }  // namespace titanite

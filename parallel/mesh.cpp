@@ -1,27 +1,48 @@
 #include "parallel/mesh.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace titanite {
 
-// Connecting takes every rank and some of a GPU's memory, so all the groups are made now.
+// Connecting takes all the members and some of a GPU's memory, so all the groups are made now.
 Mesh::Mesh(Device& device, Layout layout, int rank, Connect connect)
-    : device_(device), layout_(std::move(layout)), rank_(rank), connect_(std::move(connect)) {
-    for (const auto group : {&Mesh::all, &Mesh::tp, &Mesh::cp, &Mesh::sharing, &Mesh::ep, &Mesh::vision_tp,
-                             &Mesh::pipeline, &Mesh::image_sharing})
+    : device_(device),
+      layout_(std::move(layout)),
+      rank_(rank),
+      stage_(layout_.stage_of(rank)),
+      connect_(std::move(connect)) {
+    for (const auto group :
+         {&Mesh::all, &Mesh::tp, &Mesh::cp, &Mesh::sharing, &Mesh::ep, &Mesh::pipeline, &Mesh::vision_tp, &Mesh::table})
         (this->*group)();
-    for (const int parts : {1, layout_.tp, layout_.ep, layout_.vision_tp}) holders(parts);
+    for (const int parts : {1, layout_.tp, layout_.ep}) holders(Tower::decoder, parts);
+    for (const int parts : {1, layout_.vision_tp}) holders(Tower::vision, parts);
     connect_ = nullptr;
 }
 
-Group& Mesh::image_sharing() { return along(1, std::lcm(layout_.sharing_ranks(), layout_.vision_tp)); }
+Group& Mesh::all() {
+    if (!layout_.any_placed()) return along(Tower::decoder, 1, layout_.ranks());
+    if (const auto found = groups_.find({}); found != groups_.end()) return found->second;
+    std::vector<int> ranks(layout_.ranks());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return add({}, std::move(ranks));
+}
 
-// Of a stage's ranks, every `parts`-th holds the same part. They form dp replicas, or as many as divide both.
-Holders Mesh::holders(int parts) {
-    const int count = layout_.stage_ranks() / parts;
-    const int replicas = std::gcd(layout_.dp, count);
-    const int shards = count / replicas;
-    return {along(parts, shards), along(parts * shards, replicas)};
+Group& Mesh::table() {
+    return layout_.is_placed(Tower::embedding) ? along(Tower::embedding, 1, layout_.size_of(Tower::embedding)) : tp();
+}
+
+// Of a tower's ranks, or a stage's, every `parts`-th holds the same part. They form dp replicas, or as many as divide
+// both.
+int Mesh::shards(Tower tower, int parts) const {
+    const int count = (tower == Tower::decoder ? layout_.stage_ranks() : layout_.size_of(tower)) / parts;
+    return count / std::gcd(layout_.dp, count);
+}
+
+Holders Mesh::holders(Tower tower, int parts) {
+    const int count = (tower == Tower::decoder ? layout_.stage_ranks() : layout_.size_of(tower)) / parts;
+    const int each = shards(tower, parts);
+    return {along(tower, parts, each), along(tower, parts * each, count / each)};
 }
 
 double Mesh::take_wait_seconds() {
@@ -30,12 +51,21 @@ double Mesh::take_wait_seconds() {
     return seconds;
 }
 
-Group& Mesh::along(int stride, int count) {
-    const std::pair key{count == 1 ? 1 : stride, count};
+Group& Mesh::along(Tower tower, int stride, int count) {
+    const Tower home = layout_.home_of(tower);
+    const Key key{home, count == 1 ? 1 : stride, count};
     if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
+    const int place = std::max(layout_.place_of(home, rank_), 0);
     std::vector<int> ranks(count);
-    for (int member = 0; member < count; member++) ranks[member] = rank_ + (member - rank_ / stride % count) * stride;
-    std::unique_ptr<Link> link = count > 1 && connect_ ? connect_(ranks) : nullptr;
+    for (int member = 0; member < count; member++)
+        ranks[member] = layout_.rank_at(home, place + (member - place / stride % count) * stride);
+    return add(key, std::move(ranks));
+}
+
+Group& Mesh::add(const Key& key, std::vector<int> ranks) {
+    if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end())
+        return groups_.try_emplace(key, *nowhere_, nullptr, ranks, ranks[0]).first->second;
+    std::unique_ptr<Link> link = ranks.size() > 1 && connect_ ? connect_(ranks) : nullptr;
     return groups_.try_emplace(key, device_, std::move(link), std::move(ranks), rank_).first->second;
 }
 

@@ -1,8 +1,12 @@
-// One rank's place in a layout, and the groups that it belongs to.
+// One rank's places in a layout, and the groups that it belongs to.
+//
+// Every rank describes the whole model, also the towers that it has no part in. For those it gets the groups of the
+// tower's first rank, joined to nothing.
 #pragma once
 
 #include <map>
 
+#include "core/extent.h"
 #include "parallel/group.h"
 #include "parallel/layout.h"
 
@@ -15,10 +19,17 @@ struct Holders {
     Group& replicas;
 };
 
+// One member's part of a width that a group splits. The cuts fall on multiples of 8 where they can, as a GPU likes.
+inline Extent share_of(int64_t width, int members, int member) {
+    const int64_t unit = width % 8 == 0 && width / 8 >= members ? 8 : 1;
+    return Cuts::even(width / unit, members)[member].times(unit);
+}
+inline Extent share_of(int64_t width, const Group& group) { return share_of(width, group.size(), group.index()); }
+
 class Mesh {
 public:
-    // Every rank calls this once for each group, in the same order. On the null device, and for a lone rank, it may be
-    // absent.
+    // Each member of a group calls this, and any two ranks do so in the same order. On the null device, and for a lone
+    // rank, it may be absent.
     using Connect = std::function<std::unique_ptr<Link>(const std::vector<int>& ranks)>;
 
     explicit Mesh(Device& device, Layout layout = {}, int rank = 0, Connect connect = {});
@@ -27,32 +38,37 @@ public:
     Device& device() const { return device_; }
     const Layout& layout() const { return layout_; }
     int rank() const { return rank_; }
+    int stage() const { return stage_; }  // -1 outside the decoder
+    bool has(Tower tower) const { return layout_.has(tower, rank_); }
 
-    Group& all() { return along(1, layout_.ranks()); }
-    Group& tp() { return along(1, layout_.tp); }
-    Group& cp() { return along(layout_.tp, layout_.cp); }
-    Group& sharing() { return along(1, layout_.sharing_ranks()); }  // tp and cp together
-    Group& ep() { return along(1, layout_.ep); }
-    Group& vision_tp() { return along(1, layout_.vision_tp); }
-    Group& pipeline() { return along(layout_.stage_ranks(), layout_.pipeline.stages); }
+    Group& all();  // in order of rank: for scalars, and for messages between towers
+    Group& tp() { return along(Tower::decoder, 1, layout_.tp); }
+    Group& cp() { return along(Tower::decoder, layout_.tp, layout_.cp); }
+    Group& sharing() { return along(Tower::decoder, 1, layout_.sharing_ranks()); }  // tp and cp together
+    Group& ep() { return along(Tower::decoder, 1, layout_.ep); }
+    Group& pipeline() { return along(Tower::decoder, layout_.stage_ranks(), layout_.pipeline.stages); }
+    Group& vision_tp() { return along(Tower::vision, 1, layout_.vision_tp); }
+    Group& table();  // the ranks that split the embedding's table among them
 
-    // The fewest neighbours among which images find their way from the ViT's teams to the decoder's tokens.
-    Group& image_sharing();
-
-    // Of a parameter that `parts` neighbouring ranks split among them; 1 for one that is not split.
-    Holders holders(int parts);
+    // Of a parameter that `parts` neighbours in a tower split among them; 1 for one that is not split.
+    Holders holders(Tower tower, int parts);
+    int shards(Tower tower, int parts) const;
 
     double take_wait_seconds();  // in all the groups, since the last call
 
 private:
-    // This rank's group among those of `count` ranks that lie `stride` apart.
-    Group& along(int stride, int count);
+    // This rank's group among those of `count` places that lie `stride` apart.
+    Group& along(Tower tower, int stride, int count);
+    using Key = std::tuple<Tower, int, int>;
+    Group& add(const Key& key, std::vector<int> ranks);
 
     Device& device_;
+    std::unique_ptr<Device> nowhere_ = Device::null();
     Layout layout_;
     int rank_;
+    int stage_;
     Connect connect_;
-    std::map<std::pair<int, int>, Group> groups_;
+    std::map<Key, Group> groups_;
 };
 
 }  // namespace titanite

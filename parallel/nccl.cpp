@@ -41,12 +41,17 @@ void configure() {
 
 struct Lane {
     Lane(const World& world, const std::vector<int>& ranks) {
-        ncclUniqueId mine{};
-        if (world.rank() == ranks[0]) check(ncclGetUniqueId(&mine), "starting");
         const auto member = static_cast<int>(std::find(ranks.begin(), ranks.end(), world.rank()) - ranks.begin());
+        ncclUniqueId id{};  // the first member makes it, and sends it to the others
+        const auto bytes = std::as_writable_bytes(std::span(&id, 1));
+        if (member == 0) {
+            check(ncclGetUniqueId(&id), "starting");
+            for (size_t other = 1; other < ranks.size(); other++) world.start({{ranks[other], bytes}}, {})->wait();
+        } else {
+            world.start({}, {{ranks[0], bytes}})->wait();
+        }
         ncclComm_t made = nullptr;
-        check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), world.all_gather_values(mine)[ranks[0]], member),
-              "connecting the ranks");
+        check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), id, member), "connecting the ranks");
         communicator.reset(made);
     }
 

@@ -57,9 +57,8 @@ void ParamBuffer::allocate() {
     const int64_t unit = params_.size() == 1 ? std::max<int64_t>(params_[0].columns, 1) : alignment;
     shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
     own_.weights = device.zeros(kind_.dtype, shard_size_);
-    if (!kind_.trained) return;
-    own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
-    own_.gradient = device.zeros(DType::fp32, shard_size_);
+    if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
+    if (kind_.trained || kind_.borrowed) own_.gradient = device.zeros(DType::fp32, shard_size_);
 }
 
 int64_t ParamBuffer::kept_elements() const {
@@ -98,17 +97,8 @@ void ParamBuffer::start_reduce() {
     gradients_ = {};
 }
 
-// The two ends of a tied table are sharded alike, and a + b is b + a, so they need only swap.
 void ParamBuffer::sum_copies() {
-    if (!kind_.trained) return;
-    sum_in_place(holders_.replicas, own_.gradient);
-    if (stages_.size() == 1) return;
-    Group& pipeline = mesh_.pipeline();
-    const int twin = *stages_.begin() + *stages_.rbegin() - pipeline.index();
-    const Tensor theirs = mesh_.device().empty_like(own_.gradient);
-    const std::vector<Message> sends{{twin, own_.gradient}};
-    pipeline.exchange({"all_to_all", reads(own_.gradient), writes(theirs), 0}, sends, {{twin, theirs}}).wait();
-    mesh_.device().run(Add{own_.gradient, own_.gradient, theirs});
+    if (own_.gradient) sum_in_place(holders_.replicas, own_.gradient);
 }
 
 bool name_matches(const std::string& glob, const std::string& name) {
@@ -130,14 +120,25 @@ bool Parameters::is_replicated(const std::vector<Piece>& pieces) const {
     return !any_piece([&](const Piece& piece) { return 4 * piece.whole_size() >= *rules.below_bytes; });
 }
 
-const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, int parts) {
-    const ParamBuffer::Kind kind{dtype_, trained_, is_replicated(pieces), parts};
-    const auto found = std::find_if(buffers_.rbegin(), buffers_.rend(), [&](const ParamBuffer& buffer) {
-        return buffer.name() == block && buffer.kind().replicated == kind.replicated && buffer.kind().parts == parts;
-    });
-    if (found != buffers_.rend()) return found->add(std::move(pieces), init);
+ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer::Kind& kind) {
+    for (auto buffer = buffers_.rbegin(); buffer != buffers_.rend() && buffer->name() == block; ++buffer) {
+        if (buffer->kind() == kind) return *buffer;
+    }
     names_.push_back(block);
-    return buffers_.emplace_back(mesh_, block, kind, buffers_.size()).add(std::move(pieces), init);
+    return buffers_.emplace_back(mesh_, block, kind, buffers_.size());
+}
+
+const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, Tower tower, int parts) {
+    return buffer_for(block, {dtype_, trained_, is_replicated(pieces), tower, parts}).add(pieces, init);
+}
+
+// If the table is not trained, each end simply loads its own.
+const Param& Parameters::borrow(const std::string& block, const Param& table, const Piece& piece) {
+    const bool trained = table.buffer->kind().trained;
+    ParamBuffer& copy =
+        buffer_for(block, {dtype_, false, is_replicated({piece}), Tower::decoder, mesh_.layout().tp, trained});
+    if (trained) tie_.emplace(mesh_, *table.buffer, copy);
+    return copy.add({piece}, table.init);
 }
 
 void Parameters::allocate() {
@@ -152,6 +153,7 @@ void Parameters::allocate() {
 }
 
 void Parameters::gather_replicated() {
+    if (tie_) tie_->refresh_copy();
     for (ParamBuffer& buffer : buffers_) {
         buffer.drop_weights();
         if (buffer.kind().replicated) buffer.start_gather();
@@ -170,6 +172,7 @@ void Parameters::finish_step() {
     }
     if (before != nullptr) before->finish_reduce();
     for (ParamBuffer& buffer : buffers_) buffer.sum_copies();
+    if (tie_) tie_->return_gradient();
 }
 
 int64_t Parameters::count() const {

@@ -9,13 +9,13 @@
 #include <algorithm>
 #include <deque>
 #include <list>
-#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/extent.h"
 #include "parallel/mesh.h"
+#include "parallel/tie.h"
 
 namespace titanite {
 
@@ -67,17 +67,25 @@ public:
         DType dtype;      // of the weights that kernels see
         bool trained;     // if not, only those weights exist
         bool replicated;  // the weights stay gathered between updates, and the gradient is reduced once a step
-        int parts;        // how many ranks split its parameters among them
+        Tower tower;
+        int parts;      // how many of its ranks split the parameters among them
+        bool borrowed;  // a copy of weights that are trained elsewhere: it has a gradient, but no master
+
+        bool operator==(const Kind&) const = default;
     };
 
     ParamBuffer(Mesh& mesh, std::string name, Kind kind, int number)
-        : mesh_(mesh), holders_(mesh.holders(kind.parts)), name_(std::move(name)), kind_(kind), number_(number) {}
+        : mesh_(mesh),
+          holders_(mesh.holders(kind.tower, kind.parts)),
+          name_(std::move(name)),
+          kind_(kind),
+          number_(number) {}
     ParamBuffer(const ParamBuffer&) = delete;
 
-    // First add the parameters and the stages that use them, then allocate. Only a tied table has two stages.
+    // First add the parameters and say whether this rank uses them, then allocate.
     const Param& add(std::vector<Piece> pieces, Init init);
-    void use_on(int stage) { stages_.insert(stage); }
-    bool is_here() const { return stages_.contains(mesh_.pipeline().index()); }
+    void use_here() { is_here_ = true; }
+    bool is_here() const { return is_here_; }
     void allocate();
 
     const std::string& name() const { return name_; }
@@ -88,9 +96,7 @@ public:
     int64_t kept_elements() const;  // between steps on this rank, without padding
 
     // Of the ranks that own the same shard, one counts it in the norm and saves it.
-    bool is_first_copy() const {
-        return holders_.replicas.index() == 0 && *stages_.begin() == mesh_.pipeline().index();
-    }
+    bool is_first_copy() const { return holders_.replicas.index() == 0 && !kind_.borrowed; }
 
     // Sets some of this rank's own elements; `first` counts from the start of the buffer.
     void write(int64_t first, std::span<const float> values);
@@ -122,7 +128,7 @@ private:
     std::string name_;
     Kind kind_;
     int number_;
-    std::set<int> stages_;
+    bool is_here_ = false;
     std::deque<Param> params_;
     int64_t shard_size_ = 0;
     Shard own_;
@@ -138,8 +144,10 @@ class Parameters {
 public:
     Parameters(Mesh& mesh, DType dtype, bool trained) : mesh_(mesh), dtype_(dtype), trained_(trained) {}
 
-    // `parts` neighbouring ranks split the parameter among them, and `pieces` are this one's.
-    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, int parts);
+    // `parts` neighbours in the tower split the parameter among them, and `pieces` are this one's.
+    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, Tower tower, int parts);
+    // A copy of the embedding's table, for a head on other ranks. `piece` is this rank's part of it.
+    const Param& borrow(const std::string& block, const Param& table, const Piece& piece);
     void allocate();
 
     // Whenever the weights have changed.
@@ -149,13 +157,14 @@ public:
 
     Mesh& mesh() const { return mesh_; }
     DType dtype() const { return dtype_; }
-    std::list<ParamBuffer>& buffers() { return buffers_; }                   // of this rank's stage
-    const std::vector<std::string>& buffer_names() const { return names_; }  // of all stages, by number
+    std::list<ParamBuffer>& buffers() { return buffers_; }                   // of this rank's blocks
+    const std::vector<std::string>& buffer_names() const { return names_; }  // of all ranks, by number
     int64_t count() const;                                                   // in the whole model
     int64_t kept_elements() const;
 
 private:
     bool is_replicated(const std::vector<Piece>& pieces) const;
+    ParamBuffer& buffer_for(const std::string& block, const ParamBuffer::Kind& kind);
 
     Mesh& mesh_;
     DType dtype_;
@@ -163,6 +172,7 @@ private:
     std::list<ParamBuffer> buffers_;
     std::list<ParamBuffer> elsewhere_;
     std::vector<std::string> names_;
+    std::optional<Tie> tie_;
 };
 
 // Whether a glob of --replicate or --shard takes a checkpoint's tensor.

@@ -1,6 +1,8 @@
 // Which rows of a tensor go from which ranks to which. Every row goes to one place, so the backward is the reverse.
-// It carries tokens to their experts, and image features to their tokens.
+// It carries tokens to their experts, and a tower's results to the decoder.
 #pragma once
+
+#include <algorithm>
 
 #include "core/extent.h"
 #include "parallel/group.h"
@@ -9,11 +11,14 @@ namespace titanite {
 
 class Route {
 public:
+    // In an all-to-all every member takes part. Otherwise only those do that have rows for each other.
+    enum class Kind { all_to_all, point_to_point };
+
     Route() = default;
-    explicit Route(Group& group) : group_(&group) {}
+    explicit Route(Group& group, Kind kind = Kind::all_to_all) : group_(&group), kind_(kind) {}
 
     // Two members must list the rows that pass between them in the same order. Rows that are received follow each
-    // other.
+    // other. If all of them stay on this rank, they must keep their order.
     void send(int member, Extent rows) {
         sends_.push_back({member, rows});
         rows_sent_ += rows.count;
@@ -22,11 +27,21 @@ public:
         receives_.push_back({member, {rows_received_, count}});
         rows_received_ += count;
     }
+    int64_t rows_sent() const { return rows_sent_; }
     int64_t rows_received() const { return rows_received_; }
 
-    // In a group of one, rows must keep their order.
-    Tensor forward(const Tensor& x) const { return carry(x, sends_, receives_, rows_received_); }
-    Tensor backward(const Tensor& dy) const { return carry(dy, receives_, sends_, rows_sent_); }
+    // Each replaces the tensor by the one that will arrive.
+    [[nodiscard]] Pending start_forward(Tensor& x) const { return start(x, sends_, receives_, rows_received_); }
+    [[nodiscard]] Pending start_backward(Tensor& dy) const { return start(dy, receives_, sends_, rows_sent_); }
+
+    Tensor forward(Tensor x) const {
+        start_forward(x).wait();
+        return x;
+    }
+    Tensor backward(Tensor dy) const {
+        start_backward(dy).wait();
+        return dy;
+    }
 
 private:
     struct Leg {
@@ -34,20 +49,24 @@ private:
         Extent rows;
     };
 
-    Tensor carry(const Tensor& from, const std::vector<Leg>& out, const std::vector<Leg>& in, int64_t rows) const {
-        if (group_->size() == 1) return from;
-        Tensor to = group_->device().empty(from.dtype(), rows, from.columns());
+    Pending start(Tensor& x, const std::vector<Leg>& out, const std::vector<Leg>& in, int64_t rows) const {
+        const auto stay = [&](const std::vector<Leg>& legs) {
+            return std::all_of(legs.begin(), legs.end(), [&](const Leg& leg) { return leg.member == group_->index(); });
+        };
+        if (kind_ == Kind::all_to_all ? group_->size() == 1 : stay(out) && stay(in)) return {};
+        const Tensor from = std::exchange(x, group_->device().empty(x.dtype(), rows, x.columns()));
         const auto messages = [](const std::vector<Leg>& legs, const Tensor& tensor) {
             std::vector<Message> list;
             list.reserve(legs.size());
             for (const Leg& leg : legs) list.push_back({leg.member, tensor.slice_rows(leg.rows.first, leg.rows.count)});
             return list;
         };
-        group_->exchange({"all_to_all", reads(from), writes(to), 0}, messages(out, from), messages(in, to)).wait();
-        return to;
+        return group_->exchange({kind_ == Kind::all_to_all ? "all_to_all" : "send_recv", reads(from), writes(x), 0},
+                                messages(out, from), messages(in, x));
     }
 
     Group* group_ = nullptr;
+    Kind kind_ = Kind::all_to_all;
     std::vector<Leg> sends_;
     std::vector<Leg> receives_;
     int64_t rows_sent_ = 0;

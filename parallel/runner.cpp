@@ -4,11 +4,10 @@
 
 namespace titanite {
 
-Runner::Runner(Parameters& parameters, const std::vector<std::unique_ptr<Block>>& blocks,
-               const std::vector<int>& chunks)
+Runner::Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks)
     : parameters_(parameters), mesh_(parameters.mesh()) {
-    for (const auto& block : blocks) {
-        Node node{block.get(), chunks[nodes_.size()]};
+    for (const auto& [block, tower, chunk] : blocks) {
+        Node node{block.get(), tower, chunk};
         for (int earlier = 0; earlier < std::ssize(nodes_); earlier++) {
             for (size_t input = 0; input < node.sources.size(); input++) {
                 if (block->sources()[input] != nodes_[earlier].block) continue;
@@ -17,22 +16,37 @@ Runner::Runner(Parameters& parameters, const std::vector<std::unique_ptr<Block>>
             }
         }
         nodes_.push_back(node);
-        for (ParamBuffer* buffer : block->buffers()) buffer->use_on(mesh_.layout().pipeline.stage_of(node.chunk));
+        if (!is_here(tower, chunk)) continue;
+        for (ParamBuffer* buffer : block->buffers()) buffer->use_here();
     }
     parameters_.allocate();
+}
+
+bool Runner::is_here(Tower tower, int chunk) const {
+    return tower == Tower::decoder ? mesh_.layout().pipeline.stage_of(chunk) == mesh_.stage() : mesh_.has(tower);
+}
+
+// Every output that is made before a cut and read after it crosses, or its gradient does. So DeepStack's features go
+// to the first stage, and then along with the hidden states as far as their layer.
+bool Runner::crosses(const Node& node, const Action& hop) const {
+    if (node.last_reader < 0) return false;
+    const Node& reader = nodes_[node.last_reader];
+    if (hop.tower != Tower::decoder) return node.tower == hop.tower && reader.tower != hop.tower;
+    const int before_cut = std::min(hop.chunk, hop.destination());
+    return node.chunk <= before_cut && reader.chunk > before_cut;
 }
 
 std::vector<Runner::Task> Runner::my_tasks(int micro_batches, bool training) const {
     std::vector<Task> tasks;
     const int count = static_cast<int>(nodes_.size());
-    for (const Action& action : order_step(mesh_.layout().pipeline, micro_batches, training)) {
-        if (action.is_hop()) {
-            if (is_here(action.chunk) || is_here(action.destination())) tasks.push_back({action});
-            continue;
-        }
-        for (int i = 0; i < count && is_here(action.chunk); i++) {
-            const int block = action.work == Work::forward ? i : count - 1 - i;
-            if (nodes_[block].chunk == action.chunk) tasks.push_back({action, block});
+    for (const Action& action : order_with_towers(mesh_.layout(), micro_batches, training)) {
+        const int other_end = action.tower == Tower::decoder ? action.destination() : 0;
+        if (!is_here(action.tower, action.chunk) && !(action.is_hop() && is_here(Tower::decoder, other_end))) continue;
+        for (int i = 0; i < count; i++) {
+            const int block = action.work == Work::forward || action.is_hop() ? i : count - 1 - i;
+            const Node& node = nodes_[block];
+            if (action.is_hop() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
+                tasks.push_back({action, block});
         }
     }
     return tasks;
@@ -43,18 +57,22 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
     std::vector<const Task*> last_task(micro_batches);
     for (const Task& task : tasks) last_task[task.action.micro_batch] = &task;
 
+    const Layout& layout = mesh_.layout();
     std::map<int, Flight> flights;
     for (auto task = tasks.begin(); task != tasks.end(); ++task) {
         const int micro_batch = task->action.micro_batch;
         Flight& flight = flights[micro_batch];
         if (!flight.batch) flight = {feed(micro_batch), std::vector<Progress>(nodes_.size())};
-        for (Pending& received : std::exchange(flight.arriving, {})) received.wait();
 
-        const Pass pass{mesh_.device(), parameters_.dtype(), training, mesh_.layout().recompute, *flight.batch};
+        const Pass pass{mesh_.device(), parameters_.dtype(), training, layout.recompute, *flight.batch};
         if (task->action.is_hop()) {
-            hop(pass, task->action, flight);
+            hop(pass, *task, flight.blocks[task->block]);
         } else {
-            const auto next = std::find_if(task + 1, tasks.end(), std::mem_fn(&Task::needs_weights));
+            // All the ranks that gather the next weights must start at the same point, whatever else each one does.
+            const auto next = std::find_if(task + 1, tasks.end(), [&](const Task& later) {
+                return later.needs_weights() &&
+                       layout.home_of(later.action.tower) == layout.home_of(task->action.tower);
+            });
             compute(pass, *task, flight, next != tasks.end() ? nodes_[next->block].block : nullptr);
         }
         if (&*task == last_task[micro_batch]) flights.erase(micro_batch);
@@ -75,7 +93,8 @@ void Runner::compute(Pass pass, const Task& task, Flight& flight, const Block* n
     }
 
     Pass::Jobs& jobs = flight.blocks[task.block].weight_gradients;
-    if (mesh_.layout().pipeline.schedule == Schedule::zero_bubble_v) pass.put_off = &jobs;
+    if (mesh_.layout().pipeline.schedule == Schedule::zero_bubble_v && task.action.tower == Tower::decoder)
+        pass.put_off = &jobs;
     if (task.action.work == Work::forward) forward(pass, task.block, flight);
     if (task.action.work == Work::backward) backward(pass, task.block, flight);
     if (task.action.work == Work::weights) {
@@ -89,27 +108,30 @@ void Runner::forward(const Pass& pass, int index, Flight& flight) {
     Block::Inputs inputs;
     for (size_t input = 0; input < inputs.size(); input++) {
         if (node.sources[input] < 0) continue;
+        flight.blocks[node.sources[input]].arriving.wait();
         Tensor& output = flight.blocks[node.sources[input]].output;
         inputs[input] = nodes_[node.sources[input]].last_reader == index ? std::exchange(output, {}) : output;
     }
     Progress& progress = flight.blocks[index];
     progress.output = node.block->forward(pass, progress.saved, inputs);
-    if (!pass.training || pass.recompute == Recompute::full) progress.saved.reset();
-    if (pass.training && pass.recompute == Recompute::full) progress.inputs = inputs;
+    if (pass.training && pass.recompute == Recompute::full && progress.saved.has_value()) progress.inputs = inputs;
+    if (!pass.training || progress.inputs) progress.saved.reset();
 }
 
 void Runner::backward(const Pass& pass, int index, Flight& flight) {
     const Node& node = nodes_[index];
     Progress& progress = flight.blocks[index];
-    if (pass.recompute == Recompute::full) {
+    if (progress.inputs) {
         const int64_t flops = pass.device.take_product_flops();
-        node.block->forward(pass, progress.saved, std::exchange(progress.inputs, {}));
+        node.block->forward(pass, progress.saved, *std::exchange(progress.inputs, {}));
         pass.device.take_product_flops(flops);  // MFU counts no work twice
     }
+    progress.arriving.wait();
     const Block::Inputs dinputs = node.block->backward(pass, progress.saved, std::exchange(progress.doutput, {}));
     progress.saved.reset();
     for (size_t input = 0; input < dinputs.size(); input++) {
         if (node.sources[input] < 0) continue;
+        flight.blocks[node.sources[input]].arriving.wait();
         Tensor& sum = flight.blocks[node.sources[input]].doutput;
         if (sum) {
             pass.run(Add{sum, sum, dinputs[input]});
@@ -119,22 +141,31 @@ void Runner::backward(const Pass& pass, int index, Flight& flight) {
     }
 }
 
-// Every output that is made before the cut and read after it crosses, or its gradient does. So DeepStack's features go
-// along with the hidden states, from stage to stage, as far as their layer.
-void Runner::hop(const Pass& pass, const Action& action, Flight& flight) {
-    const int before_cut = std::min(action.chunk, action.destination());
-    const bool sending = is_here(action.chunk);
-    const int peer = mesh_.layout().pipeline.stage_of(sending ? action.destination() : action.chunk);
-    for (size_t index = 0; index < nodes_.size(); index++) {
-        const Node& node = nodes_[index];
-        if (node.chunk > before_cut || node.last_reader < 0 || nodes_[node.last_reader].chunk <= before_cut) continue;
-        Tensor& tensor = action.work == Work::pass_on ? flight.blocks[index].output : flight.blocks[index].doutput;
-        if (sending) {
-            sending_.push_back(mesh_.pipeline().send(peer, std::exchange(tensor, {})));
+// Nothing waits here: what arrives is waited for where it is used.
+void Runner::hop(const Pass& pass, const Task& task, Progress& progress) {
+    const Action& action = task.action;
+    const bool onward = action.work == Work::pass_on;
+    const auto [rows, columns, route] = nodes_[task.block].block->crossing(pass.batch);
+    Tensor& tensor = onward ? progress.output : progress.doutput;
+    progress.arriving.wait();
+
+    if (action.tower != Tower::decoder) {  // a rank may be at either end, or both
+        if (!tensor) tensor = pass.empty(0, columns);
+        Pending pending = onward ? route->start_forward(tensor) : route->start_backward(tensor);
+        if (is_here(onward ? Tower::decoder : action.tower, 0)) {
+            progress.arriving = std::move(pending);
         } else {
-            tensor = node.block->empty_output(pass);
-            flight.arriving.push_back(mesh_.pipeline().receive(peer, tensor));
+            sending_.push_back(std::move(pending));
+            tensor = {};
         }
+        return;
+    }
+    const Pipeline& pipeline = mesh_.layout().pipeline;
+    if (is_here(Tower::decoder, action.chunk)) {
+        sending_.push_back(mesh_.pipeline().send(pipeline.stage_of(action.destination()), std::exchange(tensor, {})));
+    } else {
+        tensor = pass.empty(rows, columns);
+        progress.arriving = mesh_.pipeline().receive(pipeline.stage_of(action.chunk), tensor);
     }
 }
 

@@ -13,11 +13,17 @@
 
 namespace titanite {
 
+// A block, and where it runs.
+struct PlacedBlock {
+    std::unique_ptr<Block> block;
+    Tower tower;
+    int chunk;  // of the decoder's pipeline; 0 in the other towers
+};
+
 class Runner {
 public:
-    // A block's sources must come before it. `chunks` has each block's chunk of the pipeline, and never falls.
-    // This allocates the parameters of the blocks that are on this rank.
-    Runner(Parameters& parameters, const std::vector<std::unique_ptr<Block>>& blocks, const std::vector<int>& chunks);
+    // A block's sources must come before it. This allocates the parameters of the blocks that are on this rank.
+    Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks);
 
     // Is asked for each micro-batch when its first action comes up.
     using Feed = std::function<std::shared_ptr<const MicroBatch>(int index)>;
@@ -28,15 +34,16 @@ public:
 private:
     struct Node {
         const Block* block;
+        Tower tower;
         int chunk;
         std::array<int, 2> sources{-1, -1};
         int last_reader = -1;
     };
 
-    // An action on one block, or a hop.
+    // An action on one block. A hop moves that block's output, or its gradient.
     struct Task {
         Action action;
-        int block = -1;
+        int block;
 
         bool needs_weights() const { return action.work == Work::forward || action.work == Work::backward; }
     };
@@ -44,9 +51,10 @@ private:
     // What one block has under way for one micro-batch.
     struct Progress {
         Tensor output;
-        Tensor doutput;  // summed over the blocks that read the output
+        Tensor doutput;    // summed over the blocks that read the output
+        Pending arriving;  // either of those
         std::any saved;
-        Block::Inputs inputs;  // instead of that, if the forward is to be run again
+        std::optional<Block::Inputs> inputs;  // instead of that, if the forward is to be run again
         Pass::Jobs weight_gradients;
     };
 
@@ -54,16 +62,16 @@ private:
     struct Flight {
         std::shared_ptr<const MicroBatch> batch;
         std::vector<Progress> blocks;
-        std::vector<Pending> arriving;
     };
 
-    bool is_here(int chunk) const { return mesh_.layout().pipeline.stage_of(chunk) == mesh_.pipeline().index(); }
+    bool is_here(Tower tower, int chunk) const;
+    bool crosses(const Node& node, const Action& hop) const;
     std::vector<Task> my_tasks(int micro_batches, bool training) const;
 
     void compute(Pass pass, const Task& task, Flight& flight, const Block* next);
     void forward(const Pass& pass, int index, Flight& flight);
     void backward(const Pass& pass, int index, Flight& flight);
-    void hop(const Pass& pass, const Action& action, Flight& flight);
+    void hop(const Pass& pass, const Task& task, Progress& progress);
     void release(const Block& block, const Block* next);
     void finish_transfers();
 

@@ -132,4 +132,31 @@ std::vector<Action> order_step(const Pipeline& pipeline, int micro_batches, bool
     return rehearsal.in_order();
 }
 
+// A tower on ranks of its own keeps one micro-batch ahead. So while the decoder is busy with micro-batch 1, the tower
+// does the backward of 0 and the forward of 2, and the results of 2 are on their way before they are needed.
+std::vector<Action> order_with_towers(const Layout& layout, int micro_batches, bool training) {
+    const std::array feeders{Tower::embedding, Tower::vision};
+    const std::array ahead{layout.works_ahead(feeders[0]), layout.works_ahead(feeders[1])};
+    std::array<int, 2> fed{};
+    std::vector<Action> actions;
+    const auto feed = [&](int micro_batch, bool only_ahead) {
+        for (size_t i = 0; i < feeders.size(); i++) {
+            if (fed[i] != micro_batch || micro_batch == micro_batches || (only_ahead && !ahead[i])) continue;
+            for (const Work work : {forward, pass_on}) actions.push_back({work, 0, micro_batch, feeders[i]});
+            fed[i]++;
+        }
+    };
+    for (const Action& action : order_step(layout.pipeline, micro_batches, training)) {
+        const auto is_first = [&](Work work) { return action.chunk == 0 && action.work == work; };
+        if (is_first(forward)) feed(action.micro_batch, false);
+        actions.push_back(action);
+        if (is_first(forward)) feed(action.micro_batch + 1, true);
+        if (!is_first(backward)) continue;
+        for (const Work work : {pass_back, backward}) {
+            for (const Tower tower : feeders) actions.push_back({work, 0, action.micro_batch, tower});
+        }
+    }
+    return actions;
+}
+
 }  // namespace titanite

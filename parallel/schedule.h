@@ -21,11 +21,15 @@ struct Action {
     Work work;
     int chunk;
     int micro_batch;
+    Tower tower = Tower::decoder;  // another counts as chunk 0, and its hops are to and from the decoder's chunk 0
 
     bool is_hop() const { return work == Work::pass_on || work == Work::pass_back; }
     int destination() const { return work == Work::pass_on ? chunk + 1 : chunk - 1; }  // the chunk that a hop is for
 };
 
 std::vector<Action> order_step(const Pipeline& pipeline, int micro_batches, bool training);
+
+// The same, with the work of the towers that feed the decoder.
+std::vector<Action> order_with_towers(const Layout& layout, int micro_batches, bool training);
 
 }  // namespace titanite

@@ -77,6 +77,12 @@ TEST_CASE("gpu reference: layouts that cover every axis, by NCCL") {
     check("vl-moe", 8, "--tp 2 --cp 2 --pp 2 --ep 2 --vision-tp 4 --dtype bf16");
 }
 
+TEST_CASE("gpu reference: 4 ranks for the embedding and the ViT beside 12 for the decoder, by NCCL") {
+    check_start("vl-dense", 16,
+                words_of("--place embedding=0-15:4 vision=0-15:4 --pp 3 --tp 2 --dtype bf16 --no-check"),
+                {"TITANITE_SIMT_GPUS=16"});
+}
+
 TEST_CASE("gpu reference: generate gives the greedy answer") {
     const ReferenceCase reference("vl-odd");
     CHECK(succeed(reference.generate_words() + on_gpu, 1, emulated()).out == reference.greedy_answer());
@@ -108,6 +114,7 @@ TEST_CASE("slow: whole runs in fp32, in layouts of emulated GPUs" * doctest::ski
     for (const char* flags :
          {"--tp 2 --cp 2", "--pp 2 --dp 2 --pp-schedule interleaved", "--pp 4 --pp-schedule gpipe", "--pp 2 --tp 2"})
         check_whole("qwen3", 4, words_of(flags));
+    check_whole("vl-moe", 16, words_of("--place embedding=0-15:4 vision=0-15:4 --ep 4"), {"TITANITE_SIMT_GPUS=16"});
 }
 
 }  // namespace titanite::test

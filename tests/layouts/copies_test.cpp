@@ -32,10 +32,11 @@ void take_steps(Model& model, int steps) {
 std::map<std::string, std::vector<Json>> all_copies(Model& model, const World& world) {
     Json mine;
     for (const ParamBuffer& buffer : model.parameters().buffers()) {
-        const std::string shard = fmt::format("{} {}, part {}, from {}", buffer.name(), buffer.number(),
-                                              world.rank() % buffer.kind().parts, buffer.shard().first);
-        const std::string_view bytes(reinterpret_cast<const char*>(buffer.own().master.address()),
-                                     buffer.own().master.bytes());
+        const std::string shard =
+            fmt::format("{} in {} parts, part {}, from {}", buffer.params()[0].pieces[0].name, buffer.kind().parts,
+                        world.rank() % buffer.kind().parts, buffer.shard().first);
+        const std::string_view bytes(reinterpret_cast<const char*>(buffer.own().weights.address()),
+                                     buffer.own().weights.bytes());
         mine[shard] = std::hash<std::string_view>()(bytes);
     }
     std::map<std::string, std::vector<Json>> copies;

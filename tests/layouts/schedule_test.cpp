@@ -82,8 +82,8 @@ TEST_CASE("stages: the ViT and the head take the place of layers") {
     succeed({"new", "--model", "qwen3-vl-2b", "--out", scratch / "2b"});
     const ModelConfig config = ModelConfig::load(scratch / "2b", true);
     // The ViT costs about 6.6 layers, and the head 2.9.
-    CHECK(layers_in_chunks(config, {4}) == std::vector<int64_t>{3, 9, 9, 7});
-    CHECK(layers_in_chunks(config, {1}) == std::vector<int64_t>{28});
+    CHECK(layers_in_chunks(config, {.pipeline = {4}}) == std::vector<int64_t>{3, 9, 9, 7});
+    CHECK(layers_in_chunks(config, {}) == std::vector<int64_t>{28});
 }
 
 TEST_CASE("replication: a replicated parameter is not gathered in a step, and a kept one only once") {
