@@ -19,18 +19,21 @@ struct Matmul {
     Tensor a;
     Tensor b;
     Product product;
-    Tensor bias;  // optional (N), added to each row; only where all have one type
+    Tensor bias;       // optional (N), added to each row; only where all have one type
+    float scale = 1;   // multiplies the product
+    bool add = false;  // out += for the first two as well
 
+    bool accumulates() const { return add || product == Product::at_b; }
     int64_t depth() const { return product == Product::at_b ? a.rows() : a.columns(); }
 
     OpInfo describe() const {
-        const bool accumulates = product == Product::at_b;
-        EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !accumulates)));
-        EXPECT(out.rows() == (accumulates ? a.columns() : a.rows()));
+        const bool is_gradient = product == Product::at_b;
+        EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !is_gradient)));
+        EXPECT(out.rows() == (is_gradient ? a.columns() : a.rows()));
         EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
         EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && bias.dtype() == a.dtype() &&
-                         !accumulates));
-        return {"matmul", accumulates ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(),
+                         !accumulates()));
+        return {"matmul", accumulates() ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(),
                 true};
     }
     void cpu() const;

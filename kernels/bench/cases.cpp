@@ -460,6 +460,22 @@ void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, boo
     });
 }
 
+void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
+    const std::string sizes = fmt::format("{} x {}, rank {}", rows, width, rank);
+    declare("matmul", "scaled: " + sizes, [=](Operands& in) {
+        return Call(
+            Matmul{
+                in.output(rows, rank), in.input(rows, width), in.input(width, rank, matrix), Product::a_b, {}, 0.75F},
+            product_of(in, width));
+    });
+    declare("matmul", "added: " + sizes, [=](Operands& in) {
+        return Call(
+            Matmul{
+                in.input(rows, width), in.input(rows, rank), in.input(width, rank, matrix), Product::a_bt, {}, 1, true},
+            product_of(in, rank + 1));
+    });
+}
+
 void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, int64_t outputs) {
     const int64_t rows = total(counts);
     const int64_t stacked = std::ssize(counts) * outputs;

@@ -101,6 +101,7 @@ public:
 
     // matmul.h and attention.h. A layer has all three products.
     void linear(int64_t rows, int64_t in, int64_t out, bool bias = false, bool fp32_result = false);
+    void low_rank(int64_t rows, int64_t rank, int64_t width);
     void grouped_linear(const std::vector<int64_t>& rows, int64_t in, int64_t out);
     void attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score = 0);
 

@@ -154,6 +154,8 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.linear(9, 24, 10, false, true);
     cases.linear(129, 72, 136, true);
     cases.linear(3, 1031, 65);
+    cases.low_rank(5, 3, 13);
+    cases.low_rank(33, 16, 72);
     cases.grouped_linear({0, 0, 0}, 16, 8);
     cases.grouped_linear({1}, 1, 1);
     cases.grouped_linear({3, 0, 17, 1, 0}, 13, 7);
@@ -190,6 +192,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.balance({9000, 0, 1, 7410}, 128, 8);
     cases.linear(2051, 1152, 4304, true);
     cases.linear(35, 64, 151936);
+    cases.low_rank(2051, 16, 2048);
     cases.linear(70001, 32, 64, false, true);
     cases.grouped_linear(uneven(128, 300), 264, 192);
     for (const auto& implementation : attention) {

@@ -44,19 +44,21 @@ void cut(const Tile& tile, int64_t most_work, std::vector<Tile>& tiles) {
     cut(second, most_work, tiles);
 }
 
-// Rounds fp32 sums to the output's type, adding the bias on the way.
+// Rounds fp32 sums to the output's type, scaling them and adding the bias or what was there on the way.
 template <class Out>
 void store(const Tile& tile, const float* sums, int64_t stride) {
     const Matmul& op = *tile.op;
     for (int64_t row = 0; row < tile.rows; row++, sums += stride) {
         Out* out = op.out.row<Out>(tile.row + row) + tile.column;
-        if (!op.bias) {
-            cpu::convert(out, sums, tile.columns);
+        const Out* addend = op.bias ? op.bias.data<Out>() + tile.column : op.accumulates() ? out : nullptr;
+        const float scale = op.scale;
+        if (addend == nullptr) {
+#pragma omp simd
+            for (int64_t i = 0; i < tile.columns; i++) out[i] = narrow<Out>(scale * sums[i]);
             continue;
         }
-        const Out* bias = op.bias.data<Out>() + tile.column;
 #pragma omp simd
-        for (int64_t i = 0; i < tile.columns; i++) out[i] = narrow<Out>(sums[i] + widen(bias[i]));
+        for (int64_t i = 0; i < tile.columns; i++) out[i] = narrow<Out>(scale * sums[i] + widen(addend[i]));
     }
 }
 
@@ -69,16 +71,16 @@ void compute(const Tile& tile) {
                             transpose_a};
     const cpu::Operand<T> b{transpose_b ? op.b.row<T>(tile.column) : op.b.data<T>() + tile.column, op.b.stride(),
                             transpose_b};
-    if (op.out.dtype() == DType::fp32) {
+    if (op.out.dtype() == DType::fp32 && op.scale == 1) {
         float* out = op.out.row<float>(tile.row) + tile.column;
-        cpu::gemm({out, op.out.stride(), transpose_a}, a, b, tile.rows, tile.columns, op.depth());
+        cpu::gemm({out, op.out.stride(), op.accumulates()}, a, b, tile.rows, tile.columns, op.depth());
         if (op.bias) store<float>(tile, out, op.out.stride());
     } else {
         thread_local cpu::Scratch scratch;
         const int64_t stride = cpu::cache_friendly_stride(tile.columns);
         float* sums = scratch.get(tile.rows * stride);
         cpu::gemm({sums, stride, false}, a, b, tile.rows, tile.columns, op.depth());
-        store<Bf16>(tile, sums, stride);
+        with_float_type(op.out.dtype(), [&]<class Out>(Out) { store<Out>(tile, sums, stride); });
     }
 }
 
@@ -91,7 +93,7 @@ void compute_all(std::span<const Matmul> ops) {
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list
     tiles.clear();
     for (const Matmul& op : ops) {
-        if (op.depth() == 0 && op.product != Product::at_b) {  // a rank's share of a narrow layer can be nothing
+        if (op.depth() == 0 && !op.accumulates()) {  // a rank's share of a narrow layer can be nothing
             EXPECT(!op.bias);
             for (int64_t row = 0; row < op.out.rows(); row++)
                 std::memset(op.out.slice_rows(row, 1).address(), 0, op.out.slice_rows(row, 1).bytes());

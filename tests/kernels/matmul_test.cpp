@@ -14,16 +14,16 @@ struct MatmulTest : KernelTest {
         const std::vector<float> a = values(op.a), b = values(op.b), before = values(op.out);
         const std::vector<float> bias = op.bias ? values(op.bias) : std::vector<float>(op.out.columns());
         const int64_t rows = op.out.rows(), columns = op.out.columns(), depth = op.depth();
-        const bool accumulates = op.product == Product::at_b;
+        const bool transposed = op.product == Product::at_b;
         std::vector<double> out(rows * columns);
         for (int64_t i = 0; i < rows; i++) {
             for (int64_t j = 0; j < columns; j++) {
-                double sum = accumulates ? before[i * columns + j] : bias[j];
+                double sum = 0;
                 for (int64_t k = 0; k < depth; k++) {
-                    sum += static_cast<double>(a[accumulates ? k * rows + i : i * depth + k]) *
+                    sum += static_cast<double>(a[transposed ? k * rows + i : i * depth + k]) *
                            b[op.product == Product::a_bt ? j * depth + k : k * columns + j];
                 }
-                out[i * columns + j] = sum;
+                out[i * columns + j] = op.scale * sum + (transposed || op.add ? before[i * columns + j] : bias[j]);
             }
         }
         return out;
@@ -54,6 +54,8 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awk
             check({output(m, n), random(m, k, dtype), random(n, k, dtype), Product::a_bt});
             check({strided(m, n, dtype), random(m, k, dtype), strided(k, n, dtype), Product::a_b});
             check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+            check({output(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F});
+            check({strided(m, n, dtype), random(m, k, dtype), random(n, k, dtype), Product::a_bt, {}, 1, true});
         }
     }
 }
