@@ -124,15 +124,22 @@ void read_normalisation(const Settings& settings, ImageProcessor& processor) {
 }
 
 // From the image's (y, x, channel) to the patch's (channel, frame, y, x).
-void write_patch(const uint8_t* corner, int64_t row_bytes, int64_t side, int64_t first_frame, int64_t frames,
+void write_patch(const uint8_t* corner, int64_t row_bytes, auto side, int64_t first_frame, int64_t frames,
                  uint8_t* out) {
     const int64_t area = side * side;
+    const int64_t channel = frames * area;
     out += first_frame * area;
-    for (int64_t c = 0; c < 3; c++, out += frames * area) {
-        for (int64_t y = 0; y < side; y++) {
+    for (int64_t y = 0; y < side; y++) {
+        const uint8_t* row = corner + y * row_bytes;
+        uint8_t* red = out + y * side;
 #pragma omp simd
-            for (int64_t x = 0; x < side; x++) out[y * side + x] = corner[y * row_bytes + 3 * x + c];
+        for (int64_t x = 0; x < int64_t{side}; x++) {
+            red[x] = row[3 * x];
+            red[channel + x] = row[3 * x + 1];
+            red[2 * channel + x] = row[3 * x + 2];
         }
+    }
+    for (int64_t c = 0; c < 3; c++, out += channel) {
         for (int64_t frame = 1; frame < frames - first_frame; frame++) std::memcpy(out + frame * area, out, area);
     }
 }
@@ -215,13 +222,19 @@ void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint
     const Image resized = size == image.size ? Image{} : resize(image, size);
     const uint8_t* pixels = (size == image.size ? image : resized).rgb.data();
     const int64_t row_bytes = 3 * size.width;
+    // A side that the compiler knows turns a patch's row into a few shuffles.
+    constexpr std::integral_constant<int64_t, 16> published_side;
     uint8_t* next = out.data();
     for (int64_t top = 0; top < grid.rows; top += merge) {
         for (int64_t left = 0; left < grid.columns; left += merge) {
             for (int64_t i = 0; i < merge * merge; i++, next += patch_bytes()) {
                 const int64_t row = top + i / merge, column = left + i % merge;
-                write_patch(pixels + patch * (row * row_bytes + 3 * column), row_bytes, patch, first_frame, frames,
-                            next);
+                const uint8_t* corner = pixels + patch * (row * row_bytes + 3 * column);
+                if (patch == published_side) {
+                    write_patch(corner, row_bytes, published_side, first_frame, frames, next);
+                } else {
+                    write_patch(corner, row_bytes, patch, first_frame, frames, next);
+                }
             }
         }
     }
