@@ -19,6 +19,7 @@ dependencies:
   - libexif
   - zlib
   - doctest
+  - ffmpeg
   - libboost-devel
   - pip
   # NVIDIA's part.

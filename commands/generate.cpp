@@ -19,6 +19,7 @@ namespace {
 Sample encode_prompt(const Options& options, const Encoder& encoder) {
     Encoder::Prompt prompt{*options.prompt, {}, options.system, options.raw, options.no_think};
     for (const std::string& image : options.images) prompt.images.push_back(fs::path(options.media_root) / image);
+    for (const std::string& video : options.videos) prompt.videos.push_back(fs::path(options.media_root) / video);
     Sample sample = encoder.encode_prompt(prompt);
     for (const std::string& warning : sample.warnings) log::warning(warning);
     return sample;

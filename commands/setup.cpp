@@ -46,6 +46,8 @@ EncoderOptions encoder_options(const Options& options, const fs::path& folder, c
         .max_tokens = options.max_tokens.value_or(0),
         .vocabulary = spec.config.decoder.vocabulary,
         .images = spec.images,
+        .video = {options.video_fps, options.video_max_frames, options.video_max_pixels,
+                  options.video_markers == "nested"},
         .end_tokens = spec.config.end_tokens};
     if (const auto& vision = spec.config.vision) {
         encoder.image_token = vision->image_token;
@@ -141,6 +143,7 @@ SaveSource prepare_saving(const Options& options, const ModelSource& source, con
     SaveSource saving{{}, source.checkpoint.get(), options.save_dtype};
     if (world.rank() != 0) return saving;
     saving.files = read_model_files(source.folder);
+    if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);
     if (!options.chat_format.empty()) {
         remember_chat_format(saving.files, options.chat_format);
         log::warning("titanite will remember --chat-format, but other programs go by the saved model's chat template");

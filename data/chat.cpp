@@ -11,12 +11,13 @@ namespace {
 constexpr std::string_view think_open = "<think>";
 constexpr std::string_view think_close = "</think>";
 
-// A turn's parts, joined. Templates cut and trim this as one string, so each image is a byte that UTF-8 never has.
+// A turn's parts, joined. Templates cut and trim this as one string, so each image or video is a byte that
+// UTF-8 never has.
 struct Content {
     static constexpr char image_byte = '\xff';
 
     std::string text;
-    std::vector<Media> images;
+    std::vector<ChatPiece> images;
 };
 
 bool is_newline(int32_t character) { return character == '\n'; }
@@ -185,9 +186,10 @@ private:
                 content.text += part.text;
             } else if (shows_images(turn.role)) {
                 content.text += Content::image_byte;
-                content.images.push_back(part.image);
+                content.images.push_back({.image = part.image, .video = part.video});
             } else {
-                warn(fmt::format("the chat template leaves out images in {} turns", role_name(turn.role)));
+                warn(fmt::format("the chat template leaves out {} in {} turns", part.video ? "videos" : "images",
+                                 role_name(turn.role)));
             }
         }
         return content;
@@ -196,7 +198,8 @@ private:
     bool shows_images(Role role) const {
         if (format_.images == ChatFormat::Images::none) {
             throw ChatFormatError(
-                "the chat has an image, but the chat format has no place for one; pass --chat-format qwen3-vl");
+                "the chat has an image or a video, but the chat format has no place for one; pass --chat-format "
+                "qwen3-vl");
         }
         return format_.images == ChatFormat::Images::in_all_turns || role == Role::user || role == Role::tool;
     }
@@ -211,7 +214,7 @@ private:
         auto image = content.images.begin() + std::count(content.text.data(), slice.data(), Content::image_byte);
         for (size_t at = slice.find(Content::image_byte); at != slice.npos; at = slice.find(Content::image_byte)) {
             write(slice.substr(0, at));
-            chat_.pieces.push_back({.image = *image++});
+            chat_.pieces.push_back(*image++);
             slice.remove_prefix(at + 1);
         }
         write(slice);

@@ -22,10 +22,11 @@ constexpr const char* image_pad = "<|image_pad|>";
 constexpr const char* video_pad = "<|video_pad|>";
 }  // namespace marker
 
-// A marker or an image, and the text up to the next one.
+// A marker, an image or a video, and the text up to the next one.
 struct ChatPiece {
     std::string marker;
     Media image;
+    std::shared_ptr<const VideoSource> video;
     bool marker_supervised = false;
     std::string text;
     size_t supervised_from = std::string::npos;  // a place in `text`

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "data/json_text.h"
+#include "data/video.h"
 
 namespace titanite {
 namespace {
@@ -20,6 +21,10 @@ void add_tokens(const std::vector<int32_t>& ids, bool supervised, Sample& sample
     for (const int32_t id : ids) add_token(id, supervised, sample);
 }
 
+void warn(const char* warning, Sample& sample) {
+    if (std::count(sample.warnings.begin(), sample.warnings.end(), warning) == 0) sample.warnings.emplace_back(warning);
+}
+
 // The ids of those tokens that the tokenizer has.
 std::vector<int32_t> ids_of(const Tokenizer& tokenizer, const std::vector<std::string_view>& tokens) {
     std::vector<int32_t> ids;
@@ -29,9 +34,13 @@ std::vector<int32_t> ids_of(const Tokenizer& tokenizer, const std::vector<std::s
     return ids;
 }
 
+std::shared_ptr<const VideoSource> video_in(const fs::path& file) {
+    return std::make_shared<VideoSource>(VideoSource{file});
+}
+
 bool has_image(const Turn& turn) {
     return std::any_of(turn.parts.begin(), turn.parts.end(),
-                       [](const Part& part) { return part.kind == Part::Kind::image; });
+                       [](const Part& part) { return part.kind != Part::Kind::text; });
 }
 
 }  // namespace
@@ -42,6 +51,7 @@ Encoder::Encoder(const fs::path& model_folder, EncoderOptions options)
     : tokenizer_(model_folder), options_(std::move(options)) {
     if (options_.images) {
         check_vision_tokens(model_folder);
+        videos_ = VideoProcessor::load(model_folder, *options_.images, options_.video);
         plain_in_documents_ = ids_of(tokenizer_, {marker::image_pad, marker::video_pad});
     }
     if (options_.chat_format.empty()) {
@@ -141,6 +151,8 @@ Sample Encoder::encode_prompt(const Prompt& prompt) const {
         Turn& question = record.turns.emplace_back();
         for (const fs::path& image : prompt.images)
             question.parts.push_back({.kind = Part::Kind::image, .image = image});
+        for (const fs::path& video : prompt.videos)
+            question.parts.push_back({.kind = Part::Kind::video, .video = video_in(video)});
         question.parts.push_back({.text = prompt.text});
         sample =
             encode_chat(record, prompt.no_think ? ChatEnding::open_answer_without_thinking : ChatEnding::open_answer);
@@ -165,10 +177,11 @@ Sample Encoder::encode_document(const Record& record) const {
 Sample Encoder::encode_plain_prompt(const Prompt& prompt) const {
     if (prompt.system)
         throw InputError("plain text has no system turn; leave it out, or use a chat with --chat-format");
-    if (!prompt.images.empty()) check_takes_images();
+    if (!prompt.images.empty() || !prompt.videos.empty()) check_takes_images();
     Sample sample;
     add_tokens(tokenizer_.before_document(), false, sample);
     for (const fs::path& image : prompt.images) add_image(image, sample);
+    for (const fs::path& video : prompt.videos) add_video(open_video(video_in(video), sample), false, sample);
     add_tokens(encode_text(prompt.text, plain_in_documents_, sample), false, sample);
     if (sample.input_ids.empty()) throw InputError("the prompt is empty; give some text to continue");
     return sample;
@@ -179,8 +192,20 @@ Sample Encoder::encode_chat(const Record& record, ChatEnding ending) const {
     const RenderedChat chat = render_chat(record, format(), ending);
     Sample sample{.warnings = chat.warnings};
     if (format().bos) add_token(*tokenizer_.bos(), false, sample);
+    std::shared_ptr<const Video> video;
+    const bool flat = !options_.video.nested_markers;
     for (auto piece = chat.pieces.begin(); piece != chat.pieces.end(); ++piece) {
-        add_piece(*piece, piece + 1 == chat.pieces.end() ? no_token : opening_token(piece[1]), sample);
+        if (piece->video) {
+            add_video(video, flat, sample);
+        } else if (piece->marker.empty()) {
+            add_image(piece->image, sample);
+        } else {
+            add_token(opening_token(*piece), piece->marker_supervised, sample);
+        }
+        const bool last = piece + 1 == chat.pieces.end();
+        video = !last && piece[1].video ? open_video(piece[1].video, sample) : nullptr;
+        // With no marker between them, a video's first time can share a token with the text before it.
+        add_text(*piece, video && flat ? video->timestamp(0) : "", last ? no_token : opening_token(piece[1]), sample);
     }
     return sample;
 }
@@ -190,35 +215,31 @@ int32_t Encoder::opening_token(const ChatPiece& piece) const {
 }
 
 // Markers end words, so encoding the text between them gives the same tokens as encoding the whole chat.
-void Encoder::add_piece(const ChatPiece& piece, int32_t next_token, Sample& sample) const {
-    if (piece.marker.empty()) {
-        add_image(piece.image, sample);
-    } else {
-        add_token(opening_token(piece), piece.marker_supervised, sample);
-    }
+// `tail` follows the piece's text, and is never supervised.
+void Encoder::add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, Sample& sample) const {
     const int32_t last_token = sample.input_ids.back();
-    const auto ids = encode_text(tokenizer_.between(last_token, piece.text, next_token), plain_in_turns_, sample);
+    const std::string text = piece.text + tail;
+    const auto ids = encode_text(tokenizer_.between(last_token, text, next_token), plain_in_turns_, sample);
 
     // The header's tokens are those that it has on its own too. One that reaches into the answer is supervised.
-    auto supervised = ids.end();
-    if (piece.supervised_from != std::string::npos) {
-        const std::string_view header = std::string_view(piece.text).substr(0, piece.supervised_from);
-        const auto header_ids = tokenizer_.encode(tokenizer_.between(last_token, header, no_token));
-        supervised = std::mismatch(ids.begin(), ids.end(), header_ids.begin(), header_ids.end()).first;
-    }
-    for (auto id = ids.begin(); id != ids.end(); ++id) add_token(*id, id >= supervised, sample);
+    const auto token_at = [&](size_t place) {
+        if (place >= text.size()) return ids.end();
+        const auto before =
+            tokenizer_.encode(tokenizer_.between(last_token, text.substr(0, place), no_token), plain_in_turns_);
+        return std::mismatch(ids.begin(), ids.end(), before.begin(), before.end()).first;
+    };
+    const auto first = token_at(piece.supervised_from), end = token_at(piece.text.size());
+    for (auto id = ids.begin(); id != ids.end(); ++id) add_token(*id, id >= first && id < end, sample);
 }
 
 std::vector<int32_t> Encoder::encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const {
-    const std::string warning = "the tokenizer leaves out bytes that its vocabulary lacks";
-    if (!tokenizer_.covers(text) && (sample.warnings.empty() || sample.warnings.back() != warning)) {
-        sample.warnings.push_back(warning);
-    }
+    if (!tokenizer_.covers(text)) warn("the tokenizer leaves out bytes that its vocabulary lacks", sample);
     return tokenizer_.encode(text, plain);
 }
 
 void Encoder::check_takes_images() const {
-    if (!options_.images) throw InputError("there is an image, but this model reads only text; use a Qwen3-VL model");
+    if (!options_.images)
+        throw InputError("there is an image or a video, but this model reads only text; use a Qwen3-VL model");
 }
 
 void Encoder::add_image(const Media& source, Sample& sample) const {
@@ -229,11 +250,37 @@ void Encoder::add_image(const Media& source, Sample& sample) const {
     } catch (const InputError& error) {
         throw InputError("{}: {}", source.name(), error.what());
     }
+    add_placeholders({.source = source, .grid = grid, .size = size}, options_.image_token, sample);
+}
+
+std::shared_ptr<const Video> Encoder::open_video(std::shared_ptr<const VideoSource> source, Sample& sample) const {
+    if (!tokenizer_.find(marker::video_pad))
+        throw SetupError("this model cannot take videos, since its tokenizer has no {}", marker::video_pad);
+    auto video = std::make_shared<const Video>(std::move(source), *videos_, sample.bytes_read);
+    if (video->fps_is_guessed()) {
+        warn(
+            R"(a list of frames has no rate, so it counts as 24 a second; give its part an "fps", or pass --video-fps)",
+            sample);
+    }
+    return video;
+}
+
+void Encoder::add_video(const std::shared_ptr<const Video>& video, bool first_time_written, Sample& sample) const {
+    if (options_.video.nested_markers) add_token(options_.vision_start_token, false, sample);
+    for (int64_t pair = 0; pair < video->pairs(); pair++) {
+        if (pair > 0 || !first_time_written) add_tokens(encode_text(video->timestamp(pair), {}, sample), false, sample);
+        add_placeholders({video->source(pair), video->grid(), 0, video->size(), video, pair},
+                         *tokenizer_.find(marker::video_pad), sample);
+    }
+    if (options_.video.nested_markers) add_token(options_.vision_end_token, false, sample);
+}
+
+void Encoder::add_placeholders(SampleImage image, int32_t token, Sample& sample) const {
     add_token(options_.vision_start_token, false, sample);
-    sample.images.push_back({source, grid, std::ssize(sample.input_ids), size});
-    for (int64_t count = options_.images->tokens(grid); count > 0; --count)
-        add_token(options_.image_token, false, sample);
+    image.first_token = std::ssize(sample.input_ids);
+    for (int64_t count = options_.images->tokens(image.grid); count > 0; --count) add_token(token, false, sample);
     add_token(options_.vision_end_token, false, sample);
+    sample.images.push_back(std::move(image));
 }
 
 // --- Limits
@@ -245,35 +292,50 @@ void Encoder::cut(Sample& sample) const {
     const int64_t first_label =
         std::find_if(sample.labels.begin(), sample.labels.end(), is_label) - sample.labels.begin();
     const bool loses_labels = first_label >= limit && first_label < length;
-    const bool loses_image = std::any_of(sample.images.begin(), sample.images.end(), [&](const SampleImage& image) {
+    const auto lost = std::find_if(sample.images.begin(), sample.images.end(), [&](const SampleImage& image) {
         return image.first_token + options_.images->tokens(image.grid) >= limit;  // its end marker must stay too
     });
-    if (loses_image || loses_labels) {
+    if (lost != sample.images.end() || loses_labels) {
+        int64_t room = limit - length;
+        for (const SampleImage& image : sample.images) room += options_.images->tokens(image.grid);
+        const std::string flags = flags_to_shrink(sample, room);
         throw InputError("--max-tokens {} would cut off {}; the sample fits with --max-tokens {}{}", limit,
-                         loses_image ? "an image" : "all its labels", length, smaller_images_advice(sample));
+                         lost == sample.images.end() ? "all its labels"
+                         : lost->video               ? "a video"
+                                                     : "an image",
+                         length, flags.empty() ? "" : ", or with " + flags);
     }
     sample.input_ids.resize(limit);
     sample.labels.resize(limit);
     sample.cut = length - limit;
 }
 
-// The pixel limits under which the whole sample fits, if there are any.
-std::string Encoder::smaller_images_advice(const Sample& sample) const {
+std::string Encoder::flags_to_shrink(const Sample& sample, int64_t room) const {
     if (sample.images.empty()) return "";
-    ImageProcessor processor = *options_.images;
-    int64_t room = options_.max_tokens - std::ssize(sample.input_ids);
-    for (const SampleImage& image : sample.images) room += processor.tokens(image.grid);
+    int64_t longest_video = 0;  // in pairs
+    bool has_still = false;
+    for (const SampleImage& image : sample.images) {
+        has_still |= !image.video;
+        if (image.video) longest_video = std::max(longest_video, image.video->pairs());
+    }
     // A thin image stays over its limit, since its short side cannot shrink below one token.
-    const int64_t token_side = processor.patch * processor.merge;
     for (int64_t each = room / std::ssize(sample.images); each > 0; each /= 2) {
-        processor.max_pixels = each * token_side * token_side;
-        processor.min_pixels = std::min(processor.min_pixels, processor.max_pixels);
+        ImageProcessor images = *options_.images;
+        images.max_pixels = each * images.patch * images.merge * images.patch * images.merge;
+        images.min_pixels = std::min(images.min_pixels, images.max_pixels);
+        VideoProcessor videos = *videos_;
+        videos.limit_pixels(images.max_pixels * images.frames * longest_video);
         int64_t tokens = 0;
-        for (const SampleImage& image : sample.images) tokens += processor.tokens(processor.grid_for(image.size));
+        for (const SampleImage& image : sample.images) {
+            tokens += images.tokens(image.video ? videos.grid_for(image.size, image.video->frames())
+                                                : images.grid_for(image.size));
+        }
         if (tokens > room) continue;
-        const bool lower_minimum = processor.min_pixels < options_.images->min_pixels;
-        return fmt::format(", or with --max-pixels {}{}", processor.max_pixels,
-                           lower_minimum ? fmt::format(" --min-pixels {}", processor.min_pixels) : "");
+        std::string flags = has_still ? fmt::format(" --max-pixels {}", images.max_pixels) : "";
+        if (has_still && images.min_pixels < options_.images->min_pixels)
+            flags += fmt::format(" --min-pixels {}", images.min_pixels);
+        if (longest_video > 0) flags += fmt::format(" --video-max-pixels {}", videos.patches.max_pixels);
+        return flags.substr(1);
     }
     return "";
 }

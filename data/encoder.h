@@ -11,6 +11,7 @@
 #include "data/record.h"
 #include "data/sample.h"
 #include "data/tokenizer.h"
+#include "data/video_processor.h"
 
 namespace titanite {
 
@@ -19,6 +20,7 @@ struct EncoderOptions {
     int64_t max_tokens = 0;                // 0: no cut
     int64_t vocabulary = 0;                // the embedding's rows
     std::optional<ImageProcessor> images;  // absent for a text model
+    VideoFlags video;
 
     std::vector<int32_t> end_tokens;  // the model's own; the first ends documents if the tokenizer names none
 
@@ -35,14 +37,16 @@ public:
         std::string text;
         std::vector<fs::path> images;  // they come before the text
         std::optional<std::string> system;
-        bool raw = false;       // continue the text, with no chat round it
-        bool no_think = false;  // give a thinking model an empty think block
+        bool raw = false;              // continue the text, with no chat round it
+        bool no_think = false;         // give a thinking model an empty think block
+        std::vector<fs::path> videos;  // between the images and the text
     };
 
     Encoder(const fs::path& model_folder, EncoderOptions options);
 
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const EncoderOptions& options() const { return options_; }
+    const std::optional<VideoProcessor>& videos() const { return videos_; }  // absent for a text model
 
     // A bad sample is an InputError that gives the cause, but not the place.
     Sample encode(const Record& record) const;
@@ -56,6 +60,9 @@ public:
     // The tokens that end an answer.
     std::vector<int32_t> stop_tokens() const;
 
+    // The flags under which the sample's images and videos take at most `room` tokens. Empty if there are none.
+    std::string flags_to_shrink(const Sample& sample, int64_t room) const;
+
 private:
     void check_vision_tokens(const fs::path& model_folder) const;
     void choose_format(const fs::path& model_folder);
@@ -66,15 +73,18 @@ private:
 
     Sample encode_plain_prompt(const Prompt& prompt) const;
     Sample encode_chat(const Record& record, ChatEnding ending) const;
-    void add_piece(const ChatPiece& piece, int32_t next_token, Sample& sample) const;
+    void add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, Sample& sample) const;
     std::vector<int32_t> encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const;
     void add_image(const Media& source, Sample& sample) const;
+    std::shared_ptr<const Video> open_video(std::shared_ptr<const VideoSource> source, Sample& sample) const;
+    void add_video(const std::shared_ptr<const Video>& video, bool first_time_written, Sample& sample) const;
+    void add_placeholders(SampleImage image, int32_t token, Sample& sample) const;
     void cut(Sample& sample) const;
-    std::string smaller_images_advice(const Sample& sample) const;
     void check_ids(const Sample& sample) const;
 
     Tokenizer tokenizer_;
     EncoderOptions options_;
+    std::optional<VideoProcessor> videos_;
     bool has_template_ = true;
     std::optional<ChatFormat> format_;
     std::string why_no_format_;

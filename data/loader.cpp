@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "data/video.h"
 
 namespace titanite {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 // What each rank checks, at most, before the run starts. Past the last two it reads images' headers, but no pixels.
 constexpr int64_t opening_samples = 2000;
 constexpr int64_t opening_tokens = 2'000'000;  // of text
+constexpr int64_t opening_images = 20'000;
+constexpr int64_t opening_video_files = 10;  // each is read whole
 constexpr int64_t opening_bytes = 16 << 20;
 constexpr int64_t opening_patches = 100'000;
 
@@ -38,12 +41,18 @@ void Loader::check_opening_samples() {
     Work work;
     int64_t patches = 0;
     int64_t text_tokens = 0;
+    int64_t images = 0;
+    int64_t video_files = 0;
     for (int64_t place = options_.reader; place < count && work.reports.empty(); place += options_.readers) {
         if (text_tokens > opening_tokens || !reader_.dataset().is_open()) break;
+        if (images >= opening_images || video_files >= opening_video_files) break;
         const bool decode = work.bytes_read < opening_bytes && patches < opening_patches;
         SampleReport report{place, index_at(place)};
         PackedSamples pack;
-        reader_.read(report, decode ? &pack : nullptr, work.bytes_read);
+        for (const SampleImage& image : reader_.read(report, decode ? &pack : nullptr, work.bytes_read).images) {
+            images++;
+            video_files += image.video && image.video->is_file() && image.pair == 0 ? 1 : 0;
+        }
         patches += report.shape.patches();
         text_tokens += report.shape.tokens - reader_.image_tokens(report.shape);
         if (!report.problem.empty()) work.reports.push_back(report);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/files.h"
 
@@ -21,6 +23,12 @@ struct Media {
 
     fs::path path;
     std::shared_ptr<const std::string> bytes;  // instead of the path
+};
+
+struct VideoSource {
+    Media file;
+    std::vector<Media> frames;  // instead of the file
+    std::optional<double> fps;  // the frames to take from each second of the file, or the list's own rate
 };
 
 }  // namespace titanite

@@ -1,6 +1,7 @@
 #include "data/packing.h"
 
 #include "core/error.h"
+#include "data/video.h"
 
 namespace titanite {
 namespace {
@@ -31,19 +32,38 @@ void append_patch_places(PackedSamples& pack, Grid grid, int32_t merge) {
     pack.image_offsets.push_back(pack.image_offsets.back() + rows * columns);
 }
 
+// The pairs of one video are decoded together, in one pass through its file.
+void append_images(PackedSamples& pack, const std::vector<const SampleImage*>& images, const ImageProcessor& processor,
+                   int64_t& bytes_read) {
+    for (auto next = images.begin(); next != images.end();) {
+        const SampleImage& first = **next;
+        std::vector<int64_t> pairs;
+        do {
+            pairs.push_back((*next++)->pair);
+            append_patch_places(pack, first.grid, static_cast<int32_t>(processor.merge));
+        } while (first.video && next != images.end() && (*next)->video == first.video);
+
+        const int64_t bytes = std::ssize(pairs) * first.grid.patches() * processor.patch_bytes();
+        pack.pixels.resize(pack.pixels.size() + bytes);
+        const std::span<uint8_t> out = std::span(pack.pixels).last(bytes);
+        if (first.video) {
+            first.video->write_pairs(pairs, processor, out, bytes_read);
+        } else {
+            processor.write_patches(read_image(first.source, bytes_read), first.grid, out);
+        }
+    }
+}
+
 }  // namespace
 
 void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
                            const SampleParts& parts) {
     EXPECT(processor != nullptr || sample.images.empty());
+    std::vector<const SampleImage*> wanted;
     for (int64_t i = 0; i < std::ssize(sample.images); i++) {
-        if (parts.skipped_images.contains(i)) continue;
-        const SampleImage& image = sample.images[i];
-        append_patch_places(*this, image.grid, static_cast<int32_t>(processor->merge));
-        const int64_t bytes = image.grid.patches() * processor->patch_bytes();
-        pixels.resize(pixels.size() + bytes);
-        processor->write_patches(read_image(image.source, bytes_read), image.grid, std::span(pixels).last(bytes));
+        if (!parts.skipped_images.contains(i)) wanted.push_back(&sample.images[i]);
     }
+    if (!wanted.empty()) append_images(*this, wanted, *processor, bytes_read);
     if (parts.lookups) {
         const auto first = lookup_ids.insert(lookup_ids.end(), sample.input_ids.begin(), sample.input_ids.end());
         for (const SampleImage& image : sample.images)

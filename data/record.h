@@ -13,11 +13,12 @@ namespace titanite {
 enum class Role { system, user, assistant, tool };
 
 struct Part {
-    enum class Kind { text, image };
+    enum class Kind { text, image, video };
 
     Kind kind = Kind::text;
     std::string text;
     Media image;
+    std::shared_ptr<const VideoSource> video;
 };
 
 struct ToolCall {

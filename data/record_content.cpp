@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "core/text.h"
 #include "data/json_text.h"
@@ -13,7 +14,8 @@ namespace {
 using namespace record_fields;
 
 constexpr const char* accepted_parts =
-    R"(a part is {"type": "text", "text": "..."} or {"type": "image", "image": "PATH"})";
+    R"(a part is {"type": "text", "text": "..."}, {"type": "image", "image": "PATH"} or )"
+    R"({"type": "video", "video": "PATH"})";
 
 // What a part, or an entry of a list, points to. OpenAI's form and that of Hugging Face's tables wrap it in objects.
 const Json* find_address(const Json& value, const std::string& noun) {
@@ -24,16 +26,55 @@ const Json* find_address(const Json& value, const std::string& noun) {
     return nullptr;
 }
 
-void refuse_sizes(const Json& part) {
-    refuse_keys(part, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
+Media read_image(const Json& value, const fs::path& media_folder) {
+    refuse_keys(value, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
                 "remove it, and pass --min-pixels or --max-pixels");
+    const Json* address = find_address(value, "image");
+    if (address == nullptr) throw InputError("an image has no path; {}", accepted_parts);
+    return Media::at(text_of(*address, "an image's path"), media_folder);
 }
 
 Part read_image_part(const Json& value, const fs::path& media_folder) {
-    refuse_sizes(value);
-    const Json* address = find_address(value, "image");
-    if (address == nullptr) throw InputError("an image has no path; {}", accepted_parts);
-    return {.kind = Part::Kind::image, .image = Media::at(text_of(*address, "an image's path"), media_folder)};
+    return {.kind = Part::Kind::image, .image = read_image(value, media_folder)};
+}
+
+// Qwen's own examples write the rate as a string.
+double read_rate(const Json& value) {
+    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    double rate = 0;
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), rate).ptr;
+    if (end == text.data() + text.size() && rate >= 1e-6 && rate <= 1e6) return rate;
+    throw InputError("a video's \"fps\" is {}; give its frames a second, from 0.000001 to 1000000", excerpt(text));
+}
+
+Part read_video_part(const Json& value, const fs::path& media_folder) {
+    refuse_keys(value, {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"},
+                "remove it, and pass --video-max-pixels");
+    refuse_keys(value, {"nframes", "num_frames", "min_frames", "max_frames", "raw_fps"},
+                "remove it, and give \"fps\" or pass --video-max-frames");
+    refuse_keys(value, {"video_start", "video_end"}, "cut that stretch into a file of its own");
+    VideoSource video;
+    if (const Json* rate = field(value, field(value, "sample_fps") != nullptr ? "sample_fps" : "fps"))
+        video.fps = read_rate(*rate);
+    const Json* address = find_address(value, "video");
+    if (address == nullptr) throw InputError("a video has no path; {}", accepted_parts);
+    if (address->is_array()) {
+        if (address->empty()) throw InputError("a video has no frames; list their paths, or give a video file's");
+        for (const Json& frame : *address) video.frames.push_back(read_image(frame, media_folder));
+    } else {
+        video.file = Media::at(text_of(*address, "a video's path"), media_folder);
+    }
+    return {.kind = Part::Kind::video, .video = std::make_shared<VideoSource>(std::move(video))};
+}
+
+// In a record's list of videos, ["a.jpg", "b.jpg"] is one video and ["a.mp4", "b.mp4"] are two.
+bool is_frame(const Json& entry) {
+    if (!entry.is_string()) return false;
+    const std::string_view address = entry.get_ref<const std::string&>();
+    std::string ending(address.substr(address.size() - std::min<size_t>(address.size(), 5)));
+    for (char& letter : ending) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+    return address.starts_with("data:image/") || ending.ends_with(".jpg") || ending.ends_with(".png") ||
+           ending == ".jpeg" || ending == ".webp";
 }
 
 struct MediaKind {
@@ -41,12 +82,14 @@ struct MediaKind {
     const char* plural;
     std::string_view marker;
     Part (*read)(const Json& part_or_entry, const fs::path& media_folder);
+    bool has_frames = false;
 };
 
-constexpr std::array media_kinds{MediaKind{"image", "images", "<image>", read_image_part}};
+constexpr std::array media_kinds{MediaKind{"image", "images", "<image>", read_image_part},
+                                 MediaKind{"video", "videos", "<video>", read_video_part, true}};
 
 void refuse_other_media(const Json& object) {
-    refuse_keys(object, {"videos", "video", "audios", "audio"}, "only text and images can be trained on, so remove it");
+    refuse_keys(object, {"audios", "audio"}, "only text, images and videos can be trained on, so remove it");
 }
 
 // "text", or the noun of a kind of media, for all the spellings of those.
@@ -78,7 +121,7 @@ ContentReader::ContentReader(const Json& record, const fs::path& media_folder, b
         List& list = lists_.emplace_back();
         const Json* value = any_field(record, {kind.plural, kind.noun});
         if (value == nullptr || is_empty_string(*value)) continue;
-        if (!value->is_array()) {
+        if (!value->is_array() || (kind.has_frames && !value->empty() && is_frame(value->front()))) {
             list.entries.push_back(value);
             continue;
         }
@@ -112,7 +155,7 @@ void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& par
     refuse_weights(part);
     if (type == "text") {
         refuse_media_lists(part, "give it a part of its own");
-        refuse_keys(part, {"image_url"}, "give it a part of its own");
+        refuse_keys(part, {"image_url", "video_url"}, "give it a part of its own");
         return add_text(text_of(required(part, {"text"}, "a text part"), "\"text\""), role, parts);
     }
     const auto kind =
@@ -124,8 +167,7 @@ void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& par
     // A part that points nowhere stands for the next entry of the list, like a marker.
     const size_t index = kind - media_kinds.begin();
     const bool listed = find_address(part, type) == nullptr && !lists_[index].entries.empty();
-    if (listed) refuse_sizes(part);
-    parts.push_back(listed ? take_from_list(index) : kind->read(part, media_folder_));
+    parts.push_back(listed ? take_from_list(index, part) : kind->read(part, media_folder_));
 }
 
 void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>& parts) {
@@ -135,7 +177,7 @@ void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>
         for (size_t kind = 0; kind < media_kinds.size(); ++kind) {
             if (lists_[kind].entries.empty() || !text.substr(at).starts_with(media_kinds[kind].marker)) continue;
             if (at > done) parts.push_back({.text = std::string(text.substr(done, at - done))});
-            parts.push_back(take_from_list(kind));
+            parts.push_back(take_from_list(kind, Json::object()));
             done = at + media_kinds[kind].marker.size();
         }
     }
@@ -143,11 +185,13 @@ void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>
 }
 
 // Past the list's end it only counts, so that the error can give both numbers.
-Part ContentReader::take_from_list(size_t kind) {
+Part ContentReader::take_from_list(size_t kind, Json part) {
     has_media_ = true;
     List& list = lists_[kind];
     if (list.asked_for++ >= list.entries.size()) return {};
-    return media_kinds[kind].read(*list.entries[list.asked_for - 1], media_folder_);
+    const Json& entry = *list.entries[list.asked_for - 1];
+    part.update(entry.is_object() ? entry : Json{{media_kinds[kind].noun, entry}});
+    return media_kinds[kind].read(part, media_folder_);
 }
 
 bool ContentReader::has_unused_media() const {

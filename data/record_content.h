@@ -29,7 +29,7 @@ private:
 
     void add_part(const nlohmann::ordered_json& part, Role role, std::vector<Part>& parts);
     void add_text(std::string_view text, Role role, std::vector<Part>& parts);
-    Part take_from_list(size_t kind);
+    Part take_from_list(size_t kind, nlohmann::ordered_json part);  // `part` may add settings, such as a rate
 
     const fs::path& media_folder_;
     bool markers_everywhere_;

@@ -13,11 +13,16 @@ namespace titanite {
 
 constexpr int32_t no_label = -100;
 
+class Video;
+
+// A still image, or a pair of a video's frames.
 struct SampleImage {
     Media source;
     Grid grid;
     int64_t first_token = 0;  // where its run of image tokens starts
     ImageSize size;           // upright, before resizing
+    std::shared_ptr<const Video> video;
+    int64_t pair = 0;  // its place in the video
 };
 
 struct Sample {

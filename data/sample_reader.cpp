@@ -33,7 +33,7 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
         report.cut = sample.cut;
         report.warnings = sample.warnings;
         if (!report.warnings.empty() || report.shape.labels == 0) report.where = dataset_.place(report.index);
-        check_fits(report.shape);
+        check_fits(sample, report.shape);
         if (pack != nullptr) pack->append(sample, processor(), bytes_read, parts);
         return sample;
     } catch (const InputError& error) {
@@ -50,7 +50,7 @@ int64_t SampleReader::image_tokens(const SampleShape& shape) const {
     return total;
 }
 
-void SampleReader::check_fits(const SampleShape& shape) const {
+void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) const {
     const int64_t in_images = image_tokens(shape);
     const auto tower_cost = static_cast<int64_t>(limit_.image_weight * static_cast<double>(in_images));
     if (shape.tokens + tower_cost <= limit_.tokens) return;
@@ -59,9 +59,8 @@ void SampleReader::check_fits(const SampleShape& shape) const {
     if (in_images > 0) {  // the text keeps up to half the room, and the images share the rest
         const int64_t text = std::min(shape.tokens - in_images, limit_.tokens / 2);
         const double room = static_cast<double>(limit_.tokens - text) / (1 + limit_.image_weight);
-        const int64_t each = std::max<int64_t>(1, static_cast<int64_t>(room) / std::ssize(shape.images));
-        const int64_t side = encoder_.options().images->patch * encoder_.options().images->merge;
-        advice = fmt::format("--max-pixels {}", each * side * side);
+        advice = encoder_.flags_to_shrink(sample, static_cast<int64_t>(room));
+        if (advice.empty()) advice = "fewer images or frames";
         if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
     }
     throw InputError(

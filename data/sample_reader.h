@@ -50,7 +50,7 @@ public:
     Sample read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read, const SampleParts& parts = {}) const;
 
 private:
-    void check_fits(const SampleShape& shape) const;
+    void check_fits(const Sample& sample, const SampleShape& shape) const;
 
     const Dataset& dataset_;
     const Encoder& encoder_;

@@ -96,14 +96,14 @@ TEST_CASE("record: other shapes say what was found and what is accepted") {
                   {"message 2", "\"robot\"", "assistant"});
     check_refused(chat_of(R"({"role": "user"})"), {"no \"content\""});
     check_refused(chat_of(R"({"role": "user", "content": 5})"), {"\"content\" must be"});
-    check_refused(user_says(R"({"type": "video", "video": "a.mp4"})"), {"\"video\"", "\"image\""});
+    check_refused(user_says(R"({"type": "audio", "audio": "a.wav"})"), {"\"audio\"", "\"image\""});
     check_refused(user_says(R"({"type": "image"})"), {"no path"});
     check_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "download it"});
     check_refused(user_says(R"({"type": "image", "image": "a\u0000.png"})"), {"not a file's path"});
 }
 
 TEST_CASE("record: keys that change the meaning are not ignored") {
-    for (const std::string key : {"rejected", "loss_scale", "audios", "videos", "history", "text"}) {
+    for (const std::string key : {"rejected", "loss_scale", "audios", "history", "text"}) {
         check_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
                       {"\"" + key + "\""});
     }

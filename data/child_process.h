@@ -1,0 +1,40 @@
+// Runs another program and reads what it prints. No shell is involved, so its arguments can hold any text.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdio>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace titanite {
+
+class ChildProcess {
+public:
+    // Looks for words[0] in PATH. Throws a std::system_error if it cannot be started.
+    // Its standard input is a file in memory that holds `input`.
+    explicit ChildProcess(std::vector<std::string> words, std::string_view input = {});
+    ChildProcess(const ChildProcess&) = delete;
+    ~ChildProcess();  // ends it, if it still runs
+
+    // Each returns false at the end of its output.
+    bool read(std::span<uint8_t> bytes);
+    bool read_line(std::string& line);
+
+    struct Ending {
+        bool succeeded = false;
+        std::vector<std::string> complaints;  // the lines of its standard error, up to a megabyte
+    };
+    Ending finish();
+
+private:
+    using Stream = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+    Stream output_{nullptr, fclose};
+    Stream errors_{nullptr, fclose};
+    pid_t id_ = 0;
+};
+
+}  // namespace titanite
