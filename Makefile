@@ -170,14 +170,20 @@ lint-python: build/lint-venv/installed
 	build/lint-venv/bin/ruff format --no-cache --check peers
 	build/lint-venv/bin/mypy --cache-dir build/mypy peers
 
+# Version 22 is twice as fast as 14, since it skips the libraries' headers. LLVM=19 picks another. It borrows g++'s omp.h.
+export LLVM := 22
+TIDY_FLAGS = -idirafter $(shell $(CXX) -print-file-name=include) -w
+
 # A stamp depends on the file's object, and so on every header that it includes. The compiler's warnings fail it too.
 lint-tidy: $(patsubst %,$(BUILD)/%.tidy,$(SOURCES))
-$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
-	$(call tidy,$(LANGUAGE))
+$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy $(BUILD)/common.pch
+	$(call tidy,$(LANGUAGE) -include-pch $(BUILD)/common.pch)
+$(BUILD)/common.pch: scripts/common_headers.h $(BUILD)/flags
+	@clang++-$(LLVM) -x c++-header $(LANGUAGE) $(TIDY_FLAGS) -fpch-instantiate-templates $< -o $@
 define tidy
 	@echo "lint $*"
 	@! grep . $(addsuffix .warnings,$(filter %.o,$^))
-	@clang-tidy --quiet $* -- -x c++ $(1) > $@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy-$(LLVM) --quiet $* -- -x c++ $(1) $(TIDY_FLAGS) > $@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
 endef
 .SECONDARY:
