@@ -159,6 +159,8 @@ void run(const CommandLine& line, World& world) {
             return run_microbench(options, world);
         case Command::inspect:
             return first ? run_inspect(options) : void();
+        case Command::prepare:
+            return first ? run_prepare(options) : void();
         case Command::plan:
         case Command::new_model:
             return first ? run_new(options) : void();

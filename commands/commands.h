@@ -14,6 +14,7 @@ void run_microbench(const Options& options, World& world);
 
 // One rank is enough.
 void run_inspect(const Options& options);
+void run_prepare(const Options& options);
 void run_new(const Options& options);
 
 }  // namespace titanite

@@ -170,6 +170,15 @@ std::vector<Flag> flags_of(Options& options) {
         {"micro-tokens", &o.micro_tokens, "N", "Likewise. Default: 2048", positive},
         {"threads", &o.threads, "N", "Default: all cores", {1, 1024}},
     });
+    add("Shards", {prepare}, {
+        {"model", &o.model, "DIR", "The model that will train on them: a folder, or a name in the local hub cache"},
+        {"tokenizer", &o.tokenizer, "DIR", "Instead of --model, a folder that needs only a tokenizer"},
+        {"data", &o.data, "FILE", "JSON records with \"text\", or plain text: files, or folders of them"},
+        {"out", &o.out, "DIR", "The folder to write"},
+        {"shard-tokens", &o.shard_tokens, "N", "In each shard", {1, 2e9}},
+        {"bad-samples", &o.bad_samples, "", "Whether an unusable record stops the work", {}, {"stop", "skip"}},
+        {"threads", &o.threads, "N", "Default: all cores", {1, 1024}},
+    });
     add("Prompt", {generate}, {
         {"prompt", &o.prompt, "TEXT", "The user's turn"},
         {"image", &o.images, "FILE", "Images to put before the text"},

@@ -1,100 +1,126 @@
-// titanite inspect: every sample's tokens and labels as JSON, or a summary of the data set.
-#include <numeric>
+// titanite inspect: every sample's tokens and labels as JSON or, for people, the first few and a summary.
+// Either way it reads all samples, and lists all the bad ones.
+#include <omp.h>
+#include <unistd.h>
 
 #include "commands/commands.h"
+#include "commands/data_summary.h"
+#include "commands/open_data.h"
 #include "commands/setup.h"
 #include "core/json.h"
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
+#include "data/workers.h"
 
 namespace titanite {
 namespace {
 
-Json to_json(const Sample& sample, const Place& place) {
+constexpr int64_t samples_per_thread = 64;  // in memory at once
+
+std::string to_json(const Sample& sample, const Place& place) {
     Json images = Json::array();
     for (const SampleImage& image : sample.images) {
-        images.push_back({{"path", image.source.name()}, {"grid", {image.grid.rows, image.grid.columns}}});
+        images.push_back({{"path", image.source.name()},
+                          {"grid", {image.grid.rows, image.grid.columns}},
+                          {"width", image.size.width},
+                          {"height", image.size.height}});
     }
-    return {{"input_ids", sample.input_ids}, {"labels", sample.labels},     {"images", images},
-            {"cut", sample.cut > 0},         {"file", place.file.string()}, {"line", place.line}};
+    Json line{{"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", images}, {"cut", sample.cut > 0}};
+    line.update(place.json());
+    if (!sample.warnings.empty()) line["warnings"] = sample.warnings;
+    return line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";  // in ASCII, which no terminal obeys
+}
+
+bool wants_colour(const Options& options) {
+    if (options.color != "auto") return options.color == "always";
+    const char* refused = std::getenv("NO_COLOR");
+    return isatty(STDOUT_FILENO) != 0 && (refused == nullptr || *refused == 0);
 }
 
 // Supervised tokens stand between ⟦ and ⟧, and a run of image tokens is shown once, with its length.
-std::string to_text(const Sample& sample, const Encoder& encoder) {
+std::string to_text(const Sample& sample, const Encoder& encoder, bool colour) {
     std::string text;
-    bool supervised = false;
     auto image = sample.images.begin();
-    for (int64_t i = 0; i < std::ssize(sample.input_ids); i++) {
-        if (supervised != (sample.labels[i] != no_label)) text += std::exchange(supervised, !supervised) ? "⟧" : "⟦";
-        text += encoder.tokenizer().decode(sample.input_ids[i]);
-        if (image == sample.images.end() || image->first_token != i) continue;
-        const int64_t tokens = encoder.options().images->tokens((image++)->grid);
-        text += fmt::format("×{}", tokens);
-        i += tokens - 1;
+    for (int64_t i = 0; i < std::ssize(sample.input_ids);) {
+        const bool supervised = sample.labels[i] != no_label;
+        std::string run;
+        for (; i < std::ssize(sample.input_ids) && (sample.labels[i] != no_label) == supervised; i++) {
+            run += encoder.tokenizer().decode(sample.input_ids[i]);
+            if (image == sample.images.end() || image->first_token != i) continue;
+            const int64_t tokens = encoder.options().images->tokens((image++)->grid);
+            run += fmt::format("×{}", tokens);
+            i += tokens - 1;
+        }
+        run = printable(run);
+        text += !supervised ? run : colour ? "\033[1;32m⟦" + run + "⟧\033[0m" : "⟦" + run + "⟧";
     }
-    return printable(supervised ? text + "⟧" : text);
+    return text.ends_with('\n') ? text : text + "\n";
 }
 
-struct Summary {
-    std::vector<int64_t> lengths;
-    int64_t labels = 0;
-    int64_t images = 0;
-    int64_t cut = 0;
-    int64_t unlabelled = 0;
-    int64_t skipped = 0;
+void show(const Sample& sample, const Place& place, const Encoder& encoder, bool colour) {
+    const SampleShape shape = sample.shape();
+    std::string head = fmt::format("--- {} ({}, {} supervised{})\n", place.text(), count_of(shape.tokens, "token"),
+                                   format_count(shape.labels),
+                                   sample.cut > 0 ? fmt::format(", {} cut off", format_count(sample.cut)) : "");
+    for (const SampleImage& image : sample.images)
+        head += fmt::format("    {}: {}\n", image.source.name(), describe_resizing(image, *encoder.options().images));
+    log::end_progress();
+    fmt::print("{}{}\n", printable(head), to_text(sample, encoder, colour));
+}
 
-    void add(const SampleReport& report) {
-        lengths.push_back(report.shape.tokens);
-        labels += report.shape.labels;
-        images += std::ssize(report.shape.images);
-        cut += report.cut ? 1 : 0;
-        unlabelled += report.shape.labels == 0 ? 1 : 0;
-    }
-
-    void print() {
-        std::sort(lengths.begin(), lengths.end());
-        fmt::print("{}, {}, {} supervised, {}\n", count_of(std::ssize(lengths), "sample"),
-                   count_of(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}), "token"), format_count(labels),
-                   count_of(images, "image"));
-        fmt::print("tokens in a sample: least {}, median {}, most {}\n", lengths.front(), lengths[lengths.size() / 2],
-                   lengths.back());
-        fmt::print("cut: {}, without a supervised token: {}, skipped as bad: {}\n", cut, unlabelled, skipped);
-    }
-};
+std::pair<SampleReport, Sample> read_sample(const SampleReader& reader, int64_t index) {
+    SampleReport report{.index = index};
+    PackedSamples decoded;  // only to find the images that cannot be
+    int64_t bytes_read = 0;
+    Sample sample = reader.read(report, &decoded, bytes_read, {.tokens = false});
+    return {std::move(report), std::move(sample)};
+}
 
 }  // namespace
 
 void run_inspect(const Options& options) {
-    constexpr size_t samples_shown = 3;
     const ModelSource source(options);
-    const Dataset dataset = open_dataset(options);
+    const Dataset dataset = open_dataset(options, source.encoder);
     const SampleReader reader(dataset, source.encoder, {});
-    Summary summary;
+    const bool skip = options.bad_samples == "skip";
+    const int64_t threads = options.threads.value_or(omp_get_max_threads());
+    DataSummary summary(options, dataset, source.encoder);
+    int64_t bad = 0;
     std::set<std::string> warned;
-    for (int64_t index = 0; index < dataset.size(); index++) {
-        const Place place = dataset.place(index);
-        SampleReport report{.index = index};
-        PackedSamples decoded;  // only to find the images that cannot be
-        int64_t bytes_read = 0;
-        const Sample sample = reader.read(report, &decoded, bytes_read);
-        if (!report.problem.empty()) {
-            stop_unless_skippable(report, place, options.bad_samples == "skip");
-            log::warning(fmt::format("skipping {}: {}", place.text(), report.problem));
-            summary.skipped++;
-            continue;
+    Stopwatch shown;
+    for (int64_t first = 0; first < dataset.size(); first += threads * samples_per_thread) {
+        const auto round = map_on_threads(std::min(threads * samples_per_thread, dataset.size() - first), threads,
+                                          [&](int64_t index) { return read_sample(reader, first + index); });
+        for (const auto& [report, sample] : round) {
+            const Place place = dataset.place(report.index);
+            if (!report.problem.empty()) {
+                stop_unless_skippable(report, place, true);
+                log::note(fmt::format("{}{}: {}", skip ? "warning: skipping " : "", place.text(), report.problem));
+                bad++;
+                continue;
+            }
+            for (const std::string& warning : report.warnings) {
+                if (warned.insert(warning).second) log::warning(place.text() + ": " + warning);
+            }
+            if (options.json) {
+                fmt::print("{}", to_json(sample, place));
+            } else if (summary.samples() < options.show) {
+                show(sample, place, source.encoder, wants_colour(options));
+            }
+            summary.add(report.index, sample);
         }
-        for (const std::string& warning : report.warnings) {
-            if (warned.insert(warning).second) log::warning(place.text() + ": " + warning);
-        }
-        if (options.json) {
-            fmt::print("{}", json_line(to_json(sample, place)));
-        } else if (summary.lengths.size() < samples_shown) {
-            fmt::print("--- {}\n{}\n", printable(place.text()), to_text(sample, source.encoder));
-        }
-        summary.add(report);
+        if (shown.seconds() < 2 || !log::on_terminal()) continue;
+        log::progress(fmt::format("sample {}/{}", first, dataset.size()));
+        shown = {};
     }
-    if (summary.lengths.empty()) throw InputError("every sample is bad");
-    if (!options.json) summary.print();
+    log::end_progress();
+    if (summary.samples() == 0) throw InputError("every sample is bad; correct them as listed above");
+    if (!options.json) fmt::print("{}", printable(summary.text(bad)));
+    if (bad == 0) return;
+    const std::string count = fmt::format("{} of {}", count_of(bad, "bad sample"), format_count(dataset.size()));
+    if (!skip) throw InputError("{}, listed above\nTo leave such samples out, pass --bad-samples skip", count);
+    log::warning("skipped " + count);
 }
 
 }  // namespace titanite

@@ -9,7 +9,7 @@
 
 namespace titanite {
 
-enum class Command { train, eval, generate, inspect, plan, new_model, check, microbench };
+enum class Command { train, eval, generate, inspect, prepare, plan, new_model, check, microbench };
 
 struct Options {
     Command command = Command::train;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "commands/config_file.h"
+#include "commands/open_data.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -123,7 +124,7 @@ void RunLog::finish(const DataTally& tally) {
 void RunLog::list_skipped(const DataTally& tally) {
     for (; listed_ < tally.skipped.size(); listed_++) {
         const auto& [place, problem] = tally.skipped[listed_];
-        skipped_->append(json_line({{"file", place.file.string()}, {"line", place.line}, {"reason", problem}}));
+        skipped_->append(skipped_line(place, problem));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "commands/setup.h"
 
+#include "commands/open_data.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "model/folder.h"
@@ -66,14 +67,6 @@ int64_t choose_micro_tokens(const Options& options, const Machine& machine, cons
     return std::min(wanted, fitting);
 }
 
-// Only the embedding, the ViT and the head need the data. The others are told how many samples there are.
-Dataset open_dataset_if_needed(const Options& options, const Layout& layout, const World& world) {
-    std::optional<Dataset> opened;
-    if (layout.reads_data(world.rank())) opened = open_dataset(options);
-    const int64_t size = world.all_gather_values(opened ? opened->size() : 0)[layout.rank_at(Tower::embedding, 0)];
-    return opened ? std::move(*opened) : Dataset(size);
-}
-
 // What fits on every rank, so that all come to the same plan.
 MemoryLimit agree_on_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t batch_size, const World& world) {
     MemoryLimit least;
@@ -119,7 +112,7 @@ ModelSource::ModelSource(const Options& options)
     : folder(find_model_folder(options.model)),
       spec(read_spec(options, folder)),
       encoder(folder, encoder_options(options, folder, spec)) {
-    if (options.command == Command::inspect || options.from_scratch()) return;
+    if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
     checkpoint = std::make_unique<Checkpoint>(folder);
     spec.expert_layout = checkpoint->expert_layout(spec.config);
     check_tensors(spec, *checkpoint);
@@ -158,12 +151,8 @@ SaveSource prepare_saving(const Options& options, const ModelSource& source, con
     return saving;
 }
 
-Dataset open_dataset(const Options& options) {
-    return {{options.data.begin(), options.data.end()}, options.media_root};
-}
-
 DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
-    : dataset(open_dataset_if_needed(options, machine.layout, world)),
+    : dataset(open_dataset(options, source.encoder, world, machine.layout.reads_data(world.rank()))),
       limit(agree_on_memory_limit(source.spec, machine.mesh, options.batch_size, world)),
       reader(dataset, source.encoder, limit),
       loader(reader, loader_options(options, source.spec, machine, limit, world)) {

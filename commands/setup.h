@@ -21,7 +21,7 @@ struct ModelSource {
     fs::path folder;
     ModelSpec spec;
     Encoder encoder;
-    std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect`
+    std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect` and `prepare`
 };
 
 // Allocates the model, and loads or draws its weights.
@@ -30,8 +30,6 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
 // Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
                           const World& world);
-
-Dataset open_dataset(const Options& options);
 
 // The data set as batches that fit this model in this machine's memory. Every rank must make one.
 struct DataFeed {

@@ -1,6 +1,7 @@
 #include "core/text.h"
 
 #include <fmt/core.h>
+#include <utf8proc.h>
 
 #include <array>
 #include <cmath>
@@ -32,16 +33,21 @@ std::string count_of(int64_t count, std::string_view noun) {
 }
 
 std::string printable(std::string_view text) {
-    const auto byte = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0; };
     std::string result;
-    for (size_t index = 0; index < text.size(); index++) {
-        if ((byte(index) < 0x20 && byte(index) != '\n' && byte(index) != '\t') || byte(index) == 0x7f) {
-            result += fmt::format("\\x{:02x}", byte(index));
-        } else if (byte(index) == 0xc2 && byte(index + 1) >= 0x80 && byte(index + 1) < 0xa0) {  // the C1 controls
-            result += fmt::format("\\u{:04x}", byte(++index));
+    while (!text.empty()) {
+        int32_t character = 0;
+        const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+        const int64_t length = utf8proc_iterate(bytes, std::ssize(text), &character);
+        const bool reorders =
+            (character >= 0x202a && character <= 0x202e) || (character >= 0x2066 && character <= 0x2069);
+        if (length < 0 || (character < 0x20 && character != '\n' && character != '\t') || character == 0x7f) {
+            result += fmt::format("\\x{:02x}", bytes[0]);
+        } else if ((character >= 0x80 && character < 0xa0) || reorders) {
+            result += fmt::format("\\u{:04x}", character);
         } else {
-            result += text[index];
+            result += text.substr(0, length);
         }
+        text.remove_prefix(length < 0 ? 1 : length);
     }
     return result;
 }

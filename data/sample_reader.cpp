@@ -8,7 +8,7 @@ namespace titanite {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ImageShape, rows, columns, first_token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShape, tokens, labels, images)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Place, file, line)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Place, file, line, record, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleReport, place, index, shape, cut, warnings, where, problem, fatal)
 
 std::string serialize(const std::vector<SampleReport>& reports) {
@@ -63,6 +63,8 @@ void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) co
         if (advice.empty()) advice = "fewer images or frames";
         if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
     }
+    if (shape.labels + 1 == shape.tokens)  // a document
+        advice += fmt::format(" or, to lose none of the text, --seq-len {}", limit_.tokens);
     throw InputError(
         "its {} tokens cannot fit in memory; {} would do, and so may --cp or, in training, --recompute full",
         shape.tokens, advice);

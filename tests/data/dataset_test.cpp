@@ -52,10 +52,9 @@ TEST_CASE("dataset: other kinds of file are named") {
     };
     refused("", "empty");
     refused("\xef\xbb\xbf\r\n\n", "empty");
-    refused(" [{\"text\": \"a\"}]", "JSON array");
-    refused("{\n  \"text\": \"a\"\n}\n", "indented");
-    refused("\xff\xfe{\0"s, "UTF-16");
-    refused("{\0\"\0"s, "UTF-16");
+    refused(" [ ]", "empty");
+    refused("\xff\xfe\0\0{\0\0\0"s, "UTF-32");
+    refused("version https://git-lfs.github.com/spec/v1", "git lfs pull");
     refused("PAR1", "Parquet");
     refused("\x1f\x8b\x08", "gzip");
     check_mentions(input_error([&] { Dataset({scratch / "absent"}, ""); }), {"absent", "cannot open"});

@@ -131,13 +131,14 @@ TEST_CASE("memory: what cannot fit is refused, and the advice works") {
     const auto follow_advice = [&](const Words& words, const std::string& flag) {
         const Outcome refused = attempt(words);
         CHECK(refused.status == 2);
-        check_mentions(refused.errors, {".jsonl:1: ", "cannot fit in memory; " + flag});
+        check_mentions(refused.errors, {".jsonl:1: ", "cannot fit in memory; ", flag});
         const int64_t value = std::stoll(refused.errors.substr(refused.errors.find(flag) + flag.size()));
         succeed(words + Words{flag, std::to_string(value), "--out", scratch / flag});
     };
     const Json text{{"text", std::string(5000, '7')}};
     follow_advice(train + Words{"--max-memory", "0.02", "--data", scratch.write("long.jsonl", json_line(text))},
                   "--max-tokens");
+    follow_advice(train + Words{"--max-memory", "0.02", "--data", scratch / "long.jsonl"}, "--seq-len");
     const fs::path picture = scratch.write("picture.jsonl", read_lines(reference.folder / "data.jsonl")[0].dump());
     const fs::path large = scratch.copy(reference.folder / "model", "large");
     patch_json(large / "preprocessor_config.json", R"({"size": {"shortest_edge": 4000000, "longest_edge": 5000000}})");

@@ -1,0 +1,55 @@
+// What `inspect` tells people about a whole data set.
+#pragma once
+
+#include <map>
+
+#include "commands/options.h"
+#include "data/dataset.h"
+
+namespace titanite {
+
+class DataSummary {
+public:
+    DataSummary(const Options& options, const Dataset& dataset, const Encoder& encoder)
+        : options_(options), dataset_(dataset), encoder_(encoder) {}
+
+    void add(int64_t index, const Sample& sample);
+    int64_t samples() const { return std::ssize(lengths_); }
+    std::string text(int64_t bad_samples) const;
+
+private:
+    // The samples of which something is true.
+    struct Finding {
+        int64_t count = 0;
+        std::vector<int64_t> first_few;
+
+        void add(int64_t index);
+    };
+
+    std::string lengths_text() const;
+    std::string images_text() const;
+    std::string packing_text() const;
+    std::string text_of(const Finding& finding) const;
+
+    const Options& options_;
+    const Dataset& dataset_;
+    const Encoder& encoder_;
+    std::vector<int64_t> lengths_;
+    int64_t labels_ = 0;
+    int64_t cut_tokens_ = 0;
+    Finding cut_;
+    Finding unlabelled_;
+    std::map<std::string, Finding> warnings_;
+
+    int64_t images_ = 0;
+    int64_t image_tokens_ = 0;
+    int64_t shrunk_ = 0;
+    int64_t enlarged_ = 0;
+    SampleImage smallest_;
+    SampleImage largest_;
+};
+
+// "640x480 → 320x256, 80 tokens"
+std::string describe_resizing(const SampleImage& image, const ImageProcessor& processor);
+
+}  // namespace titanite

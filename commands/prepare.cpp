@@ -1,0 +1,101 @@
+// titanite prepare: tokenizes documents once, into llm.c's token shards.
+// The shards hold the same stream of tokens that --seq-len makes of the documents themselves.
+#include <fmt/format.h>
+#include <omp.h>
+
+#include "commands/commands.h"
+#include "commands/open_data.h"
+#include "commands/run_log.h"
+#include "commands/setup.h"
+#include "core/log.h"
+#include "core/stopwatch.h"
+#include "core/text.h"
+#include "data/workers.h"
+#include "model/folder.h"
+
+namespace titanite {
+namespace {
+
+constexpr int64_t entries_per_thread = 256;  // in memory at once
+
+Encoder choose_encoder(const Options& options) {
+    if (options.model.empty() == options.tokenizer.empty())
+        throw InputError("prepare needs either --model or --tokenizer, to say how the text is tokenized");
+    if (options.tokenizer.empty()) return ModelSource(options).encoder;
+    return {find_model_folder(options.tokenizer), {}};
+}
+
+struct Document {
+    std::vector<int32_t> tokens;
+    std::vector<std::string> warnings;
+    SampleReport report;
+};
+
+Document tokenize(const DataFiles& files, int64_t entry, const Encoder& encoder) {
+    try {
+        const Record record = files.read(entry);
+        if (!record.text)
+            throw InputError("this is a chat, and shards keep no labels; give chats to `titanite train` as they are");
+        Sample sample = encoder.encode_document(record);
+        return {std::move(sample.input_ids), std::move(sample.warnings)};
+    } catch (const InputError& error) {
+        return {.report = {.problem = error.what(), .fatal = dynamic_cast<const SetupError*>(&error) != nullptr}};
+    }
+}
+
+// Returns the lines of skipped.jsonl.
+std::vector<std::string> write_tokens(const Options& options, const DataFiles& files, const Encoder& encoder,
+                                      ShardWriter& writer) {
+    const int64_t threads = options.threads.value_or(omp_get_max_threads());
+    std::vector<std::string> skipped;
+    std::set<std::string> warned;
+    Stopwatch shown;
+    for (int64_t entry = 0; entry < files.size();) {
+        const int64_t count = std::min(threads * entries_per_thread, files.size() - entry);
+        std::vector<int32_t> tokens;
+        for (const Document& document :
+             map_on_threads(count, threads, [&](int64_t turn) { return tokenize(files, entry + turn, encoder); })) {
+            tokens.insert(tokens.end(), document.tokens.begin(), document.tokens.end());
+            if (!document.report.problem.empty()) {
+                stop_unless_skippable(document.report, files.place(entry), options.bad_samples == "skip");
+                skipped.push_back(skipped_line(files.place(entry), document.report.problem));
+            }
+            for (const std::string& warning : document.warnings) {
+                if (warned.insert(warning).second) log::warning(files.place(entry).text() + ": " + warning);
+            }
+            entry++;
+        }
+        writer.append(tokens);
+        if (shown.seconds() < (log::on_terminal() ? 2 : 60)) continue;
+        log::progress(fmt::format("{}%, {}", 100 * entry / files.size(), count_of(writer.tokens(), "token")));
+        shown = {};
+    }
+    return skipped;
+}
+
+}  // namespace
+
+void run_prepare(const Options& options) {
+    const Encoder encoder = choose_encoder(options);
+    const DataFiles files({options.data.begin(), options.data.end()}, "", true);
+    if (const std::optional<fs::path> shard = files.first_shard())
+        throw InputError("{}: this is a token shard already; give it to `titanite train` as it is", shard->string());
+
+    const fs::path folder = create_out_folder(options.out);
+    ShardWriter writer(folder, encoder.tokenizer().size(), options.shard_tokens);
+    const std::vector<std::string> skipped = write_tokens(options, files, encoder, writer);
+    if (!skipped.empty()) {
+        const fs::path list = folder / "skipped.jsonl";
+        write_file(list, fmt::to_string(fmt::join(skipped, "")));
+        log::warning(fmt::format("skipped {}; see {}", count_of(std::ssize(skipped), "bad record"), list.string()));
+    }
+    if (writer.tokens() == 0) throw InputError("every record is bad, so there is no shard to write");
+    const int64_t shards = writer.finish();
+    log::note(
+        fmt::format("wrote {} of {} bits, in {}. To train on them:\n  titanite train --model {} --data {} "
+                    "--seq-len 1024 --out DIR",
+                    count_of(writer.tokens(), "token"), 8 * writer.token_bytes(), count_of(shards, "shard"),
+                    options.model.empty() ? "MODEL" : options.model, (folder / "shard_*.bin").string()));
+}
+
+}  // namespace titanite
