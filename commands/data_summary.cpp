@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "data/sample_order.h"
+#include "data/video.h"
 
 namespace titanite {
 namespace {
@@ -16,6 +17,11 @@ constexpr int64_t usual_micro_tokens = 2048;
 constexpr int64_t samples_packed = 100'000;
 
 int64_t area(const SampleImage& image) { return image.size.width * image.size.height; }
+
+// Of the image, or of the whole video that it is a pair of.
+int64_t tokens_of(const SampleImage& image, const ImageProcessor& processor) {
+    return processor.tokens(image.grid) * (image.video ? image.video->pairs() : 1);
+}
 
 std::string percent(int64_t part, int64_t whole) {
     return fmt::format("{:.1f}%", 100 * static_cast<double>(part) / static_cast<double>(whole));
@@ -44,8 +50,10 @@ std::string histogram(const std::vector<int64_t>& sorted) {
 }  // namespace
 
 std::string describe_resizing(const SampleImage& image, const ImageProcessor& processor) {
-    return fmt::format("{}x{} → {}x{}, {}", image.size.width, image.size.height, image.grid.columns * processor.patch,
-                       image.grid.rows * processor.patch, count_of(processor.tokens(image.grid), "token"));
+    const std::string frames = image.video ? count_of(image.video->frames(), "frame") + " of " : "";
+    return fmt::format("{}{}x{} → {}x{}, {}", frames, image.size.width, image.size.height,
+                       image.grid.columns * processor.patch, image.grid.rows * processor.patch,
+                       count_of(tokens_of(image, processor), "token"));
 }
 
 void DataSummary::Finding::add(int64_t index) {
@@ -63,6 +71,13 @@ void DataSummary::add(int64_t index, const Sample& sample) {
     for (const std::string& warning : sample.warnings) warnings_[warning].add(index);
     for (const SampleImage& image : sample.images) {
         const ImageProcessor& processor = *encoder_.options().images;
+        if (image.pair > 0) continue;
+        if (image.video) {
+            if (videos_++ == 0 || tokens_of(image, processor) > tokens_of(largest_video_, processor))
+                largest_video_ = image;
+            video_tokens_ += tokens_of(image, processor);
+            continue;
+        }
         if (images_ == 0 || area(image) < area(smallest_)) smallest_ = image;
         if (area(image) > area(largest_)) largest_ = image;
         images_++;
@@ -76,7 +91,7 @@ std::string DataSummary::text(int64_t bad_samples) const {
     const int64_t tokens = std::accumulate(lengths_.begin(), lengths_.end(), int64_t{0});
     std::string text = fmt::format("{}, {}, {} supervised, {}\n", count_of(samples(), "sample"),
                                    count_of(tokens, "token"), format_count(labels_), count_of(images_, "image"));
-    text += lengths_text() + images_text() + packing_text();
+    text += lengths_text() + images_text() + videos_text() + packing_text();
     text += fmt::format("cut: {}, without a supervised token: {}, {}: {}\n", cut_.count, unlabelled_.count,
                         options_.bad_samples == "skip" ? "skipped as bad" : "bad", bad_samples);
     if (cut_.count > 0) text += "--max-tokens cuts " + count_of(cut_tokens_, "token") + " off" + text_of(cut_);
@@ -108,6 +123,13 @@ std::string DataSummary::images_text() const {
         count_of(image_tokens_, "token"), format_count(shrunk_), processor.max_pixels, format_count(enlarged_),
         processor.min_pixels, describe_resizing(smallest_, processor), smallest_.source.name(),
         describe_resizing(largest_, processor), largest_.source.name());
+}
+
+std::string DataSummary::videos_text() const {
+    if (videos_ == 0) return "";
+    return fmt::format("videos: {}, with {}\n  largest: {} ({})\n", format_count(videos_),
+                       count_of(video_tokens_, "token"), describe_resizing(largest_video_, *encoder_.options().images),
+                       largest_video_.source.name());
 }
 
 // Plans the first steps as training on one rank would.

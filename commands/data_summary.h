@@ -28,6 +28,7 @@ private:
 
     std::string lengths_text() const;
     std::string images_text() const;
+    std::string videos_text() const;
     std::string packing_text() const;
     std::string text_of(const Finding& finding) const;
 
@@ -47,9 +48,13 @@ private:
     int64_t enlarged_ = 0;
     SampleImage smallest_;
     SampleImage largest_;
+
+    int64_t videos_ = 0;
+    int64_t video_tokens_ = 0;
+    SampleImage largest_video_;
 };
 
-// "640x480 → 320x256, 80 tokens"
+// "640x480 → 320x256, 80 tokens", and before that a video's count of frames.
 std::string describe_resizing(const SampleImage& image, const ImageProcessor& processor);
 
 }  // namespace titanite

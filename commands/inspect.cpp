@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "data/video.h"
 #include "data/workers.h"
 
 namespace titanite {
@@ -19,14 +20,17 @@ namespace {
 constexpr int64_t samples_per_thread = 64;  // in memory at once
 
 std::string to_json(const Sample& sample, const Place& place) {
-    Json images = Json::array();
+    Json line{
+        {"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", Json::array()}, {"cut", sample.cut > 0}};
     for (const SampleImage& image : sample.images) {
-        images.push_back({{"path", image.source.name()},
-                          {"grid", {image.grid.rows, image.grid.columns}},
-                          {"width", image.size.width},
-                          {"height", image.size.height}});
+        if (image.pair > 0) continue;
+        Json entry{{"path", image.source.name()},
+                   {"grid", {image.grid.rows, image.grid.columns}},
+                   {"width", image.size.width},
+                   {"height", image.size.height}};
+        if (image.video) entry["frames"] = image.video->frames();
+        line[image.video ? "videos" : "images"].push_back(entry);
     }
-    Json line{{"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", images}, {"cut", sample.cut > 0}};
     line.update(place.json());
     if (!sample.warnings.empty()) line["warnings"] = sample.warnings;
     return line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";  // in ASCII, which no terminal obeys
@@ -63,8 +67,10 @@ void show(const Sample& sample, const Place& place, const Encoder& encoder, bool
     std::string head = fmt::format("--- {} ({}, {} supervised{})\n", place.text(), count_of(shape.tokens, "token"),
                                    format_count(shape.labels),
                                    sample.cut > 0 ? fmt::format(", {} cut off", format_count(sample.cut)) : "");
-    for (const SampleImage& image : sample.images)
+    for (const SampleImage& image : sample.images) {
+        if (image.pair > 0) continue;
         head += fmt::format("    {}: {}\n", image.source.name(), describe_resizing(image, *encoder.options().images));
+    }
     log::end_progress();
     fmt::print("{}{}\n", printable(head), to_text(sample, encoder, colour));
 }

@@ -258,9 +258,7 @@ std::shared_ptr<const Video> Encoder::open_video(std::shared_ptr<const VideoSour
         throw SetupError("this model cannot take videos, since its tokenizer has no {}", marker::video_pad);
     auto video = std::make_shared<const Video>(std::move(source), *videos_, sample.bytes_read);
     if (video->fps_is_guessed()) {
-        warn(
-            R"(a list of frames has no rate, so it counts as 24 a second; give its part an "fps", or pass --video-fps)",
-            sample);
+        warn(R"(a list of frames with neither an "fps" nor --video-fps counts as 24 frames a second)", sample);
     }
     return video;
 }

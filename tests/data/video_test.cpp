@@ -106,23 +106,27 @@ TEST_CASE("video: every form of record gives the same tokens") {
         R"(}, {"from": "gpt", "value": "A"}], )" + lists + "}\n" + R"({"output": "A", "instruction": )" + marked +
         ", " + lists + "}");
     REQUIRE(samples.size() == 6);
-    CHECK(samples[0]["images"].size() == 7);
+    CHECK(samples[0]["images"].size() == 1);
+    REQUIRE(samples[0]["videos"].size() == 2);
+    CHECK(samples[0]["videos"][0]["frames"] == 9);
     for (const Json& sample : samples) {
-        for (const char* key : {"input_ids", "labels", "images"}) CHECK(sample[key] == samples[0][key]);
+        for (const char* key : {"input_ids", "labels", "images", "videos"}) CHECK(sample[key] == samples[0][key]);
     }
 }
 
 TEST_CASE("video: flags set the rate, the frames, the pixels and the markers, and are saved") {
     const Scratch scratch;
-    const fs::path data = scratch.write("data.jsonl", chat_with(R"("slow.mp4")") + chat_with(R"(["two-0.png"])"));
+    const fs::path data = scratch.write("data.jsonl", chat_with(R"("slow.mp4")"));
+    const Words list{"--data", scratch.write("list.jsonl", chat_with(R"(["two-0.png", "two-1.png"])"))};
     const Words flags = words_of("--video-fps 1 --video-max-frames 5 --video-max-pixels 400");
     const auto shown = [&](const Words& words) {
         return succeed(words + Words{"--video-markers", "flat", "--show", "2"}).out;
     };
     const std::string pair = "<|vision_start|><|video_pad|>×1<|vision_end|>";
-    check_mentions(shown(words_for("inspect", data) + flags),
-                   {"user\n<0.8 seconds>" + pair + "<3.5 seconds>" + pair + "<5.5 seconds>" + pair + "<|im_end|>",
-                    "user\n<0.0 seconds><|vision_start|>"});
+    check_mentions(
+        shown(words_for("inspect", data) + flags),
+        {"user\n<0.8 seconds>" + pair + "<3.5 seconds>" + pair + "<5.5 seconds>" + pair + "<|im_end|>",
+         "user\n<0.5 seconds><|vision_start|>", "slow.mp4: 5 frames of 44x30 → 8x8, 3 tokens\n", "videos: 2, with"});
 
     succeed(words_for("train", data) + flags + words_of("--steps 1 --batch-size 2 --out") + Words{scratch / "run"});
     CHECK(shown(words_for("inspect", data, scratch / "run/model")) == shown(words_for("inspect", data) + flags));
