@@ -124,7 +124,7 @@ TEST_CASE("video: flags set the rate, the frames, the pixels and the markers, an
     };
     const std::string pair = "<|vision_start|><|video_pad|>×1<|vision_end|>";
     check_mentions(
-        shown(words_for("inspect", data) + flags),
+        shown(words_for("inspect", data) + list + flags),
         {"user\n<0.8 seconds>" + pair + "<3.5 seconds>" + pair + "<5.5 seconds>" + pair + "<|im_end|>",
          "user\n<0.5 seconds><|vision_start|>", "slow.mp4: 5 frames of 44x30 → 8x8, 3 tokens\n", "videos: 2, with"});
 
