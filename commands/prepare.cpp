@@ -91,11 +91,9 @@ void run_prepare(const Options& options) {
     }
     if (writer.tokens() == 0) throw InputError("every record is bad, so there is no shard to write");
     const int64_t shards = writer.finish();
-    log::note(
-        fmt::format("wrote {} of {} bits, in {}. To train on them:\n  titanite train --model {} --data {} "
-                    "--seq-len 1024 --out DIR",
-                    count_of(writer.tokens(), "token"), 8 * writer.token_bytes(), count_of(shards, "shard"),
-                    options.model.empty() ? "MODEL" : options.model, (folder / "shard_*.bin").string()));
+    log::note(fmt::format("wrote {} of {} bits, in {}. To train on them, pass --data {} --seq-len N",
+                          count_of(writer.tokens(), "token"), 8 * writer.token_bytes(), count_of(shards, "shard"),
+                          (folder / "shard_*.bin").string()));
 }
 
 }  // namespace titanite

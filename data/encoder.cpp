@@ -163,7 +163,7 @@ Sample Encoder::encode_prompt(const Prompt& prompt) const {
 
 Sample Encoder::encode_document(const Record& record) const {
     if (!tokenizer_.eos() && options_.end_tokens.empty()) {
-        throw InputError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
+        throw SetupError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
     }
     Sample sample;
     if (record.starts_document) add_tokens(tokenizer_.before_document(), true, sample);

@@ -169,7 +169,9 @@ void Loader::take_note(const SampleReport& report) {
         }
     };
     for (const std::string& warning : report.warnings) warn_once(warning);
-    if (report.shape.labels == 0) warn_once("this sample has no supervised token; a chat needs an assistant turn");
+    if (report.shape.labels > 0) return;
+    warn_once(report.shape.tokens == 1 ? "this sample is a single token, which nothing predicts"
+                                       : "this sample has no supervised token; a chat needs an assistant turn");
 }
 
 void Loader::reject(const SampleReport& report) {

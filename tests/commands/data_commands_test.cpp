@@ -183,6 +183,17 @@ TEST_CASE_FIXTURE(DataCommands, "prepare: a large vocabulary gets 32 bits, and a
     CHECK(read_lines(scratch / "out/skipped.jsonl").at(0)["line"] == 2);
 }
 
+TEST_CASE_FIXTURE(DataCommands, "prepare: refuses what it cannot use, and skipping does not hide a tokenizer's fault") {
+    const Words prepare{"prepare", "--out", scratch / "out", "--bad-samples", "skip", "--data"};
+    const Words model{"--model", fixture("llama/model")};
+    check_refused(prepare + Words{documents}, {"--model or --tokenizer"});
+    check_refused(prepare + Words{scratch.write("a.bin", narrow({1}))} + model, {"a.bin: ", "shard already"});
+    check_refused(prepare + Words{scratch.write("a.jsonl", chat("Q"))} + model, {"every record is bad"});
+
+    scratch.write("bare/tokenizer.json", read_file(fixture("llama/model/tokenizer.json")));
+    check_refused(prepare + Words{documents, "--tokenizer", scratch / "bare"}, {"data.jsonl:1: ", "eos_token"});
+}
+
 TEST_CASE_FIXTURE(DataCommands, "inspect: shows people the labels, the images, the lengths and what is lost") {
     const std::string unlabelled = R"({"messages": [{"role": "user", "content": "Q"}]})";
     const fs::path data = scratch.write("a.jsonl", image_chat(scratch.copy(fixture("images/photo.jpg"), "photo.jpg")) +
