@@ -1,6 +1,7 @@
 # make          builds ./titanite, with the CUDA back end if there is a CUDA Toolkit (see scripts/cuda.mk)
 # make demo     trains a small Qwen3-VL from scratch on Fashion-MNIST
 # make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name
+# make test-parquet   tries the recipe for converting Parquet (needs the network)
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
@@ -24,7 +25,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test microbench lint format parity bench bench-memory clean
+.PHONY: all demo test test-parquet microbench lint format parity bench bench-memory clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -43,6 +44,11 @@ test:
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests $(CUDA_TEST_PROGRAMS)
 	@$(if $(CUDA_MISSING),echo "The CUDA back end is left untested: $(CUDA_MISSING)." >&2)
 	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--no-skip --test-case='$(TESTS)')
+
+test-parquet:
+	@scripts/packages build python $(CUDA_PACKAGES)
+	@$(MAKE) --silent $(PROGRAM) build/parquet-venv/installed
+	build/parquet-venv/bin/python -m peers.parquet_recipe --binary $(PROGRAM)
 
 lint:
 	@scripts/packages build test python lint $(SIMT_PACKAGES)
@@ -190,7 +196,8 @@ endef
 
 $(PEERS_VENV)/installed: peers/requirements.txt
 build/lint-venv/installed: peers/requirements-lint.txt
-$(PEERS_VENV)/installed build/lint-venv/installed:
+build/parquet-venv/installed: peers/requirements-parquet.txt
+$(PEERS_VENV)/installed build/lint-venv/installed build/parquet-venv/installed:
 	python3 -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	@touch $@
