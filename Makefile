@@ -9,6 +9,7 @@
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make bench    times training beside PyTorch (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
+# make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
 # CUDA_HOME, CUDNN_HOME, NCCL_HOME and MPI_HOME say where those are installed. See docs/building.md.
@@ -25,7 +26,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test test-parquet microbench lint format parity bench bench-memory clean
+.PHONY: all demo test test-parquet microbench lint format parity bench bench-memory bench-checkpoint clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -64,10 +65,10 @@ parity bench:
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$@ --binary $(PROGRAM) $(ARGS)
 
-bench-memory:
+bench-memory bench-checkpoint:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
-	python3 -m peers.bench_memory --binary $(PROGRAM)
+	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
 clean:
 	rm -rf build titanite

@@ -3,17 +3,20 @@
 #include <cstdio>
 #include <numeric>
 
+#include "commands/checkpoints.h"
 #include "commands/choose_layout.h"
 #include "commands/command_line.h"
 #include "commands/commands.h"
+#include "commands/resume.h"
 #include "commands/run_log.h"
 #include "commands/setup.h"
-#include "commands/training_defaults.h"
+#include "commands/stop.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "model/save.h"
 #include "model/step.h"
 #include "parallel/optimizer.h"
+#include "parallel/watchdog.h"
 
 namespace titanite {
 namespace {
@@ -24,32 +27,41 @@ public:
     Trainer(Options options, World& world)
         : options_(std::move(options)),
           world_(world),
+          folder_(options_, world),
           source_(options_),
           machine_(options_, world, &source_.spec),
           data_(options_, source_, machine_, world),
-          schedule_(apply_training_defaults(options_, source_.spec.config.decoder.width, data_.dataset.size())),
+          resumed_(folder_.find_checkpoint()),
+          schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
           saving_(prepare_saving(options_, source_, schedule_, world)),
+          manifest_(describe_run(options_, source_, saving_.files, data_, world, resumed_)),
           model_(build_model(options_, source_, machine_.mesh)),
           optimizer_(model_->parameters(),
-                     {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}) {
+                     {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}),
+          checkpoints_(options_, world, machine_.share, folder_, {*model_, optimizer_, data_.loader}, manifest_,
+                       saving_.files, resumed_) {
         options_.micro_tokens = data_.loader.options().micro_tokens;  // for config.toml
     }
 
     void train() {
         introduce();
         const Stopwatch run_clock;
-        for (int64_t step = 1;; step++) {
+        int64_t step = first_step();
+        for (;; step++) {
             const Stopwatch clock;
             const std::optional<Batch> batch = next_batch(step);
+            if (step == first_step()) open_folder();  // so late that bad input leaves none
             if (!batch) break;
-            if (step == 1 && world_.rank() == 0) log_.emplace(options_, schedule_.steps);  // bad input leaves no folder
             const StepMetrics metrics = take_step(step, *batch, clock);
             if (log_) log_->add(metrics, data_.loader.tally());
+            if (step < schedule_.steps && checkpoints_.after_step(step)) return;  // it was asked to stop
         }
+        checkpoints_.finish(step - 1);
         if (log_) log_->finish(data_.loader.tally());
         data_.report();
         log::note(
             fmt::format("trained in {}; the model is in {}", format_duration(run_clock.seconds()), save("model")));
+        folder_.mark_finished();
     }
 
 private:
@@ -102,10 +114,20 @@ private:
         try {
             return data_.loader.next();
         } catch (const BadSampleError& error) {
-            if (step == 1) throw;
-            throw InputError("{}\nThe weights so far are in {}", error.what(),
-                             save(fmt::format("model-after-step-{}", step - 1)));
+            if (step == first_step()) throw;
+            const bool resumable = checkpoints_.save_now(step - 1);
+            throw InputError("{}\nThe weights so far are in {}{}", error.what(),
+                             save(fmt::format("model-after-step-{}", step - 1)),
+                             resumable ? ", and --resume goes on from there" : "");
         }
+    }
+
+    int64_t first_step() const { return resumed_ ? resumed_->step + 1 : 1; }
+
+    void open_folder() {
+        folder_.open();
+        if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
+        if (world_.size() == 1) catch_ctrl_c();  // mpirun does not pass it on
     }
 
     std::string save(const std::string& name) {
@@ -128,13 +150,17 @@ private:
 
     Options options_;
     World& world_;
+    RunFolder folder_;
     ModelSource source_;
     Machine machine_;
     DataFeed data_;
+    std::optional<Manifest> resumed_;
     LrSchedule schedule_;
     SaveSource saving_;
+    Manifest manifest_;
     std::unique_ptr<Model> model_;
     Optimizer optimizer_;
+    Checkpoints checkpoints_;
     std::optional<RunLog> log_;
 };
 
@@ -145,10 +171,10 @@ void run(const CommandLine& line, World& world) {
         if (first) fmt::print("{}", line.answer);
         return;
     }
+    const Watchdog watchdog(world, options.timeout);
     switch (options.command) {
         case Command::train:
-            if (first) check_run_folder_is_free(options.out);
-            return Trainer(options, world).train();
+            return run_in_folder(options.out, [&] { Trainer(options, world).train(); });
         case Command::eval:
             return run_eval(options, world);
         case Command::generate:
@@ -161,6 +187,8 @@ void run(const CommandLine& line, World& world) {
             return first ? run_inspect(options) : void();
         case Command::prepare:
             return first ? run_prepare(options) : void();
+        case Command::export_model:
+            return first ? run_export(options) : void();
         case Command::plan:
         case Command::new_model:
             return first ? run_new(options) : void();
@@ -172,6 +200,7 @@ void run(const CommandLine& line, World& world) {
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the handlers do not return
     using namespace titanite;
+    catch_stop_signal();
     World world;
     try {
         run(parse_command_line(argc, argv), world);

@@ -16,5 +16,6 @@ void run_microbench(const Options& options, World& world);
 void run_inspect(const Options& options);
 void run_prepare(const Options& options);
 void run_new(const Options& options);
+void run_export(const Options& options);
 
 }  // namespace titanite

@@ -70,6 +70,7 @@ std::vector<ConfigEntry> read_config_file(const fs::path& path) {
 }
 
 std::string config_file_text(Options options) {
+    options.resume = false;  // it is about one attempt, not about the run
     std::string text = "# To repeat this run: titanite train --config THIS_FILE --out ANOTHER_FOLDER\n";
     for (const Flag& flag : flags_of(options)) {
         std::vector<std::string> values = flag.words();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 #include "core/error.h"
 #include "data/chat_format.h"
@@ -17,6 +18,31 @@ constexpr bool is_optional = false;
 template <class T>
 constexpr bool is_optional<std::optional<T>> = true;
 
+// Not a number, if it is none.
+double number_in(std::string_view text) {
+    double value = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+    return error == std::errc() && end == text.end() && value >= 0 ? value : std::nan("");
+}
+
+// 90, 90s, 30m, 1.5h, 2d or, as Slurm writes times, MM:SS, H:MM:SS or D-H:MM:SS.
+double seconds_in(std::string_view text) {
+    constexpr std::array units{1.0, 60.0, 3600.0, 86400.0};
+    if (text.find(':') == std::string::npos) {
+        const size_t unit = text.empty() ? std::string::npos : std::string_view("smhd").find(text.back());
+        return unit == std::string::npos ? number_in(text) : units[unit] * number_in(text.substr(0, text.size() - 1));
+    }
+    double seconds = 0;
+    size_t unit = 0;
+    for (const char mark : {':', ':', '-'}) {
+        const size_t at = text.rfind(mark);
+        if (at == std::string::npos) break;
+        seconds += units[unit++] * number_in(text.substr(at + 1));
+        text = text.substr(0, at);
+    }
+    return seconds + units[unit] * number_in(text);
+}
+
 template <class T>
 T parse(const Flag& flag, const std::string& word, const std::string& place) {
     if constexpr (std::is_same_v<T, bool>) {
@@ -28,6 +54,9 @@ T parse(const Flag& flag, const std::string& word, const std::string& place) {
             throw InputError("{} must be one of {}, not \"{:.80}\"", place, fmt::join(flag.choices, ", "), word);
         }
         return word;
+    } else if (flag.value_name == "TIME") {
+        if (const double seconds = seconds_in(word); seconds <= flag.range.most) return static_cast<T>(seconds);
+        throw InputError("{} must be a time such as 90 (seconds), 30m, 1.5h or 3:50:00, not \"{:.80}\"", place, word);
     } else {
         T value{};
         const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
@@ -142,6 +171,19 @@ std::vector<Flag> flags_of(Options& options) {
         {"recompute", &o.recompute, "", "Activations that are made again, not kept", {}, {"none", "selective", "full"}},
         {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: as the input", {}, {"fp32", "bf16"}},
     });
+    add("Checkpoints (a TIME reads as 90, 90s, 30m, 1.5h, 2d or 3:50:00)", {train}, {
+        {"save-every", &o.save_every, "N", "Save a checkpoint every N steps, and at the last", positive},
+        {"save-interval", &o.save_interval, "TIME", "Also when the last is this old; 0 for never. Default: 30m", count},
+        {"keep", &o.keep, "N", "Delete all but the newest N", positive},
+        {"resume", &o.resume, "", "Go on from the newest whole checkpoint in --out, or start if there is none"},
+        {"time-limit", &o.time_limit, "TIME", "Save and stop after this long, as on SIGUSR1", count},
+    });
+    add("Export", {export_model}, {
+        {"checkpoint", &o.checkpoint, "DIR", "OUT/checkpoints/step-N, or a run's OUT for its newest"},
+        {"out", &o.out, "DIR", "The folder to write"},
+        {"save-dtype", &o.save_dtype, "", "Default: as the run would save it", {}, {"fp32", "bf16"}},
+        {"model", &o.model, "DIR", "The run's model, if it has moved. Only tensors that were not trained need it"},
+    });
     add("Batches", {train, eval}, {
         {"batch-size", &o.batch_size, "N", "Samples in one step, over all ranks", {1, 1e6}},
         {"micro-tokens", &o.micro_tokens, "N", "In a micro-batch. Default: up to 2048 (GPU: 16384) x cp x tp", positive},
@@ -211,6 +253,7 @@ std::vector<Flag> flags_of(Options& options) {
     });
     add("Machine", {train, eval, generate, check}, {
         {"transport", &o.transport, "", "Between GPUs; mpi lets ranks share one", {}, {"auto", "nccl", "mpi"}},
+        {"timeout", &o.timeout, "TIME", "End with a report if the ranks hang for so many seconds; 0 for never", count},
     });
     add("Machine", {train, eval, generate}, {
         {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},

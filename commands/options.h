@@ -9,7 +9,7 @@
 
 namespace titanite {
 
-enum class Command { train, eval, generate, inspect, prepare, plan, new_model, check, microbench };
+enum class Command { train, eval, generate, inspect, prepare, plan, new_model, export_model, check, microbench };
 
 struct Options {
     Command command = Command::train;
@@ -50,6 +50,15 @@ struct Options {
     int64_t seed = 0;
     bool no_shuffle = false;
     std::string save_dtype;
+
+    // Checkpoints. Times are in seconds.
+    std::optional<int64_t> save_every;
+    std::optional<double> save_interval;
+    std::optional<int64_t> keep;
+    bool resume = false;
+    std::optional<double> time_limit;
+    double timeout = 1800;
+    std::string checkpoint;
 
     // Machine
     std::string device = "auto";

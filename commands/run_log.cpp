@@ -1,7 +1,6 @@
 #include "commands/run_log.h"
 
-#include <unistd.h>
-
+#include <fstream>
 #include <numeric>
 #include <span>
 
@@ -9,6 +8,7 @@
 #include "commands/open_data.h"
 #include "core/json.h"
 #include "core/log.h"
+#include "core/publish.h"
 #include "core/text.h"
 
 namespace titanite {
@@ -58,6 +58,17 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
     return line;
 }
 
+// A run that was cut off has written lines beyond its checkpoint, and perhaps half of one.
+int64_t bytes_up_to_step(const fs::path& metrics, int64_t last) {
+    std::ifstream file(metrics);
+    int64_t bytes = 0;
+    for (std::string line; std::getline(file, line) && !file.eof(); bytes += std::ssize(line) + 1) {
+        long long step = 0;
+        if (std::sscanf(line.c_str(), R"({"step":%18lld)", &step) != 1 || step > last) break;
+    }
+    return bytes;
+}
+
 }  // namespace
 
 std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& seconds) {
@@ -74,33 +85,19 @@ fs::path create_out_folder(const fs::path& folder) {
     return folder;
 }
 
-void check_run_folder_is_free(const fs::path& out) {
-    std::error_code unreadable;
-    for (const char* name : {"metrics.jsonl", "model", "config.toml"}) {
-        if (fs::exists(out / name, unreadable)) {
-            throw InputError("--out {} already holds a run (it has {}); choose another folder, or delete that one",
-                             out.string(), name);
-        }
-    }
-    fs::path existing = fs::absolute(out);
-    while (!fs::exists(existing, unreadable)) existing = existing.parent_path();
-    if (!fs::is_directory(existing))
-        throw InputError("--out {}: {} is a file, not a folder", out.string(), existing.string());
-    if (access(existing.c_str(), W_OK) != 0)
-        throw InputError("--out {}: {} is not writable", out.string(), existing.string());
-}
-
 void RunLog::LineFile::append(const std::string& line) {
     file_.write(end_, line.data(), std::ssize(line));
     end_ += std::ssize(line);
 }
 
-RunLog::RunLog(const Options& options, int64_t steps)
-    : folder_(create_out_folder(options.out)),
+RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
+    : folder_(options.out),
+      steps_done_(steps_done),
       steps_(steps),
-      metrics_(folder_ / "metrics.jsonl"),
+      last_step_(steps_done),
+      metrics_(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done)),
       balances_routers_(options.moe_balance_loss > 0) {
-    write_file(folder_ / "config.toml", config_file_text(options));
+    write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
     if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
 }
 
@@ -123,18 +120,21 @@ void RunLog::finish(const DataTally& tally) {
 
 void RunLog::list_skipped(const DataTally& tally) {
     for (; listed_ < tally.skipped.size(); listed_++) {
-        const auto& [place, problem] = tally.skipped[listed_];
+        if (!skipped_) return;  // the run that was resumed has listed them
+        const auto& [index, place, problem] = tally.skipped[listed_];
         skipped_->append(skipped_line(place, problem));
     }
 }
 
-// Looks at steps 10, 100, 1,000 and so on, and at the last. The first is left out, since libraries warm up in it.
+// Looks at this process's steps 10, 100, 1,000 and so on, and at the last. The first is left out, since libraries warm
+// up in it.
 void RunLog::watch_balance(const StepMetrics& metrics) {
+    const int64_t taken = metrics.step - steps_done_;
     std::vector<double>& seconds = compute_seconds_;
     seconds.resize(metrics.ranks.size());
-    for (size_t rank = 0; rank < seconds.size() && metrics.step > 1; rank++)
+    for (size_t rank = 0; rank < seconds.size() && taken > 1; rank++)
         seconds[rank] += metrics.ranks[rank].compute_seconds;
-    if (metrics.step != next_look_ && metrics.step != steps_) return;
+    if (taken != next_look_ && metrics.step != steps_) return;
     if (const auto slowest = find_straggler(seconds)) {
         log::warning(
             fmt::format("rank {} ({}) is the slowest: it computes {:.0f}% longer than the average, and the others wait",
@@ -151,9 +151,9 @@ void RunLog::show_progress(const StepMetrics& metrics) {
     tokens_ += metrics.tokens;
     // Plain lines pile up, so they come more rarely as the run goes on.
     const bool due = shown_.seconds() >= (log::on_terminal() ? 0.25 : std::clamp(clock_.seconds() / 20, 2.0, 60.0));
-    if (!due && metrics.step != 1 && metrics.step != steps_) return;
-    const double left =
-        clock_.seconds() / static_cast<double>(metrics.step) * static_cast<double>(steps_ - metrics.step);
+    const int64_t taken = metrics.step - steps_done_;
+    if (!due && taken != 1 && metrics.step != steps_) return;
+    const double left = clock_.seconds() / static_cast<double>(taken) * static_cast<double>(steps_ - metrics.step);
     log::progress(fmt::format("step {}/{}  loss {:.4f}  lr {:.2e}  {} tokens/s  {} left", metrics.step, steps_,
                               loss_ / static_cast<double>(labels_), metrics.lr,
                               format_count(static_cast<int64_t>(static_cast<double>(tokens_) / shown_.seconds())),

@@ -39,8 +39,7 @@ struct StepMetrics {
 // Given each rank's seconds of computing: the slowest and its ratio to the mean, if that is worth a warning.
 std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& seconds);
 
-// An InputError if `out` holds a run already, or cannot be a folder.
-void check_run_folder_is_free(const fs::path& out);
+inline const std::string metrics_file = "metrics.jsonl";
 
 // Returns `folder`.
 fs::path create_out_folder(const fs::path& folder);
@@ -48,7 +47,8 @@ fs::path create_out_folder(const fs::path& folder);
 // Only one rank has one.
 class RunLog {
 public:
-    RunLog(const Options& options, int64_t steps);
+    // The folder must exist. What its files say of steps after `steps_done` is dropped.
+    RunLog(const Options& options, int64_t steps_done, int64_t steps);
 
     void add(const StepMetrics& metrics, const DataTally& tally);
     void finish(const DataTally& tally);
@@ -56,12 +56,13 @@ public:
 private:
     class LineFile {
     public:
-        explicit LineFile(const fs::path& path) : file_(File::create(path)) {}
+        explicit LineFile(const fs::path& path, int64_t kept_bytes = 0)
+            : file_(File::create(path, kept_bytes)), end_(kept_bytes) {}
         void append(const std::string& line);
 
     private:
         File file_;
-        int64_t end_ = 0;
+        int64_t end_;
     };
 
     void list_skipped(const DataTally& tally);  // those that are new
@@ -69,8 +70,9 @@ private:
     void show_progress(const StepMetrics& metrics);
 
     fs::path folder_;
+    int64_t steps_done_;  // before this process
     int64_t steps_;
-    int64_t last_step_ = 0;
+    int64_t last_step_;
     LineFile metrics_;
     std::optional<LineFile> skipped_;
     size_t listed_ = 0;

@@ -133,7 +133,7 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
 
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
                           const World& world) {
-    SaveSource saving{{}, source.checkpoint.get(), options.save_dtype};
+    SaveSource saving{{}, source.checkpoint ? source.checkpoint->types() : TensorTypes(), options.save_dtype};
     if (world.rank() != 0) return saving;
     saving.files = read_model_files(source.folder);
     if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);

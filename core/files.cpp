@@ -28,10 +28,13 @@ File File::open(const fs::path& path) {
     return file;
 }
 
-File File::create(const fs::path& path) {
-    const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+File File::create(const fs::path& path, int64_t kept_bytes) {
+    const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (kept_bytes > 0 ? 0 : O_TRUNC), 0666);
     if (descriptor < 0) throw RunError("{}: cannot create it: {}", path.string(), last_error());
-    return {path, descriptor};
+    File file(path, descriptor);
+    if (kept_bytes > 0 && ftruncate(descriptor, kept_bytes) != 0)
+        throw RunError("{}: cannot write it: {}", path.string(), last_error());
+    return file;
 }
 
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}

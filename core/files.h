@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 class File {
 public:
     static File open(const fs::path& path);
-    static File create(const fs::path& path);
+    static File create(const fs::path& path, int64_t kept_bytes = 0);  // of what is there
 
     File(File&& other) noexcept;
     File& operator=(File&& other) noexcept;

@@ -85,12 +85,24 @@ std::optional<Batch> Loader::next() {
     return std::nullopt;
 }
 
+void Loader::resume(int64_t batches_done, const DataPosition& position) {
+    batches_done_ = batches_done;
+    place_ = next_place_ = position.place;
+    tally_ = position.tally;
+    for (DataTally::Skipped& skipped : tally_.skipped) {
+        skipped.place = reader_.dataset().place(skipped.index);
+        bad_.insert(skipped.index);
+    }
+    for (int64_t place = 0; place < std::min(place_, reader_.dataset().size()); place++)
+        noted_[order_.at(place)] = true;
+}
+
 // Hands out the next batch_size places. If the run has none left, `measuring_` stays empty.
 void Loader::start_measuring() {
     const int64_t last =
         options_.epochs ? *options_.epochs * reader_.dataset().size() : std::numeric_limits<int64_t>::max();
     const int64_t end = std::min(last, next_place_ + options_.batch_size);
-    if (next_place_ == end) return;
+    if (next_place_ >= end) return;
     Work work;
     for (; next_place_ < end; next_place_++) {
         if (reader_.dataset().is_open() && next_place_ % options_.readers == options_.reader)
@@ -159,6 +171,7 @@ std::vector<SampleReport> Loader::exchange(const Work& work) {
 }
 
 void Loader::take_note(const SampleReport& report) {
+    place_ = report.place + 1;
     if (noted_[report.index]) return;
     noted_[report.index] = true;
     tally_.cut += report.cut ? 1 : 0;
@@ -178,7 +191,7 @@ void Loader::reject(const SampleReport& report) {
     const Place& place = report.where;
     stop_unless_skippable(report, place, options_.skip_bad_samples);
     if (!bad_.insert(report.index).second) return;
-    tally_.skipped.push_back({place, report.problem});
+    tally_.skipped.push_back({report.index, place, report.problem});
     if (tally_.skipped.size() <= most_warnings)
         log::warning(fmt::format("skipping {}: {}", place.text(), report.problem));
 }

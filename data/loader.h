@@ -52,6 +52,7 @@ struct Batch {
 // What the loader has met so far, the same on every rank. Each sample counts once, in however many epochs.
 struct DataTally {
     struct Skipped {
+        int64_t index;
         Place place;
         std::string problem;
     };
@@ -59,6 +60,12 @@ struct DataTally {
     int64_t cut = 0;
     int64_t unlabelled = 0;
     int64_t unlabelled_batches = 0;
+};
+
+// All that a loader needs in order to go on where another was.
+struct DataPosition {
+    int64_t place = 0;  // in the run's order, of the first sample after the last batch
+    DataTally tally;
 };
 
 class Loader {
@@ -70,6 +77,10 @@ public:
 
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
+
+    DataPosition position() const { return {place_, tally_}; }
+    // Before the first call of next(). The skipped samples' places are filled in here.
+    void resume(int64_t batches_done, const DataPosition& position);
 
     const LoaderOptions& options() const { return options_; }
     const DataTally& tally() const { return tally_; }
@@ -94,6 +105,7 @@ private:
     const SampleReader& reader_;
     LoaderOptions options_;
     SampleOrder order_;
+    int64_t place_ = 0;
     int64_t next_place_ = 0;  // the first that has not been handed out for measuring
     int64_t batches_done_ = 0;
     int64_t bytes_read_ = 0;

@@ -1,5 +1,6 @@
 #include "model/checkpoint.h"
 
+#include "core/checksum.h"
 #include "core/json.h"
 
 namespace titanite {
@@ -9,6 +10,10 @@ Checkpoint::Checkpoint(const fs::path& folder) : folder_(folder) {
         add_file(single_weights_file);
     } else if (fs::exists(folder / weights_index_file)) {
         open_shards();
+    } else if (fs::exists(folder / manifest_file)) {
+        throw InputError(
+            "{0}: this is a training checkpoint. Make a model of it with `titanite export --checkpoint {0} --out DIR`",
+            folder.string());
     } else if (fs::exists(folder / "pytorch_model.bin") || fs::exists(folder / "pytorch_model.bin.index.json")) {
         throw InputError(
             "{}: its weights are PyTorch pickles. Load it in transformers and call save_pretrained, which writes "
@@ -48,6 +53,7 @@ void Checkpoint::open_shards() {
 void Checkpoint::add_file(const std::string& name) {
     const SafetensorsFile& file = files_.emplace(name, SafetensorsFile::open(folder_ / name)).first->second;
     for (const auto& [tensor, stored] : file.tensors()) {
+        types_[tensor] = stored.dtype;
         if (!file_of_.emplace(tensor, &file).second) {
             throw InputError("{}: tensor {} is also in {}; the files are not from one checkpoint",
                              file.file().path().string(), tensor, file_of(tensor).file().path().string());
@@ -60,6 +66,13 @@ std::vector<std::string> Checkpoint::names() const {
     result.reserve(file_of_.size());
     for (const auto& entry : file_of_) result.push_back(entry.first);
     return result;
+}
+
+std::string Checkpoint::fingerprint() const {
+    std::vector<fs::path> paths;
+    paths.reserve(files_.size());
+    for (const auto& entry : files_) paths.push_back(entry.second.file().path());
+    return titanite::fingerprint(paths);
 }
 
 const SafetensorsFile& Checkpoint::file_of(const std::string& name) const {

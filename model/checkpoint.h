@@ -13,6 +13,10 @@ namespace titanite {
 
 inline const std::string single_weights_file = "model.safetensors";
 inline const std::string weights_index_file = "model.safetensors.index.json";
+inline const std::string manifest_file = "manifest.index.json";  // marks a training checkpoint; see manifest.h
+
+// Each stored tensor's type, as safetensors spells it. Empty for a model from scratch.
+using TensorTypes = std::map<std::string, std::string>;
 
 class Checkpoint {
 public:
@@ -22,6 +26,8 @@ public:
 
     const fs::path& folder() const { return folder_; }
     std::vector<std::string> names() const;
+    const TensorTypes& types() const { return types_; }
+    std::string fingerprint() const;  // of the files
     bool has(const std::string& name) const { return file_of_.contains(name); }
     const SafetensorsFile& file_of(const std::string& name) const;
     const StoredTensor& tensor(const std::string& name) const { return file_of(name).tensors().at(name); }
@@ -35,6 +41,7 @@ private:
     fs::path folder_;
     std::map<std::string, SafetensorsFile> files_;
     std::map<std::string, const SafetensorsFile*> file_of_;
+    TensorTypes types_;
 };
 
 // transformers 5 judges each fused tensor by its own shape, and so never transposes a square one.

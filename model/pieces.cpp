@@ -66,16 +66,23 @@ void Chunk::write(const SafetensorsFile& file, const std::string& name, std::spa
 }
 
 void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit) {
+    for_each_share(model, [&](const Chunk& share) {
+        const auto& [buffer, param, piece, mine, in_buffer] = share;
+        const int64_t length = piece.transposed ? piece.shape[1] * piece.shape[2] : 1 << 18;
+        for (int64_t first = mine.first, stop = 0; first < mine.end(); first = stop) {
+            stop = std::min(mine.end(), (first / length + 1) * length);
+            visit({buffer, param, piece, {first, stop - first}, in_buffer + first - mine.first});
+        }
+    });
+}
+
+void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit) {
     for (ParamBuffer& buffer : model.parameters().buffers()) {
         for (const Param& param : buffer.params()) {
             int64_t place = param.offset;
             for (const Piece& piece : param.pieces) {
                 const Extent mine = buffer.shard().within({place, piece.size()});
-                const int64_t length = piece.transposed ? piece.shape[1] * piece.shape[2] : 1 << 18;
-                for (int64_t first = mine.first, stop = 0; first < mine.end(); first = stop) {
-                    stop = std::min(mine.end(), (first / length + 1) * length);
-                    visit({buffer, param, piece, {first, stop - first}, place + first});
-                }
+                if (mine.count > 0) visit({buffer, param, piece, mine, place + mine.first});
                 place += piece.size();
             }
         }

@@ -24,8 +24,9 @@ struct Chunk {
     void write(const SafetensorsFile& file, const std::string& name, std::span<const float> values) const;
 };
 
-// Over this rank's shards.
+// Over this rank's shards. The second gives all that the rank has of a piece as one chunk, however large.
 void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit);
+void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit);
 
 // The checkpoint's tensors, in the model's order.
 std::vector<Piece> all_tensors(const ModelSpec& spec);
@@ -35,12 +36,11 @@ inline std::vector<int64_t> stored_shape(const Piece& piece) {
 }
 
 // The names that a piece has in a checkpoint. A tied table may be there as the embedding, as the head, or as both.
-inline std::vector<std::string> stored_names(const Piece& piece, const ModelConfig& config,
-                                             const Checkpoint* checkpoint) {
+inline std::vector<std::string> stored_names(const Piece& piece, const ModelConfig& config, const TensorTypes& stored) {
     const std::string head = "lm_head.weight";
     const bool tied_table = config.decoder.tied && piece.name == config.decoder_prefix() + ".embed_tokens.weight";
-    if (!tied_table || checkpoint == nullptr || !checkpoint->has(head)) return {piece.name};
-    return checkpoint->has(piece.name) ? std::vector{piece.name, head} : std::vector{head};
+    if (!tied_table || !stored.contains(head)) return {piece.name};
+    return stored.contains(piece.name) ? std::vector{piece.name, head} : std::vector{head};
 }
 
 }  // namespace titanite

@@ -1,10 +1,12 @@
 #include "model/save.h"
 
 #include "core/json.h"
-#include "model/pieces.h"
+#include "core/publish.h"
 
 namespace titanite {
 namespace {
+
+constexpr CallName gathering{"the gathering of the model"};
 
 // The same types as the flags, config.json and safetensors spell them.
 struct TypeNames {
@@ -23,12 +25,13 @@ const TypeNames& type_spelt(std::string TypeNames::*spelling, const std::string&
 // The output's safetensors files, with their headers written.
 class WeightFiles {
 public:
-    WeightFiles(Model& model, const SaveSource& source, const fs::path& folder) {
+    WeightFiles(const ModelSpec& spec, const SaveSource& source, const fs::path& folder)
+        : spec_(spec), source_(source) {
         std::vector<SafetensorsFile::Tensors> contents(1);
         int64_t bytes_in_file = 0;
-        for (const Piece& piece : all_tensors(model.spec())) {
-            for (const std::string& name : stored_names(piece, model.spec().config, source.checkpoint)) {
-                const StoredTensor tensor{choose_type(model, source, name), stored_shape(piece)};
+        for (const Piece& piece : all_tensors(spec)) {
+            for (const std::string& name : stored_names(piece, spec.config, source.types)) {
+                const StoredTensor tensor{choose_type(name), stored_shape(piece)};
                 if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
                     contents.emplace_back();
                     bytes_in_file = 0;
@@ -48,7 +51,10 @@ public:
         if (files_.size() > 1) write_index(folder);
     }
 
-    const SafetensorsFile& file_of(const std::string& name) const { return files_[file_of_.at(name)]; }
+    void write(const Chunk& chunk, std::span<const float> values) const {
+        for (const std::string& name : stored_names(chunk.piece, spec_.config, source_.types))
+            chunk.write(files_[file_of_.at(name)], name, values);
+    }
 
     const TypeNames& main_type() const {
         const auto most = std::max_element(bytes_by_type_.begin(), bytes_by_type_.end(),
@@ -56,15 +62,11 @@ public:
         return type_spelt(&TypeNames::file, most->first);
     }
 
-    void sync() const {
-        for (const SafetensorsFile& file : files_) file.file().sync();
-    }
-
 private:
-    static std::string choose_type(const Model& model, const SaveSource& source, const std::string& name) {
-        if (!source.dtype.empty()) return type_spelt(&TypeNames::flag, source.dtype).file;
-        if (source.checkpoint != nullptr) return source.checkpoint->tensor(name).dtype;
-        return type_spelt(&TypeNames::config, model.spec().config.stored_dtype).file;
+    std::string choose_type(const std::string& name) const {
+        if (!source_.dtype.empty()) return type_spelt(&TypeNames::flag, source_.dtype).file;
+        if (source_.types.contains(name)) return source_.types.at(name);
+        return type_spelt(&TypeNames::config, spec_.config.stored_dtype).file;
     }
 
     void write_index(const fs::path& folder) const {
@@ -76,6 +78,8 @@ private:
         write_file(folder / weights_index_file, index.dump(2) + "\n");
     }
 
+    const ModelSpec& spec_;
+    const SaveSource& source_;
     std::vector<SafetensorsFile> files_;
     std::map<std::string, size_t> file_of_;
     std::map<std::string, int64_t> bytes_by_type_;
@@ -98,7 +102,7 @@ void download(Model& model, const Chunk& chunk, std::span<float> values) {
 }
 
 // The writer learns what another rank will send by building that rank's model on the null device.
-void write_weights(Model& model, const World& world, const Checkpoint* checkpoint, const WeightFiles& files) {
+void write_weights(Model& model, const World& world, const WeightFiles& files) {
     for (int rank = 0; rank < world.size(); rank++) {
         const std::unique_ptr<Device> nowhere = Device::null();
         Mesh mesh(*nowhere, model.mesh().layout(), rank);
@@ -107,10 +111,9 @@ void write_weights(Model& model, const World& world, const Checkpoint* checkpoin
             if (rank == 0) {
                 download(model, chunk, values);
             } else {
-                world.start({}, {{rank, std::as_writable_bytes(values)}})->wait();
+                world.start({}, {{rank, std::as_writable_bytes(values)}}, gathering)->wait();
             }
-            for (const std::string& name : stored_names(chunk.piece, model.spec().config, checkpoint))
-                chunk.write(files.file_of(name), name, values);
+            files.write(chunk, values);
         });
     }
 }
@@ -130,6 +133,15 @@ void update_config_type(const fs::path& path, const std::string& type) {
     write_json(path, config);
 }
 
+template <class Write>
+void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, const Write& write) {
+    fs::create_directories(folder);
+    const WeightFiles files(spec, source, folder);
+    write(files);
+    write_model_files(spec, source.files, folder);
+    update_config_type(folder / "config.json", files.main_type().config);
+}
+
 }  // namespace
 
 void save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder) {
@@ -137,22 +149,34 @@ void save_model(Model& model, const World& world, const SaveSource& source, cons
     if (world.rank() != 0) {
         return for_each_chunk_to_save(model, [&](const Chunk& chunk, std::span<float> values) {
             download(model, chunk, values);
-            world.start({{0, std::as_writable_bytes(values)}}, {})->wait();
+            world.start({{0, std::as_writable_bytes(values)}}, {}, gathering)->wait();
         });
     }
-    const fs::path partial = folder.string() + ".partial";
-    fs::remove_all(partial);
-    fs::create_directories(partial);
-    const WeightFiles files(model, source, partial);
-    write_weights(model, world, source.checkpoint, files);
-    files.sync();
-    for (const auto& [name, content] : source.files) {
-        fs::create_directories((partial / name).parent_path());
-        write_file(partial / name, content);
+    write_whole(folder, [&](const fs::path& partial) {
+        write_folder(model.spec(), source, partial,
+                     [&](const WeightFiles& files) { write_weights(model, world, files); });
+    });
+}
+
+void write_model(const ModelSpec& spec, const SaveSource& source, const fs::path& folder,
+                 const std::function<void(const Chunk&, std::span<float>)>& fill) {
+    const std::unique_ptr<Device> nowhere = Device::null();
+    Mesh alone(*nowhere);
+    Model model(spec, alone);
+    write_folder(spec, source, folder, [&](const WeightFiles& files) {
+        for_each_chunk_to_save(model, [&](const Chunk& chunk, std::span<float> values) {
+            fill(chunk, values);
+            files.write(chunk, values);
+        });
+    });
+}
+
+void write_model_files(const ModelSpec& spec, const ModelFiles& files, const fs::path& folder) {
+    for (const auto& [name, content] : files) {
+        fs::create_directories((folder / name).parent_path());
+        write_file(folder / name, content);
     }
-    update_config_type(partial / "config.json", files.main_type().config);
-    if (model.spec().images) model.spec().images->save_limits(partial);
-    fs::rename(partial, folder);
+    if (spec.images) spec.images->save_limits(folder);
 }
 
 }  // namespace titanite

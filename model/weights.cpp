@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/random.h"
-#include "model/pieces.h"
 
 namespace titanite {
 namespace {
@@ -51,7 +50,7 @@ void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& na
 void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
     std::set<std::string> used;
     for (const Piece& piece : all_tensors(spec)) {
-        for (const std::string& name : stored_names(piece, spec.config, &checkpoint)) {
+        for (const std::string& name : stored_names(piece, spec.config, checkpoint.types())) {
             check_tensor(checkpoint, name, piece);
             used.insert(name);
         }
@@ -65,21 +64,27 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
 
 void load_weights(Model& model, const Checkpoint& checkpoint) {
     fill_shards(model, [&](const Chunk& chunk, std::span<float> values) {
-        const std::vector<std::string> names = stored_names(chunk.piece, model.spec().config, &checkpoint);
-        chunk.read(checkpoint.file_of(names[0]), names[0], values);
-        if (names.size() > 1) check_copy(checkpoint, names, chunk, values);
+        load_chunk(chunk, model.spec().config, checkpoint, values);
     });
 }
 
 void randomize_weights(Model& model, uint64_t seed) {
-    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) {
-        const Random random(seed, chunk.piece.name);
-        const Init init = chunk.param.init;
-        chunk.for_each_run([&](int64_t first, Extent part) {
+    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) { randomize_chunk(chunk, seed, values); });
+}
+
+void load_chunk(const Chunk& chunk, const ModelConfig& config, const Checkpoint& checkpoint, std::span<float> values) {
+    const std::vector<std::string> names = stored_names(chunk.piece, config, checkpoint.types());
+    chunk.read(checkpoint.file_of(names[0]), names[0], values);
+    if (names.size() > 1) check_copy(checkpoint, names, chunk, values);
+}
+
+void randomize_chunk(const Chunk& chunk, uint64_t seed, std::span<float> values) {
+    const Random random(seed, chunk.piece.name);
+    const Init init = chunk.param.init;
+    chunk.for_each_run([&](int64_t first, Extent part) {
 #pragma omp parallel for if (part.count > 256)
-            for (int64_t i = 0; i < part.count; i++)
-                values[part.first + i] = init.mean + init.deviation * random.normal(first + i);
-        });
+        for (int64_t i = 0; i < part.count; i++)
+            values[part.first + i] = init.mean + init.deviation * random.normal(first + i);
     });
 }
 

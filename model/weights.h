@@ -3,6 +3,7 @@
 
 #include "model/checkpoint.h"
 #include "model/model.h"
+#include "model/pieces.h"
 
 namespace titanite {
 
@@ -13,5 +14,9 @@ void load_weights(Model& model, const Checkpoint& checkpoint);
 
 // An element's value depends on the seed, its tensor's name and its place in that tensor, and so not on the layout.
 void randomize_weights(Model& model, uint64_t seed);
+
+// The same values, for one chunk.
+void load_chunk(const Chunk& chunk, const ModelConfig& config, const Checkpoint& checkpoint, std::span<float> values);
+void randomize_chunk(const Chunk& chunk, uint64_t seed, std::span<float> values);
 
 }  // namespace titanite

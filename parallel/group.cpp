@@ -47,7 +47,8 @@ Pending Group::all_gather(Tensor& whole, const Tensor& part) {
         std::unique_ptr<Transfer> transfer = link_->all_gather(whole, part);
         by_library = transfer != nullptr;
         if (by_library) return transfer;
-        return swap_with_others([&](int) { return part; }, [&](int member) { return share(whole, member); });
+        return swap_with_others(
+            "all_gather", [&](int) { return part; }, [&](int member) { return share(whole, member); });
     });
     pending.held_ = {whole, part};
     if (!by_library) pending.finish_ = [this, copy = Copy{share(whole, index_), part}] { device_.run(copy); };
@@ -68,8 +69,9 @@ Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
         by_library = transfer != nullptr;
         if (by_library) return transfer;
         arrived = room_for_others(part);
-        return swap_with_others([&](int member) { return share(whole, member); },
-                                [&](int member) { return term(mine, arrived, member); });
+        return swap_with_others(
+            "reduce_scatter", [&](int member) { return share(whole, member); },
+            [&](int member) { return term(mine, arrived, member); });
     });
     if (!link_) arrived = room_for_others(part);
     pending.held_ = {whole};
@@ -88,7 +90,8 @@ Tensor Group::all_reduce(const Tensor& x) {
     start({device_.calls++, {"all_reduce", reads(x), writes(sum), 0}, *this}, [&] {
         if (auto transfer = link_->all_reduce(sum, x)) return transfer;
         arrived = room_for_others(x);
-        return swap_with_others([&](int) { return x; }, [&](int member) { return term(x, arrived, member); });
+        return swap_with_others(
+            "all_reduce", [&](int) { return x; }, [&](int member) { return term(x, arrived, member); });
     }).wait();
     if (!link_) arrived = room_for_others(x);
     for (int member = 0; arrived && member < size(); member++) device_.run(Add{sum, sum, term(x, arrived, member)});
@@ -108,8 +111,8 @@ Pending Group::exchange(const OpInfo& info, std::vector<Message> sends, std::vec
     if (size() == 1) return {};
     std::erase_if(sends, is_own);
     std::erase_if(receives, is_own);
-    Pending pending =
-        start({device_.calls++, info, *this, true, sends, receives}, [&] { return link_->exchange(sends, receives); });
+    Pending pending = start({device_.calls++, info, *this, true, sends, receives},
+                            [&] { return link_->exchange(info.name, sends, receives); });
     pending.held_.reserve(sends.size() + receives.size());
     for (auto* messages : {&sends, &receives}) {
         for (Message& message : *messages) pending.held_.push_back(std::move(message.tensor));
@@ -144,7 +147,8 @@ Tensor Group::term(const Tensor& mine, const Tensor& others, int member) const {
     return others.slice_rows((member < index_ ? member : member - 1) * mine.rows(), mine.rows());
 }
 
-std::unique_ptr<Transfer> Group::swap_with_others(const TensorOf& outgoing, const TensorOf& incoming) {
+std::unique_ptr<Transfer> Group::swap_with_others(const char* call, const TensorOf& outgoing,
+                                                  const TensorOf& incoming) {
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int step = 1; step < size(); step++) {  // each member starts with its own neighbour, to spread the load
@@ -152,7 +156,7 @@ std::unique_ptr<Transfer> Group::swap_with_others(const TensorOf& outgoing, cons
         sends.push_back({member, outgoing(member)});
         receives.push_back({member, incoming(member)});
     }
-    return link_->exchange(sends, receives);
+    return link_->exchange(call, sends, receives);
 }
 
 }  // namespace titanite

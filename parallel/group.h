@@ -92,7 +92,7 @@ private:
     // Where a sum is not left to the library: a place for the other members' terms, and any member's term.
     Tensor room_for_others(const Tensor& mine) const;
     Tensor term(const Tensor& mine, const Tensor& others, int member) const;
-    std::unique_ptr<Transfer> swap_with_others(const TensorOf& outgoing, const TensorOf& incoming);
+    std::unique_ptr<Transfer> swap_with_others(const char* call, const TensorOf& outgoing, const TensorOf& incoming);
 
     Device& device_;
     std::unique_ptr<Link> link_;

@@ -31,7 +31,9 @@ public:
 class Link {
 public:
     virtual ~Link() = default;
-    virtual std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+
+    // `call` names what the messages are part of, for the report of a hang.
+    virtual std::unique_ptr<Transfer> exchange(const char* call, const std::vector<Message>& sends,
                                                const std::vector<Message>& receives) = 0;
 
     // The library's own collectives, or null where Group's are to be used. `share` is this member's rows of `whole`,

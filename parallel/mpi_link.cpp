@@ -61,9 +61,9 @@ public:
     MpiLink(const World& world, Device& device, std::vector<int> ranks)
         : world_(world), device_(device), ranks_(std::move(ranks)) {}
 
-    std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+    std::unique_ptr<Transfer> exchange(const char* call, const std::vector<Message>& sends,
                                        const std::vector<Message>& receives) override {
-        return std::make_unique<Exchange>(*this, sends, receives);
+        return std::make_unique<Exchange>(*this, call, sends, receives);
     }
 
     double take_wait_seconds() override { return std::exchange(wait_seconds_, 0); }
@@ -71,7 +71,8 @@ public:
 private:
     class Exchange final : public Transfer {
     public:
-        Exchange(MpiLink& link, const std::vector<Message>& sends, const std::vector<Message>& receives)
+        Exchange(MpiLink& link, const char* call, const std::vector<Message>& sends,
+                 const std::vector<Message>& receives)
             : link_(link), view_(link.device_) {
             std::vector<World::Parcel> outgoing;
             std::vector<World::Parcel> incoming;
@@ -81,7 +82,7 @@ private:
                 outgoing.push_back({link.ranks_[member], view_.outgoing(tensor)});
             for (const auto& [member, tensor] : receives)
                 incoming.push_back({link.ranks_[member], view_.incoming(tensor)});
-            messages_ = link.world_.start(outgoing, incoming);
+            messages_ = link.world_.start(outgoing, incoming, {call, &link.ranks_});
         }
 
         void wait() override {

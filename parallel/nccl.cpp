@@ -39,17 +39,25 @@ void configure() {
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 }
 
+std::vector<int> without(std::vector<int> ranks, int rank) {
+    std::erase(ranks, rank);
+    return ranks;
+}
+
 struct Lane {
     Lane(const World& world, const std::vector<int>& ranks) {
         const auto member = static_cast<int>(std::find(ranks.begin(), ranks.end(), world.rank()) - ranks.begin());
+        const CallName name{"the start of NCCL", &ranks};
         ncclUniqueId id{};  // the first member makes it, and sends it to the others
         const auto bytes = std::as_writable_bytes(std::span(&id, 1));
         if (member == 0) {
             check(ncclGetUniqueId(&id), "starting");
-            for (size_t other = 1; other < ranks.size(); other++) world.start({{ranks[other], bytes}}, {})->wait();
+            for (size_t other = 1; other < ranks.size(); other++)
+                world.start({{ranks[other], bytes}}, {}, name)->wait();
         } else {
-            world.start({}, {{ranks[0], bytes}})->wait();
+            world.start({}, {{ranks[0], bytes}}, name)->wait();
         }
+        const OpenCalls::Entry open(world.open_calls(), name, [&] { return without(ranks, world.rank()); });
         ncclComm_t made = nullptr;
         check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), id, member), "connecting the ranks");
         communicator.reset(made);
@@ -102,16 +110,24 @@ private:
 class NcclLink final : public Link {
 public:
     NcclLink(const World& world, Gpu& gpu, const std::vector<int>& ranks)
-        : gpu_(gpu), gathers_(world, ranks), sums_(world, ranks) {}
+        : world_(world), gpu_(gpu), ranks_(ranks), gathers_(world, ranks), sums_(world, ranks) {
+        cuda::check(cudaGetDevice(&gpu_index_), "connecting the ranks");
+    }
 
     // Destroying a communicator takes all its members, so first let them have what they are waiting for.
     ~NcclLink() override {
         if (std::uncaught_exceptions() == 0) cudaDeviceSynchronize();
     }
 
-    std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+    std::unique_ptr<Transfer> exchange(const char* name, const std::vector<Message>& sends,
                                        const std::vector<Message>& receives) override {
-        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+        std::vector<int> peers;
+        for (const auto* messages : {&sends, &receives}) {
+            for (const auto& [member, tensor] : *messages) {
+                if (tensor.size() > 0) peers.push_back(ranks_[member]);
+            }
+        }
+        return start(sums_, name, std::move(peers), [&](ncclComm_t communicator, cudaStream_t stream) {
             const auto post = [&](const std::vector<Message>& messages, const auto& call) {
                 for (const auto& [member, tensor] : messages) {
                     EXPECT(tensor.contiguous());
@@ -128,7 +144,7 @@ public:
     }
 
     std::unique_ptr<Transfer> all_gather(const Tensor& whole, const Tensor& part) override {
-        return start(gathers_, [&](ncclComm_t communicator, cudaStream_t stream) {
+        return start(gathers_, "all_gather", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
             return ncclAllGather(part.address(), whole.address(), part.bytes(), ncclUint8, communicator, stream);
         });
     }
@@ -136,7 +152,7 @@ public:
     // NCCL's order of summing depends on the topology and can vary between calls, so --deterministic takes Group's.
     std::unique_ptr<Transfer> reduce_scatter(const Tensor& share, const Tensor& whole) override {
         if (gpu_.settings.deterministic) return nullptr;
-        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+        return start(sums_, "reduce_scatter", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
             return ncclReduceScatter(whole.data<float>(), share.data<float>(), share.size(), ncclFloat32, ncclSum,
                                      communicator, stream);
         });
@@ -144,38 +160,63 @@ public:
 
     std::unique_ptr<Transfer> all_reduce(const Tensor& sum, const Tensor& x) override {
         if (gpu_.settings.deterministic) return nullptr;
-        return start(sums_, [&](ncclComm_t communicator, cudaStream_t stream) {
+        return start(sums_, "all_reduce", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
             return ncclAllReduce(x.data<float>(), sum.data<float>(), x.size(), ncclFloat32, ncclSum, communicator,
                                  stream);
         });
     }
 
-    double take_wait_seconds() override { return stalls_.take_seconds(); }
+    double take_wait_seconds() override {
+        const double seconds = stalls_.take_seconds();
+        open_.clear();  // that has waited for them
+        return seconds;
+    }
 
 private:
+    static constexpr size_t most_open = 1024;  // the host is never so far ahead of the GPU
+
     struct Launched final : Transfer {
         explicit Launched(NcclLink& owner) : link(owner) {}
-        void wait() override { link.stalls_.wait(link.gpu_.stream(), done); }
+        void wait() override { link.stalls_.wait(link.gpu_.stream(), *done); }
 
         NcclLink& link;
-        cuda::Event done = cuda::make_event();
+        std::shared_ptr<cuda::Event> done = std::make_shared<cuda::Event>(cuda::make_event());
     };
 
     template <class Call>
-    std::unique_ptr<Transfer> start(const Lane& lane, const Call& call) {
+    std::unique_ptr<Transfer> start(const Lane& lane, const char* name, std::vector<int> peers, const Call& call) {
+        peers = without(std::move(peers), world_.rank());
         cuda::record(ready_, gpu_.stream());
         cuda::wait(lane.stream.get(), ready_);
-        check(call(lane.communicator.get(), lane.stream.get()), "starting a collective");
+        {  // NCCL connects two ranks at their first message, and that does make the host wait.
+            const OpenCalls::Entry open(world_.open_calls(), {name, &ranks_}, [&] { return peers; });
+            check(call(lane.communicator.get(), lane.stream.get()), "starting a collective");
+        }
         auto launched = std::make_unique<Launched>(*this);
-        cuda::record(launched->done, lane.stream.get());
+        cuda::record(*launched->done, lane.stream.get());
+        watch(name, std::move(peers), launched->done);
         return launched;
     }
 
+    // A collective that hangs stops the host later, in some other call. So the watchdog's thread asks the event.
+    void watch(const char* name, std::vector<int> peers, std::shared_ptr<cuda::Event> done) {
+        if (open_.size() == most_open) open_.pop_front();
+        open_.emplace_back(world_.open_calls(), CallName{name, &ranks_},
+                           [this, awaited = std::move(peers), event = std::move(done)] {
+                               cudaSetDevice(gpu_index_);  // or that thread would take memory on the first GPU
+                               return cudaEventQuery(event->get()) == cudaErrorNotReady ? awaited : std::vector<int>();
+                           });
+    }
+
+    const World& world_;
     Gpu& gpu_;
+    int gpu_index_ = 0;
+    std::vector<int> ranks_;
     Lane gathers_;
     Lane sums_;
     cuda::Event ready_ = cuda::make_event();  // one serves all, since a wait binds to the record before it
     StallClock stalls_;
+    std::deque<OpenCalls::Entry> open_;
 };
 
 }  // namespace

@@ -31,13 +31,15 @@ public:
     // Also clears the gradients. `step` counts from 1.
     void update(int64_t step, double lr, double norm);
 
-private:
+    // Of this rank's shard of each buffer that it updates.
     struct Moments {
         ParamBuffer* buffer;
         Tensor m;
         Tensor v;
     };
+    const std::vector<Moments>& moments() const { return moments_; }
 
+private:
     Parameters& parameters_;
     AdamSettings settings_;
     std::vector<Moments> moments_;

@@ -1,4 +1,5 @@
 // All the processes of a job. This is the only code that calls MPI, and a lone process never starts it.
+// Only the main thread makes collective calls. Any thread may post and collect notes, or end the job.
 #pragma once
 
 #include <cstring>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "parallel/link.h"
+#include "parallel/open_calls.h"
 
 namespace titanite {
 
@@ -25,7 +27,8 @@ public:
         int rank;
         std::span<std::byte> bytes;
     };
-    std::unique_ptr<Transfer> start(const std::vector<Parcel>& sends, const std::vector<Parcel>& receives) const;
+    std::unique_ptr<Transfer> start(const std::vector<Parcel>& sends, const std::vector<Parcel>& receives,
+                                    CallName name = {"exchange"}) const;
 
     // For plans, metrics and other small things on the host. Every rank gets every rank's, in order of rank.
     std::vector<std::string> all_gather(std::string_view mine) const;
@@ -42,13 +45,26 @@ public:
 
     void barrier() const;
 
+    // Short notes, which the sender does not wait for. Those from one rank on one topic come in order.
+    enum class Topic { failure = 1, question, answer, shard_written };
+    struct Note {
+        int rank;
+        std::string text;
+    };
+    void post(int rank, Topic topic, std::string text) const;
+    std::optional<Note> collect(Topic topic, std::optional<int> from = {}) const;  // nothing, if none has come
+
+    OpenCalls& open_calls() const { return open_calls_; }
+
     // Ends the whole job. If several ranks fail at about the same time, only the lowest prints its message.
     [[noreturn]] void fail(int status, std::string_view message) const;
+    [[noreturn]] void abort(int status, std::string_view message) const;  // at once, for a rank that speaks for all
 
 private:
     bool uses_mpi_ = false;
     int rank_ = 0;
     int size_ = 1;
+    mutable OpenCalls open_calls_;
 };
 
 }  // namespace titanite

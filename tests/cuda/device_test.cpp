@@ -98,7 +98,8 @@ TEST_CASE("gpu: MFU is the products' share of a known peak") {
     CHECK(cuda::bf16_peak_of("NVIDIA RTX A1000") == 0);
 
     const Scratch scratch;
-    RunLog log({.out = scratch / "run"}, 9);
+    fs::create_directory(scratch / "run");
+    RunLog log({.out = scratch / "run"}, 0, 9);
     log.add({.step = 2, .seconds = 2, .ranks = {{.flops = 100, .peak_flops = 100}, {.flops = 50, .peak_flops = 100}}},
             {});
     log.add({.step = 3, .seconds = 2, .ranks = {{.flops = 100}}}, {});

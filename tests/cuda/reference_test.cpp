@@ -1,5 +1,6 @@
 // The CUDA back end takes the same steps as transformers. Here it runs on the emulator.
 #include "tests/cuda/emulated.h"
+#include "tests/runs/live_run.h"
 
 namespace titanite::test {
 namespace {
@@ -81,6 +82,33 @@ TEST_CASE("gpu reference: 4 ranks for the embedding and the ViT beside 12 for th
     check_start("vl-dense", 16,
                 words_of("--place embedding=0-15:4 vision=0-15:4 --pp 3 --tp 2 --dtype bf16 --no-check"),
                 {"TITANITE_SIMT_GPUS=16"});
+}
+
+TEST_CASE("gpu resume: a checkpoint passes from the CPU to GPUs and back") {
+    const ReferenceCase reference("qwen3-moe");
+    const Scratch scratch;
+    const Words train = reference.train_words(scratch / "run") + words_of("--resume --no-check");
+    succeed(train + words_of("--time-limit 0"));
+    succeed(train + on_gpu + words_of("--time-limit 0 --ep 2"), 2, emulated());
+    check_mentions(succeed(train).errors, {"resuming after step 2"});
+    reference.check_run(scratch / "run", false);
+}
+
+TEST_CASE("gpu resume: a stopped rank is named, and --deterministic goes on bit for bit") {
+    const Scratch scratch;
+    const fs::path kept = fixture("checkpoint-v1"), out = scratch / "run";
+    const Words train = Words{"train", "--model", kept / "model", "--data", kept / "data.jsonl", "--out", out} +
+                        on_gpu +
+                        words_of(
+                            "--dtype bf16 --deterministic --no-check --batch-size 2 --lr 0.01 --warmup-steps 0 "
+                            "--lr-schedule constant");
+    check_mentions(hang(train + words_of("--steps 1000000 --save-every 1"), out, 2, 1, emulated()).errors,
+                   {"rank 0 is in ", "waiting for rank 1, from which there is no answer"});
+
+    const Words steps{"--steps", std::to_string(read_lines(out / "metrics.jsonl").size() + 1)};
+    check_mentions(succeed(train + steps + Words{"--resume"}, 2, emulated()).errors, {"resuming after step"});
+    succeed(train + steps + Words{"--out", scratch / "unbroken"}, 2, emulated());
+    CHECK((read_weights(out / "model") == read_weights(scratch / "unbroken/model")));
 }
 
 TEST_CASE("gpu reference: generate gives the greedy answer") {

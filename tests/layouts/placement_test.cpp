@@ -44,7 +44,7 @@ public:
 
     CountingLink(Calls& calls, Ranks ranks) : calls_(calls), ranks_(std::move(ranks)) {}
 
-    std::unique_ptr<Transfer> exchange(const std::vector<Message>& sends,
+    std::unique_ptr<Transfer> exchange(const char* /*call*/, const std::vector<Message>& sends,
                                        const std::vector<Message>& receives) override {
         const bool is_everyone = ranks_.size() == 16;
         if (!is_everyone) calls_.by_members[ranks_.size()]++;

@@ -32,6 +32,8 @@ const std::string program_key = "TITANITE=";
 
 }  // namespace
 
+std::string program_path() { return from_environment("TITANITE", "./titanite"); }
+
 std::string use_program(const std::string& name) {
     return program_key + from_environment("TITANITE_BUILD", "build") + "/" + name;
 }
@@ -50,7 +52,7 @@ std::vector<Json> Outcome::json_lines() const { return parse_lines(out); }
 
 std::vector<Json> read_lines(const fs::path& path) { return parse_lines(read_file(path)); }
 
-Outcome attempt(const Words& words, int ranks, const Words& environment) {
+std::string shell_command(const Words& words, int ranks, const Words& environment) {
     const Words mpirun{"OMPI_ALLOW_RUN_AS_ROOT=1",
                        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
                        "OMPI_MCA_pml=ob1",
@@ -64,18 +66,23 @@ Outcome attempt(const Words& words, int ranks, const Words& environment) {
                        "none",
                        "-np",
                        std::to_string(ranks)};
-    std::string program = from_environment("TITANITE", "./titanite");
+    std::string program = program_path();
     Words gpus{"CUDA_VISIBLE_DEVICES="};
     for (const std::string& word : environment) {
         if (!word.starts_with(program_key)) continue;
         program = word.substr(program_key.size());
         gpus = {"--unset=CUDA_VISIBLE_DEVICES"};
     }
-    const Scratch scratch;
-    std::string command = "timeout --kill-after=10 300 env";
+    std::string command = "env";
     for (const std::string& word : gpus + environment + (ranks > 1 ? mpirun : Words()) + Words{program} + words) {
         command += shell_word(word);
     }
+    return command;
+}
+
+Outcome attempt(const Words& words, int ranks, const Words& environment) {
+    const Scratch scratch;
+    const std::string command = "timeout --kill-after=10 300 " + shell_command(words, ranks, environment);
     const int status = std::system(
         (command + " < /dev/null >" + shell_word(scratch / "out") + " 2>" + shell_word(scratch / "errors")).c_str());
     return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(scratch / "out"), read_file(scratch / "errors")};

@@ -22,11 +22,14 @@ struct Outcome {
     std::vector<Json> json_lines() const;
 };
 
+std::string program_path();
+
 // A program under build/, such as "simt/titanite". In an `environment`, this word runs it instead of ./titanite.
 std::string use_program(const std::string& name);
 
 // More than one rank means mpirun. `environment` holds words like "NAME=value". ./titanite is shown no GPU,
 // so that tests mean the same on every machine.
+std::string shell_command(const Words& words, int ranks, const Words& environment);
 Outcome attempt(const Words& words, int ranks = 1, const Words& environment = {});
 Outcome succeed(const Words& words, int ranks = 1, const Words& environment = {});
 

@@ -1,0 +1,88 @@
+// titanite export: a training checkpoint as a Hugging Face folder. The weights pass through in small chunks.
+#include "commands/commands.h"
+#include "commands/resume.h"
+#include "commands/run_folder.h"
+#include "commands/run_log.h"
+#include "core/log.h"
+#include "core/publish.h"
+#include "model/shards.h"
+#include "model/weights.h"
+
+namespace titanite {
+namespace {
+
+// A run's folder stands for its newest checkpoint.
+fs::path find_checkpoint(const fs::path& given) {
+    std::error_code unreadable;
+    if (fs::exists(given / manifest_file, unreadable)) return given;
+    if (const std::vector<int64_t> steps = checkpoint_steps(given); !steps.empty())
+        return checkpoint_path(given, steps[0]);
+    throw InputError("--checkpoint {}: there is no {} here; give a folder such as OUT/checkpoints/step-100",
+                     given.string(), manifest_file);
+}
+
+Manifest read_whole(const fs::path& folder) {
+    try {
+        Manifest manifest = Manifest::read(folder);
+        for (const FileRecord& file : manifest.all_files()) file.verify(folder);
+        return manifest;
+    } catch (const NewerFormatError&) {
+        throw;
+    } catch (const InputError& error) {
+        throw InputError("{}\nThis checkpoint is damaged; copy it again, or export an earlier one", error.what());
+    }
+}
+
+// Where the tensors that were not trained are. Null for a run from scratch, whose seed gives them.
+std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& manifest) {
+    if (!manifest.fixed.contains(weights_line)) return nullptr;
+    const fs::path folder = options.model.empty() ? fs::path(manifest.model_folder) : find_model_folder(options.model);
+    auto base = fs::is_directory(folder) ? std::make_unique<Checkpoint>(folder) : nullptr;
+    if (base && manifest.fixed.at(weights_line).ends_with(base->fingerprint())) return base;
+    throw InputError(
+        "{}: {}, but the tensors that the run did not train come from there. Pass the run's model as --model",
+        folder.string(), base ? "these are not the weights that the run began with" : "there is no such folder");
+}
+
+// An empty folder may be a mount point, which cannot be replaced.
+void write_out(const fs::path& out, const std::function<void(const fs::path&)>& write) {
+    if (!fs::exists(out)) {
+        const fs::path folder = fs::absolute(out / "").lexically_normal().parent_path();
+        create_out_folder(folder.parent_path());
+        return write_whole(folder, write);
+    }
+    try {
+        write(out);
+    } catch (...) {
+        for (const fs::directory_entry& written : fs::directory_iterator(out)) fs::remove_all(written);
+        throw;
+    }
+}
+
+}  // namespace
+
+void run_export(const Options& options) {
+    if (fs::exists(options.out) && !(fs::is_directory(options.out) && fs::is_empty(options.out)))
+        throw InputError("--out {} already holds files; choose a new folder", options.out);
+    const Manifest manifest = read_whole(find_checkpoint(options.checkpoint));
+    const ModelSpec spec{.config = ModelConfig::load(manifest.folder, false), .expert_layout = manifest.expert_layout};
+    SaveSource source{{}, manifest.types, options.save_dtype};
+    if (source.dtype.empty() && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
+    for (const FileRecord& file : manifest.model_files)
+        source.files[file.name] = read_file(manifest.folder / file.name);
+
+    StateReader shards(manifest);
+    const bool all_trained =
+        std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return shards.has(piece.name); });
+    const std::unique_ptr<Checkpoint> base = all_trained ? nullptr : open_base(options, manifest);
+    write_out(options.out, [&](const fs::path& folder) {
+        write_model(spec, source, folder, [&](const Chunk& chunk, std::span<float> values) {
+            if (shards.has(chunk.piece.name)) return shards.read(chunk, StateReader::master, values);
+            if (base) return load_chunk(chunk, spec.config, *base, values);
+            randomize_chunk(chunk, std::stoull(manifest.fixed.at("--seed")), values);
+        });
+    });
+    log::note(fmt::format("the model after step {} is in {}", manifest.step, options.out));
+}
+
+}  // namespace titanite

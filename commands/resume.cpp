@@ -1,0 +1,119 @@
+#include "commands/resume.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "commands/flags.h"
+#include "commands/training_defaults.h"
+#include "core/checksum.h"
+#include "core/log.h"
+
+namespace titanite {
+namespace {
+
+// A resume must find these unchanged, since they decide what the weights and the place in the data mean. A flag that is
+// unset or off is not recorded, so one can be added here without shutting out older checkpoints.
+const std::set<std::string> fixed_flags{"batch-size", "chat-format", "init", "no-shuffle", "seed", "seq-len"};
+
+// These change the steps to come, which the user may well intend.
+const std::set<std::string> free_flags{
+    "adam-eps",         "beta1",        "beta2",       "decay-steps",   "dtype",
+    "epochs",           "grad-clip",    "lr",          "lr-schedule",   "max-pixels",
+    "max-tokens",       "micro-tokens", "min-lr",      "min-pixels",    "moe-balance-loss",
+    "save-dtype",       "steps",        "video-fps",   "video-markers", "video-max-frames",
+    "video-max-pixels", "warmup-steps", "weight-decay"};
+
+constexpr std::string_view checksum_mark = "crc32 ";
+
+// Unlike a licence or a model card.
+bool affects_training(const std::string& file) {
+    constexpr std::array parts{"token", "vocab.", "merges.", "chat_template", "processor_config", "titanite."};
+    return file == "config.json" || std::any_of(parts.begin(), parts.end(),
+                                                [&](const char* part) { return file.find(part) != std::string::npos; });
+}
+
+// The lowest rank that has opened the data reads it.
+std::string fingerprint_data(const Dataset& dataset, const World& world) {
+    const std::vector<char> open = world.all_gather_values<char>(dataset.is_open() ? 1 : 0);
+    const auto reader = std::find(open.begin(), open.end(), 1) - open.begin();
+    return world.all_gather(world.rank() == reader ? fingerprint(dataset.paths()) : "")[reader];
+}
+
+std::vector<std::string> list_changes(const Manifest::Lines& before, const Manifest::Lines& now) {
+    Manifest::Lines all = before;
+    all.insert(now.begin(), now.end());
+    std::vector<std::string> changes;
+    for (const auto& line : all) {
+        const std::string& name = line.first;
+        const auto value = [&](const Manifest::Lines& lines) {
+            return lines.contains(name) ? lines.at(name) : "absent";
+        };
+        if (value(before) == value(now)) continue;
+        const bool opaque = value(before).starts_with(checksum_mark) && value(now).starts_with(checksum_mark);
+        changes.push_back(opaque ? name + ": the content differs"
+                                 : fmt::format("{}: was {}, is {}", name, value(before), value(now)));
+    }
+    return changes;
+}
+
+void compare(const Manifest& resumed, const Manifest& run) {
+    if (const auto changes = list_changes(resumed.fixed, run.fixed); !changes.empty()) {
+        throw InputError(
+            "--resume: {0} was saved with another model, data set or batch:\n  {1}\nPut these back, or make a model of "
+            "it with `titanite export --checkpoint {0} --out DIR` and start a new run from that",
+            resumed.folder.string(), fmt::join(changes, "\n  "));
+    }
+    if (const auto changes = list_changes(resumed.free, run.free); !changes.empty())
+        log::note(fmt::format("changed since the checkpoint:\n  {}", fmt::join(changes, "\n  ")));
+}
+
+}  // namespace
+
+LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
+                           const std::optional<Manifest>& resumed) {
+    // The default is a share of the steps, and would send a run that is made longer back into its warm-up.
+    if (resumed && !options.warmup_steps && resumed->free.contains("--warmup-steps"))
+        options.warmup_steps = std::stoll(resumed->free.at("--warmup-steps"));
+    LrSchedule schedule = apply_training_defaults(options, source.spec.config.decoder.width, samples);
+    if (!resumed) return schedule;
+    const int64_t left =
+        options.steps ? *options.steps - resumed->step : *options.epochs * samples - resumed->data.place;
+    if (left < 0) {
+        throw InputError("--resume: {} is already past the end of this run; raise --{}", resumed->folder.string(),
+                         options.steps ? "steps" : "epochs");
+    }
+    // Where a short batch ended the run before it was made longer, there may be one step more.
+    if (options.epochs) schedule.steps = std::max(schedule.steps, resumed->step + divide_up(left, options.batch_size));
+    return schedule;
+}
+
+Manifest describe_run(Options options, const ModelSource& source, const ModelFiles& files, const DataFeed& data,
+                      const World& world, const std::optional<Manifest>& resumed) {
+    const std::string mark(checksum_mark);
+    const std::string data_files = fingerprint_data(data.dataset, world);
+    if (world.rank() != 0) return {};
+    Manifest run{.fixed = {{"data files", mark + data_files}, {"data samples", fmt::to_string(data.dataset.size())}},
+                 .model_folder = fs::canonical(source.folder),
+                 .expert_layout = source.spec.expert_layout};
+    if (source.checkpoint) {
+        run.types = source.checkpoint->types();
+        run.fixed[weights_line] = mark + source.checkpoint->fingerprint();
+    }
+    for (const auto& file : files) {
+        const fs::path& name = file.first;  // its content may have flags written into it, which have their own lines
+        if (affects_training(name) && fs::exists(source.folder / name))
+            run.fixed["model file " + name.string()] = mark + FileRecord::of(source.folder, name).crc32;
+    }
+    options.micro_tokens = data.loader.options().micro_tokens;
+    for (const Flag& flag : flags_of(options)) {
+        const std::string value = fmt::to_string(fmt::join(flag.words(), ","));
+        if (value.empty() || (flag.is_switch() && value == "false")) continue;
+        if (fixed_flags.contains(flag.name)) run.fixed["--" + flag.name] = value;
+        if (free_flags.contains(flag.name)) run.free["--" + flag.name] = value;
+    }
+    if (resumed) compare(*resumed, run);
+    return run;
+}
+
+}  // namespace titanite

@@ -1,0 +1,21 @@
+// What makes a run the same run, and what a resumed one takes over from its checkpoint.
+#pragma once
+
+#include "commands/setup.h"
+#include "model/manifest.h"
+
+namespace titanite {
+
+// The line of Manifest::fixed that a run from scratch lacks.
+inline const std::string weights_line = "model weights";
+
+// As apply_training_defaults, but a resumed run keeps its warm-up, and must not already be past its end.
+LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
+                           const std::optional<Manifest>& resumed);
+
+// What all of a run's manifests say; only rank 0 gets it. Every rank must call this.
+// An InputError says what differs if `resumed` is not of this run.
+Manifest describe_run(Options options, const ModelSource& source, const ModelFiles& files, const DataFeed& data,
+                      const World& world, const std::optional<Manifest>& resumed);
+
+}  // namespace titanite
