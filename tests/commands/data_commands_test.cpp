@@ -109,6 +109,7 @@ TEST_CASE_FIXTURE(DataCommands, "seq-len: documents are joined and cut, and chat
                       "--seq-len", length};
     const std::vector<Json> found = samples("qwen3", mixed + Words{"--bad-samples", "skip"});
     std::vector<int> lines;
+    lines.reserve(found.size());
     for (const Json& sample : found) lines.push_back(sample["line"]);
     REQUIRE(lines == std::vector{1, 2, 4, 5, 7});
     Tokens three;

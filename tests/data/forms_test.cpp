@@ -1,7 +1,7 @@
 // The reference cases' data, written as other trainers want it and saved as other programs do, gives the same tokens.
-#include <codecvt>
+#include <utf8proc.h>
+
 #include <functional>
-#include <locale>
 
 #include "core/random.h"
 #include "data/dataset.h"
@@ -25,8 +25,14 @@ std::string base64(const std::string& bytes) {
 
 std::string utf16(const std::string& text, bool big_endian) {
     std::string bytes;
-    for (const char16_t unit : std::wstring_convert<std::codecvt_utf8_utf16<char16_t>, char16_t>().from_bytes(text)) {
+    const auto add = [&](int32_t unit) {
         for (const int shift : {big_endian ? 8 : 0, big_endian ? 0 : 8}) bytes += static_cast<char>(unit >> shift);
+    };
+    for (size_t at = 0; at < text.size();) {
+        int32_t character = 0;
+        at += utf8proc_iterate(reinterpret_cast<const uint8_t*>(&text[at]), -1, &character);
+        if (character > 0xffff) add(0xd800 + ((character - 0x10000) >> 10));
+        add(character > 0xffff ? 0xdc00 + (character & 0x3ff) : character);
     }
     return bytes;
 }
