@@ -67,7 +67,7 @@ bool Checkpoints::save_now(int64_t step) {
 }
 
 void Checkpoints::finish(int64_t step) {
-    if (options_.save_every || saved_step_ > 0 || agree() == Wish::stop) save_now(step);
+    if (options_.save_every || options_.resume || saved_step_ > 0 || agree() == Wish::stop) save_now(step);
 }
 
 // Clocks differ, and a signal may reach one rank before another.

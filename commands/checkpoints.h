@@ -34,7 +34,7 @@ public:
     // Saves `step`, and waits until it is whole. False if this run cannot have checkpoints.
     bool save_now(int64_t step);
 
-    // Likewise for the run's last step, if it has other checkpoints or is short of time.
+    // Likewise for the run's last step, unless it has had no use for checkpoints.
     void finish(int64_t step);
 
 private:

@@ -48,7 +48,7 @@ std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& ma
 void write_out(const fs::path& out, const std::function<void(const fs::path&)>& write) {
     if (!fs::exists(out)) {
         const fs::path folder = fs::absolute(out / "").lexically_normal().parent_path();
-        create_out_folder(folder.parent_path());
+        fs::remove(create_out_folder(folder));  // this makes its parents, or says why it cannot
         return write_whole(folder, write);
     }
     try {

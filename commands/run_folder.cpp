@@ -40,10 +40,12 @@ void check_can_be_written(const fs::path& out) {
 }
 
 // The ranks share out the files. Returns the first thing that any found wrong, or else nothing.
-std::string find_damage(const fs::path& folder, const World& world, std::optional<Manifest>& manifest) {
+std::string find_damage(const fs::path& folder, int64_t step, const World& world, std::optional<Manifest>& manifest) {
     std::string damage;
     try {
         manifest = Manifest::read(folder);
+        if (manifest->step != step)
+            throw InputError("{}: it is of step {}", (folder / manifest_file).string(), manifest->step);
         const std::vector<FileRecord> files = manifest->all_files();
         for (size_t i = world.rank(); i < files.size(); i += world.size()) files[i].verify(folder);
     } catch (const NewerFormatError&) {
@@ -90,6 +92,8 @@ void run_in_folder(const fs::path& out, const std::function<void()>& run) {
 
 RunFolder::RunFolder(const Options& options, const World& world) : options_(options), world_(world), out_(options.out) {
     if (world.rank() != 0) return;
+    if (std::error_code unreadable; fs::exists(out_ / manifest_file, unreadable))
+        throw InputError("--out {}: this is a checkpoint; give its run's folder, two levels up", out_.string());
     if (!options.resume) check_holds_no_run(out_);
     check_can_be_written(out_);
     if (options.resume && fs::exists(out_)) lock();
@@ -124,7 +128,7 @@ std::optional<Manifest> RunFolder::find_checkpoint() {
         if (step == 0) break;
         const fs::path folder = checkpoint_path(out_, step);
         std::optional<Manifest> manifest;
-        const std::string damage = find_damage(folder, world_, manifest);
+        const std::string damage = find_damage(folder, step, world_, manifest);
         if (damage.empty()) {
             log::note(fmt::format("checked {} in {:.3f} s", folder.string(), clock.seconds()));
             return manifest;

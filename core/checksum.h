@@ -21,8 +21,9 @@ private:
     uint32_t value_ = 0;
 };
 
-// Of the files' sizes and content, in this order, but not of their names. Together it reads about 64 MiB at most: a
-// file that exceeds its share of that is sampled at even steps. Checkpoints hold the result, so it must never change.
+// Of the files' sizes and content, in this order, but not of their names. The files share 64 MiB, with at least 128 KiB
+// for each, and one that exceeds its share is sampled at even steps. Checkpoints hold the result, so it must never
+// change.
 std::string fingerprint(const std::vector<fs::path>& files);
 
 }  // namespace titanite

@@ -169,15 +169,16 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a damaged checkpoint is named, skipped and 
     flip_bit(flipped, fs::file_size(flipped) - 100);
     flip_bit(manifest, read_file(manifest).find("1,"));  // the version
     fs::remove(lost);
+    const fs::path misnamed = scratch.copy(checkpoint(1), "run/checkpoints/step-8");
     check_refused({"export", "--checkpoint", checkpoint(6), "--out", scratch / "export"}, {flipped, "damaged"});
     CHECK_FALSE(fs::exists(scratch / "export"));
 
     const Outcome outcome = succeed(words("--steps 7 --resume --keep 2"), 2);
-    check_mentions(outcome.errors, {"warning: ", cut, flipped, manifest, lost, "resuming after step 3"});
+    check_mentions(outcome.errors, {"warning: ", cut, flipped, manifest, lost, misnamed, "resuming after step 3"});
     CHECK((read_weights(out / "model") == read_weights(scratch / "model")));
     CHECK(numbers_of(out).size() == 7);
     CHECK(names_in(out / "checkpoints") ==
-          Names{"step-3", "step-7", "damaged-4", "damaged-5", "damaged-6", "damaged-7"});
+          Names{"step-3", "step-7", "damaged-4", "damaged-5", "damaged-6", "damaged-7", "damaged-8"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: refuses another model, data set or batch, and changes nothing") {
@@ -186,6 +187,7 @@ TEST_CASE_FIXTURE(SmallRun, "resume: refuses another model, data set or batch, a
     const std::string flags = "--steps 3 --resume ";
     check_refused(words("--steps 3"), {"already holds a run", "--resume"});
     check_refused(words(flags + "--batch-size 4 --no-shuffle"), {"--batch-size: was 3, is 4", "--no-shuffle"}, 2);
+    check_refused(words(flags, checkpoint(2)), {"this is a checkpoint"});
     check_refused(words(flags + "--steps 1"), {"past the end", "--steps"});
     check_refused(words(flags + "--init scratch"), {"--init: was pretrained, is scratch"});
 
@@ -216,9 +218,9 @@ TEST_CASE_FIXTURE(SmallRun, "resume: refuses another model, data set or batch, a
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: a finished run stays as it is, or is made longer") {
-    succeed(words("--epochs 1 --save-every 2 --resume"));  // 3, 3 and 1 samples
-    CHECK(names_in(out / "checkpoints") == Names{"step-2", "step-3"});
-    succeed({"train", "--config", out / "config.toml", "--resume"});
+    succeed(words("--epochs 1 --resume"));  // 3, 3 and 1 samples
+    CHECK(names_in(out / "checkpoints") == Names{"step-3"});
+    check_mentions(succeed({"train", "--config", out / "config.toml", "--resume"}).errors, {"resuming after step 3"});
     check_as_unbroken("--epochs 1");
 
     const WeightMap before = read_weights(out / "model");
@@ -307,6 +309,7 @@ TEST_CASE_FIXTURE(SmallRun, "export: wrong folders are named") {
     check_refused({"export", "--checkpoint", kept / "model", "--out", out}, {"step-100"});
     check_refused({"export", "--checkpoint", kept / "step-2", "--out", scratch.write("full/a", "").parent_path()},
                   {"already holds files"});
+    check_refused({"export", "--checkpoint", kept / "step-2", "--out", scratch / "full/a/b"}, {"cannot create it"});
     check_refused({"generate", "--model", kept / "step-2", "--prompt", "a"}, {"titanite export"});
     fs::create_directory(out);
     succeed({"export", "--checkpoint", kept / "step-2", "--out", out, "--save-dtype", "bf16"});
