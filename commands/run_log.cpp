@@ -60,11 +60,11 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
 
 // A run that was cut off has written lines beyond its checkpoint, and perhaps half of one.
 int64_t bytes_up_to_step(const fs::path& metrics, int64_t last) {
+    constexpr std::string_view start = R"({"step":)";
     std::ifstream file(metrics);
     int64_t bytes = 0;
     for (std::string line; std::getline(file, line) && !file.eof(); bytes += std::ssize(line) + 1) {
-        long long step = 0;
-        if (std::sscanf(line.c_str(), R"({"step":%18lld)", &step) != 1 || step > last) break;
+        if (!line.starts_with(start) || std::strtoll(&line[start.size()], nullptr, 10) > last) break;
     }
     return bytes;
 }

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include <cinttypes>
+#include <sstream>
 
 #include "core/checksum.h"
 
@@ -119,7 +119,8 @@ StateReader::StateReader(const Manifest& manifest) : folder_(manifest.folder) {
             const size_t at = key.rfind('@');
             int64_t row = 0;
             int64_t column = 0;
-            if (at == std::string::npos || std::sscanf(&key[at], "@%15" SCNd64 ",%15" SCNd64, &row, &column) != 2 ||
+            char comma = 0;
+            if (at == std::string::npos || !(std::istringstream(key.substr(at + 1)) >> row >> comma >> column) ||
                 stored.dtype != "F32" || stored.shape.size() != 3 || stored.shape[0] != 3) {
                 throw InputError("{}: {:.200} is not a part of a checkpoint", paths_.back().string(), key);
             }

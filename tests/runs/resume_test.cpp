@@ -354,13 +354,12 @@ TEST_CASE_FIXTURE(SmallRun, "stop: the Slurm example requeues until the run has 
         fs::permissions(scratch.write(name, fmt::format("#!/bin/sh\n{}\n", text)), fs::perms::owner_all);
     const auto job = [&](const std::string& flags) {
         const Words train = words(flags + " --device cpu --time-limit 0");
-        return std::system(fmt::format("PATH={0}:$PATH SLURM_JOB_ID=7 scripts/train.sbatch {1} {2} 2> {0}/errors",
-                                       scratch.path().string(), out.string(),
-                                       fmt::join(train.begin() + 1, train.end(), " "))
-                               .c_str());
+        const Words script{"PATH=" + scratch.path().string() + ":" + std::getenv("PATH"), "SLURM_JOB_ID=7",
+                           "TITANITE=" + program_path(), "scripts/train.sbatch", out};
+        return attempt(script + Words(train.begin() + 1, train.end()), 1, {"TITANITE=env"}).status;
     };
     CHECK(job("--steps 3") == 0);
-    CHECK(job("--steps 3 --batch-size 4") != 0);
+    CHECK(job("--steps 3 --batch-size 4") == 2);
     for (int i = 0; i < 3; i++) CHECK(job("--steps 3") == 0);
     CHECK(peek(scratch / "scontrol.log") == "requeue 7\nrequeue 7\n");
     check_as_unbroken("--steps 3");
