@@ -20,6 +20,7 @@ dependencies:
   - zlib
   - doctest
   - ffmpeg
+  - graphviz
   - libboost-devel
   - pip
   # NVIDIA's part.

@@ -7,9 +7,11 @@
 #include "commands/choose_layout.h"
 #include "commands/command_line.h"
 #include "commands/commands.h"
+#include "commands/memory_check.h"
 #include "commands/resume.h"
 #include "commands/run_log.h"
 #include "commands/setup.h"
+#include "commands/step_watch.h"
 #include "commands/stop.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -30,6 +32,7 @@ public:
           folder_(options_, world),
           source_(options_),
           machine_(options_, world, &source_.spec),
+          watch_(options_, machine_, world),
           data_(options_, source_, machine_, world),
           resumed_(folder_.find_checkpoint()),
           schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
@@ -50,10 +53,12 @@ public:
         for (;; step++) {
             const Stopwatch clock;
             const std::optional<Batch> batch = next_batch(step);
-            if (step == first_step()) open_folder();  // so late that bad input leaves none
+            if (step == first_step()) start_run(batch);
             if (!batch) break;
+            watch_.before_step(step);
             const StepMetrics metrics = take_step(step, *batch, clock);
             if (log_) log_->add(metrics, data_.loader.tally());
+            watch_.after_step(step);
             if (step < schedule_.steps && checkpoints_.after_step(step)) return;  // it was asked to stop
         }
         checkpoints_.finish(step - 1);
@@ -124,7 +129,10 @@ private:
 
     int64_t first_step() const { return resumed_ ? resumed_->step + 1 : 1; }
 
-    void open_folder() {
+    // The folder is opened so late that bad input leaves none.
+    void start_run(const std::optional<Batch>& first) {
+        if (first) check_batch_fits(options_, source_.spec, machine_, world_, *first);
+        watch_.start_run(first_step(), schedule_.steps);
         folder_.open();
         if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
         if (world_.size() == 1) catch_ctrl_c();  // mpirun does not pass it on
@@ -153,6 +161,7 @@ private:
     RunFolder folder_;
     ModelSource source_;
     Machine machine_;
+    StepWatch watch_;
     DataFeed data_;
     std::optional<Manifest> resumed_;
     LrSchedule schedule_;
@@ -190,6 +199,7 @@ void run(const CommandLine& line, World& world) {
         case Command::export_model:
             return first ? run_export(options) : void();
         case Command::plan:
+            return run_plan(options, world);
         case Command::new_model:
             return first ? run_new(options) : void();
     }

@@ -43,16 +43,18 @@ struct Degrees {
 };
 
 // Empty if there is none. `ranks` are the decoder's.
-std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config, bool placed = false) {
+std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config, bool placed = false,
+                          bool planning = false) {
     const double needed = 1.0 * d.dp * d.fsdp * d.cp * d.tp * d.pp;
     if (needed != ranks && placed) {
         return fmt::format("{} needs {:.0f} ranks (dp x fsdp x cp x tp x pp), and --place gives the decoder {}",
                            d.flags(), needed, ranks);
     }
     if (needed != ranks) {
-        return fmt::format(
-            "{0} needs {1:.0f} ranks (dp x fsdp x cp x tp x pp), and this job has {2}; use `mpirun -np {1:.0f}`",
-            d.flags(), needed, ranks);
+        const std::string way =
+            planning ? fmt::format("pass --ranks {:.0f}", needed) : fmt::format("use `mpirun -np {:.0f}`", needed);
+        return fmt::format("{} needs {:.0f} ranks (dp x fsdp x cp x tp x pp), and this job has {}; {}", d.flags(),
+                           needed, ranks, way);
     }
     const DecoderConfig& decoder = config.decoder;
     const int64_t stage = ranks / d.pp;
@@ -162,7 +164,8 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, s
     const int64_t fsdp = options.fsdp.value_or(std::max<int64_t>(1, ranks / others));
     Degrees d{options.dp, fsdp, options.cp, options.tp, options.pp, options.ep, options.vision_tp, chunks, schedule};
     d.vision_ranks = std::ssize(layout.list_of(Tower::vision));
-    if (const std::string conflict = find_conflict(d, ranks, spec->config, placed); !conflict.empty()) {
+    const std::string conflict = find_conflict(d, ranks, spec->config, placed, options.command == Command::plan);
+    if (!conflict.empty()) {
         throw InputError("{}{}{}", conflict, nearest_layouts(d, ranks, spec->config),
                          placed ? "\nThe map is:\n" + map_of_ranks(layout, hosts, false) : "");
     }

@@ -12,6 +12,8 @@ void run_generate(const Options& options, World& world);
 void run_check(const Options& options, World& world);
 void run_microbench(const Options& options, World& world);
 
+void run_plan(const Options& options, const World& world);  // only a lone process may
+
 // One rank is enough.
 void run_inspect(const Options& options);
 void run_prepare(const Options& options);

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "data/chat_format.h"
 #include "model/presets.h"
+#include "parallel/hardware.h"
 
 namespace titanite {
 namespace {
@@ -118,6 +119,10 @@ std::vector<Flag> flags_of(Options& options) {
         for (Flag flag : flags) {
             flag.group = group;
             flag.commands = commands;
+            const bool has_own = std::any_of(table.begin(), table.end(), [&](const Flag& other) {
+                return other.name == flag.name && other.belongs_to(plan);
+            });
+            if (flag.belongs_to(train) && !has_own) flag.commands.push_back(plan);  // it takes all of train's
             table.push_back(std::move(flag));
         }
     };
@@ -128,7 +133,38 @@ std::vector<Flag> flags_of(Options& options) {
     const std::string presets = fmt::format("Presets: {}", fmt::join(preset_names(), ", "));
     Options& o = options;
 
+    std::vector<std::string> gpus;
+    for (const GpuModel& gpu : gpu_models) gpus.emplace_back(gpu.name);
+    const Flag::Range figure{1e-6, 1e9};
+
     // clang-format off
+    add("Model", {plan}, {
+        {"model", &o.model, "DIR", "A folder, a name in the local hub cache, or a preset. " + presets},
+    });
+    add("The machine to plan for", {plan}, {
+        {"ranks", &o.ranks, "N", "Default: as many as the layout's flags need", {1, most_planned_ranks}},
+        {"gpus-per-host", &o.gpus_per_host, "N", "Ranks on a host. Default: 8; for a CPU, all", degree},
+        {"gpu", &o.gpu, "", "Default: h100", {}, gpus},
+        {"device", &o.device, "", "cpu plans for hosts like this one, and the others for --gpu", {}, {"auto", "cpu", "cuda"}},
+        {"tflops", &o.tflops, "X", "A rank's peak TFLOP/s in --dtype, instead of the GPU's", figure},
+        {"memory-bandwidth", &o.memory_bandwidth, "GB/S", "Likewise", figure},
+        {"link-bandwidth", &o.link_bandwidth, "GB/S", "A rank's, in each direction, within its host", figure},
+        {"network-bandwidth", &o.network_bandwidth, "GB/S", "A rank's, in each direction, between hosts", figure},
+        {"link-latency", &o.link_latency, "MICROSECONDS", "Of one hop within a host", count},
+        {"network-latency", &o.network_latency, "MICROSECONDS", "Of one hop between hosts", count},
+    });
+    add("A sample, where there is no --data", {plan}, {
+        {"seq-len", &o.seq_len, "N", "Its tokens, those of images included. Default: 2048. With --data, as in train", {2, 1e7}},
+        {"images", &o.sample_images, "N", "Default: none, or 1 with --image-size", {0, 1e4}},
+        {"image-size", &o.image_size, "WxH", "In pixels, before resizing. Default: 512x512"},
+        {"labels", &o.sample_labels, "N", "Its supervised tokens. Default: all the text", positive},
+    });
+    add("Planning", {plan}, {
+        {"auto", &o.search_layouts, "", "Print the fastest layouts that fit. Layout flags that are given stay"},
+        {"expert-skew", &o.expert_skew, "X", "For skewed routing: what the busiest rank gets, over an even share", {1, 1e4}},
+        {"every-rank", &o.every_rank, "", "Run every rank, even where that is slow"},
+        {"json", &o.json, "", "Print JSON"},
+    });
     add("Model", {train, eval, generate, inspect}, {
         {"model", &o.model, "DIR", "A Hugging Face folder, or the name of a model in the local hub cache"},
         {"init", &o.init, "", "scratch: random weights, ignoring any in the folder", {}, {"pretrained", "scratch"}},
@@ -205,6 +241,12 @@ std::vector<Flag> flags_of(Options& options) {
         {"replicate-below", &o.replicate_below, "SIZE", "Keep smaller tensors whole, as in 4MiB. Default: vectors"},
         {"replicate", &o.replicate, "GLOB", "Keep these tensors whole, whatever their size"},
         {"shard", &o.shard, "GLOB", "Shard these tensors, whatever --replicate says"},
+    });
+    add("The step's graph", {train}, {
+        {"graph", &o.graph, "DIR", "Write one step's graph there, as JSON and for Graphviz, Perfetto and Chakra"},
+        {"graph-step", &o.graph_step, "N", "Which step. Default: the first", positive},
+        {"graph-ranks", &o.graph_ranks, "RANKS", "Only these, as in 0,8-11; also for --log-collectives. Default: all"},
+        {"log-collectives", &o.log_collectives, "", "Print each call between ranks as it is made"},
     });
     add("Report", {inspect}, {
         {"show", &o.show, "N", "Samples to print", count},

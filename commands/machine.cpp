@@ -41,7 +41,7 @@ std::unique_ptr<Device> open_cpu(const Options& options, const World& world, con
     if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
         log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
     }
-    const int64_t fair = least_of_all(world, share.memory_bytes / 8 * 7);  // the rest is for the system and the data
+    const int64_t fair = least_of_all(world, usable_host_memory(share.memory_bytes));
     return Device::cpu(options.max_memory ? asked_memory(options) : fair, threads);
 }
 
@@ -83,10 +83,15 @@ bool choose_nccl(const Options& options, const World& world, const Gpu& gpu) {
         "--transport nccl needs a GPU for each rank, and some share one. Start fewer, or use --transport mpi");
 }
 
-Mesh::Connect choose_transport(const Options& options, const World& world, Device& device) {
+Transport choose_transport(const Options& options, const World& world, const Device& device) {
+    const bool by_nccl = device.gpu() != nullptr && choose_nccl(options, world, *device.gpu());
+    return by_nccl ? nccl_transport(options.deterministic) : Transport::mpi;
+}
+
+Mesh::Connect connect_by(Transport transport, const World& world, Device& device) {
     if constexpr (built_with_cuda) {
         Gpu* gpu = device.gpu();
-        if (gpu != nullptr && choose_nccl(options, world, *gpu))
+        if (transport != Transport::mpi)
             return [&world, gpu](const std::vector<int>& ranks) { return link_by_nccl(world, *gpu, ranks); };
     }
     return [&](const std::vector<int>& ranks) { return link_by_mpi(world, device, ranks); };
@@ -108,7 +113,8 @@ Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
       layout(choose_layout(options, world.size(), spec, hosts)),
       share(find_host_share(world)),
       device(open_device(options, world, share, spec)),
-      mesh(*device, layout, world.rank(), choose_transport(options, world, *device)) {
+      transport(choose_transport(options, world, *device)),
+      mesh(*device, layout, world.rank(), connect_by(transport, world, *device)) {
     if (spec != nullptr && world.size() > 1) log::note("roles [ranks] on each host:\n" + map_of_ranks(layout, hosts));
     if constexpr (built_with_cuda) {
         Gpu* gpu = device->gpu();

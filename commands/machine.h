@@ -3,11 +3,15 @@
 
 #include "commands/options.h"
 #include "model/model.h"
+#include "parallel/calls.h"
 #include "parallel/host_share.h"
 #include "parallel/mesh.h"
 #include "parallel/world.h"
 
 namespace titanite {
+
+// Of a share of the host's memory. The rest is for the system and the data.
+inline int64_t usable_host_memory(int64_t bytes) { return bytes / 8 * 7; }
 
 // Every rank must make one.
 struct Machine {
@@ -21,6 +25,7 @@ struct Machine {
     Layout layout;
     HostShare share;
     std::unique_ptr<Device> device;
+    Transport transport;
     Mesh mesh;
 };
 

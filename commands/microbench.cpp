@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <cstdio>
-#include <cstdlib>
 #include <map>
 #include <set>
 
@@ -11,8 +10,6 @@
 #include "commands/machine.h"
 #include "core/json.h"
 #include "core/log.h"
-#include "data/byte_tokenizer.h"
-#include "data/tokenizer.h"
 #include "kernels/bench/compare.h"
 #include "kernels/bench/timing.h"
 #include "model/folder.h"
@@ -21,17 +18,8 @@
 namespace titanite {
 namespace {
 
-// A preset becomes a config by way of the files that `titanite new` would write.
 ModelConfig config_of_preset(const std::string& name) {
-    std::string path = fs::temp_directory_path() / "titanite-XXXXXX";
-    if (mkdtemp(path.data()) == nullptr) throw RunError("cannot make the folder {}; set TMPDIR", path);
-    const std::unique_ptr<std::string, void (*)(std::string*)> remover(&path, [](std::string* folder) {
-        std::error_code ignored;
-        fs::remove_all(*folder, ignored);
-    });
-    write_byte_tokenizer(path);
-    write_preset(name, Tokenizer(path), path);
-    ModelConfig config = ModelConfig::load(path, false);
+    ModelConfig config = ModelConfig::load(PresetFolder(name).path(), false);
     // The tiny presets get experts beside their MLP, so that a toy run covers every kernel.
     if (name.starts_with("tiny")) config.decoder.experts = {8, 2, 32, true, {true, false}};
     return config;

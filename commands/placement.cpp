@@ -8,20 +8,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "parallel/calls.h"
 
 namespace titanite {
 namespace {
-
-// "0-3,8"
-std::string list_ranks(const std::vector<int>& ascending) {
-    std::vector<std::string> runs;
-    for (size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
-        while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) last++;
-        runs.push_back(last == first ? fmt::to_string(ascending[first])
-                                     : fmt::format("{}-{}", ascending[first], ascending[last]));
-    }
-    return fmt::to_string(fmt::join(runs, ","));
-}
 
 // The towers whose lists name the rank.
 std::string named_role(const Layout& layout, int rank) {

@@ -1,25 +1,28 @@
 #include "commands/setup.h"
 
+#include "commands/memory_check.h"
 #include "commands/open_data.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "model/folder.h"
-#include "model/memory.h"
 #include "model/micro_batch.h"
 #include "model/weights.h"
 
 namespace titanite {
 namespace {
 
-// More would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights behind its products.
-int64_t usual_micro_tokens(Backend backend) { return backend == Backend::cuda ? 16384 : 2048; }
+// `plan` stands for `train`.
+bool is_training(const Options& options) {
+    return options.command == Command::train || options.command == Command::plan;
+}
 
 ImageProcessor read_image_processor(const Options& options, const fs::path& folder, const VisionConfig& vision) {
     // From scratch a config is enough. The limits are then the published ones: 64 to 16,384 tokens an image.
     const int64_t token_area = vision.patch * vision.merge * vision.patch * vision.merge;
     const ImageProcessor usual{vision.patch, vision.merge, vision.frames, 64 * token_area, 16384 * token_area};
+    const bool optional = options.from_scratch() || options.command == Command::plan;
     const ImageProcessor images = ImageProcessor::load(folder, {options.min_pixels, options.max_pixels},
-                                                       options.from_scratch() ? std::optional(usual) : std::nullopt);
+                                                       optional ? std::optional(usual) : std::nullopt);
     if (images.patch != vision.patch || images.merge != vision.merge || images.frames != vision.frames) {
         throw InputError(
             "{}: patch_size, merge_size and temporal_patch_size are {}, {} and {} in the image processor's file, but "
@@ -30,7 +33,7 @@ ImageProcessor read_image_processor(const Options& options, const fs::path& fold
 }
 
 ModelSpec read_spec(const Options& options, const fs::path& folder) {
-    const bool training = options.command == Command::train;
+    const bool training = is_training(options);
     ModelSpec spec{
         .config = ModelConfig::load(folder, training), .trained = training, .balance_weight = options.moe_balance_loss};
     if (spec.balance_weight > 0 && !spec.config.decoder.experts)
@@ -59,59 +62,62 @@ EncoderOptions encoder_options(const Options& options, const fs::path& folder, c
 }
 
 int64_t choose_micro_tokens(const Options& options, const Machine& machine, const MemoryLimit& limit) {
-    const int64_t wanted =
-        options.micro_tokens.value_or(usual_micro_tokens(machine.device->backend()) * machine.layout.sharing_ranks());
-    const auto fitting = std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    const int64_t wanted = wanted_micro_tokens(options, machine.layout, machine.device->backend());
+    const int64_t fitting = fitting_micro_tokens(limit);
     if (wanted > fitting && options.micro_tokens)
         log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", fitting));
     return std::min(wanted, fitting);
 }
 
-// What fits on every rank, so that all come to the same plan.
-MemoryLimit agree_on_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t batch_size, const World& world) {
-    MemoryLimit least;
-    double image_tokens = std::numeric_limits<double>::infinity();
-    for (const MemoryLimit& limit : world.all_gather_values(find_memory_limit(spec, mesh, batch_size))) {
-        least.tokens = std::min(least.tokens, limit.tokens);
-        image_tokens = std::min(image_tokens, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
-    }
-    least.image_weight = static_cast<double>(least.tokens) / image_tokens - 1;
-    return least;
+// All that decides which samples a step has.
+LoaderOptions order_of_samples(const Options& options) {
+    const bool training = is_training(options);
+    return {.batch_size = options.batch_size,
+            .batches = options.steps,
+            .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
+            .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
+            .skip_bad_samples = options.bad_samples == "skip",
+            .need_labels = training};
 }
 
 LoaderOptions loader_options(const Options& options, const ModelSpec& spec, const Machine& machine,
                              const MemoryLimit& limit, const World& world) {
-    const bool training = options.command == Command::train;
     const Layout& layout = machine.layout;
-    const int stages = layout.pipeline.stages;
     const int rank = world.rank();
     std::vector<int> readers;
     for (int other = 0; other < world.size(); other++) {
         if (layout.reads_data(other)) readers.push_back(other);
     }
-    return {.batch_size = options.batch_size,
-            .micro_tokens = choose_micro_tokens(options, machine, limit),
-            .batches = options.steps,
-            .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
-            .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
-            .skip_bad_samples = options.bad_samples == "skip",
-            .need_labels = training,
-            .data_ranks = layout.data_ranks(),
-            .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
-            .reader = static_cast<int>(std::find(readers.begin(), readers.end(), rank) - readers.begin()),
-            .readers = static_cast<int>(readers.size()),
-            .needs = [&spec, &layout, rank](
-                         const BatchPlan& plan,
-                         int micro_batch) { return samples_needed(spec.config, layout, rank, plan, micro_batch); },
-            .all_gather = [&world](std::string_view mine) { return world.all_gather(mine); }};
+    LoaderOptions loader = order_of_samples(options);
+    loader.micro_tokens = choose_micro_tokens(options, machine, limit);
+    loader.data_ranks = layout.data_ranks();
+    loader.least_rounds = least_micro_batches(layout);
+    loader.reader = static_cast<int>(std::find(readers.begin(), readers.end(), rank) - readers.begin());
+    loader.readers = static_cast<int>(readers.size());
+    loader.needs = [&spec, &layout, rank](const BatchPlan& plan, int micro_batch) {
+        return samples_needed(spec.config, layout, rank, plan, micro_batch);
+    };
+    loader.all_gather = [&world](std::string_view mine) { return world.all_gather(mine); };
+    return loader;
 }
 
 }  // namespace
 
+ModelFolder::ModelFolder(const Options& options) {
+    const bool planning = options.command == Command::plan;
+    std::error_code unreadable;
+    if (planning && is_preset(options.model) && !fs::exists(options.model, unreadable)) preset.emplace(options.model);
+    folder = preset ? preset->path() : find_model_folder(options.model);
+    spec = read_spec(options, folder);
+    if (!planning || !spec.config.decoder.experts || options.from_scratch()) return;
+    try {  // how the experts are stored decides which tensors --replicate and --replicate-below take
+        spec.expert_layout = Checkpoint(folder).expert_layout(spec.config);
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a plan needs no weights
+    }
+}
+
 ModelSource::ModelSource(const Options& options)
-    : folder(find_model_folder(options.model)),
-      spec(read_spec(options, folder)),
-      encoder(folder, encoder_options(options, folder, spec)) {
+    : ModelFolder(options), encoder(folder, encoder_options(options, folder, spec)) {
     if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
     checkpoint = std::make_unique<Checkpoint>(folder);
     spec.expert_layout = checkpoint->expert_layout(spec.config);
@@ -151,9 +157,32 @@ SaveSource prepare_saving(const Options& options, const ModelSource& source, con
     return saving;
 }
 
+Batch read_batch(const Options& options, const ModelFolder& model, int64_t step) {
+    const Encoder encoder(model.folder, encoder_options(options, model.folder, model.spec));
+    const Dataset dataset = open_dataset(options, encoder);
+    const SampleReader reader(dataset, encoder, {});
+    LoaderOptions alone = order_of_samples(options);
+    alone.needs = [](const BatchPlan& plan, int micro_batch) {
+        std::vector<std::pair<int, SampleParts>> list;
+        for (const int sample : plan.packs[0][micro_batch].samples) {
+            SampleParts& parts = list.emplace_back(sample, SampleParts()).second;
+            for (int64_t image = 0; image < std::ssize(plan.samples[sample].images); image++)
+                parts.skipped_images.insert(image);
+        }
+        return list;
+    };
+    alone.all_gather = [](std::string_view mine) { return std::vector{std::string(mine)}; };
+    Loader loader(reader, std::move(alone));
+    for (int64_t taken = 0;; taken++) {
+        std::optional<Batch> batch = loader.next();
+        if (!batch) throw InputError("--graph-step {} is beyond the run's {}", step, count_of(taken, "step"));
+        if (taken + 1 == step) return std::move(*batch);
+    }
+}
+
 DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
     : dataset(open_dataset(options, source.encoder, world, machine.layout.reads_data(world.rank()))),
-      limit(agree_on_memory_limit(source.spec, machine.mesh, options.batch_size, world)),
+      limit(agree_on_memory_limit(options, source.spec, machine, world)),
       reader(dataset, source.encoder, limit),
       loader(reader, loader_options(options, source.spec, machine, limit, world)) {
     loader.check_opening_samples();

@@ -8,18 +8,27 @@
 #include "data/loader.h"
 #include "model/checkpoint.h"
 #include "model/model.h"
+#include "model/presets.h"
 #include "model/save.h"
 #include "parallel/lr_schedule.h"
 #include "parallel/world.h"
 
 namespace titanite {
 
-// A model's folder, read and checked but for the weights' values.
-struct ModelSource {
-    explicit ModelSource(const Options& options);
+// What a model's folder and the flags say of its tensors. `train` and `plan` build their model and optimizer from this
+// spec alone, so a flag that changes what is allocated or computed belongs in it.
+struct ModelFolder {
+    explicit ModelFolder(const Options& options);
 
+    std::optional<PresetFolder> preset;  // for `plan`
     fs::path folder;
     ModelSpec spec;
+};
+
+// The whole folder, read and checked but for the weights' values.
+struct ModelSource : ModelFolder {
+    explicit ModelSource(const Options& options);
+
     Encoder encoder;
     std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect` and `prepare`
 };
@@ -30,6 +39,9 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
 // Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
                           const World& world);
+
+// The batch of a step of `train`, for one process that decodes no images. Each sample is a micro-batch.
+Batch read_batch(const Options& options, const ModelFolder& model, int64_t step);
 
 // The data set as batches that fit this model in this machine's memory. Every rank must make one.
 struct DataFeed {

@@ -52,10 +52,9 @@ int64_t SampleReader::image_tokens(const SampleShape& shape) const {
 
 void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) const {
     const int64_t in_images = image_tokens(shape);
-    const auto tower_cost = static_cast<int64_t>(limit_.image_weight * static_cast<double>(in_images));
-    if (shape.tokens + tower_cost <= limit_.tokens) return;
+    if (limit_.admits(shape.tokens, in_images)) return;
 
-    std::string advice = fmt::format("--max-tokens {}", limit_.tokens - tower_cost);
+    std::string advice = fmt::format("--max-tokens {}", limit_.tokens - limit_.tower_cost(in_images));
     if (in_images > 0) {  // the text keeps up to half the room, and the images share the rest
         const int64_t text = std::min(shape.tokens - in_images, limit_.tokens / 2);
         const double room = static_cast<double>(limit_.tokens - text) / (1 + limit_.image_weight);

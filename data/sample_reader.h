@@ -15,6 +15,11 @@ namespace titanite {
 struct MemoryLimit {
     int64_t tokens = std::numeric_limits<int32_t>::max();
     double image_weight = 0;  // what the vision tower adds to an image token's memory, in text tokens
+
+    int64_t tower_cost(int64_t in_images) const {
+        return static_cast<int64_t>(image_weight * static_cast<double>(in_images));
+    }
+    bool admits(int64_t length, int64_t in_images) const { return length + tower_cost(in_images) <= tokens; }
 };
 
 struct SampleReport {

@@ -44,9 +44,9 @@ const Param& declare(const Scope& scope, ExpertLayout layout, const std::string&
 }
 
 // The host must know the messages' sizes, so this waits for the router. What arrives is in order of expert, and then of
-// the rank that sent it. No token is dropped. The null device has no choices to count. It is there to find what fits,
-// so it supposes that the others each send three times an even share.
-Dispatch plan_dispatch(Group& ep, const SortByExpert& sorting) {
+// the rank that sent it. No token is dropped. The null device has no choices to count. It supposes that they are
+// even, but for the skew of what the others send to this rank, which cannot be more than all they have.
+Dispatch plan_dispatch(Group& ep, const SortByExpert& sorting, const std::vector<int64_t>& tokens) {
     Dispatch dispatch{Route(ep), sorting.offsets};
     if (ep.size() == 1) return dispatch;
     Device& device = ep.device();
@@ -54,19 +54,23 @@ Dispatch plan_dispatch(Group& ep, const SortByExpert& sorting) {
     ep.all_gather(gathered, sorting.offsets.as(DType::fp32)).wait();
     const std::vector<int32_t> all = device.download<int32_t>(gathered.as(DType::int32));
     const auto experts = static_cast<int>(sorting.offsets.size() - 1);
-    const Cuts even = Cuts::even(sorting.tokens.size(), experts);
-    const auto slots = [&](int member, int expert) {
-        const int32_t* offset = &all[member * (experts + 1) + expert];
-        return device.is_null() ? even[expert] : Extent{offset[0], offset[1] - offset[0]};
+    const auto bound = [&](int member, int expert) -> int64_t {
+        if (device.is_null()) return tokens[member] * sorting.experts.columns() * expert / experts;
+        return all[member * (experts + 1) + expert];
     };
+    const auto slots = [&](int member, int expert) {
+        return Extent{bound(member, expert), bound(member, expert + 1) - bound(member, expert)};
+    };
+    const double skew = device.is_null() ? std::min<double>(device.supposed_skew, ep.size()) : 1;
 
     const int each = experts / ep.size();
     for (int expert = 0; expert < experts; expert++) dispatch.route.send(expert / each, slots(ep.index(), expert));
     std::vector<int32_t> offsets{0};
     for (int expert = ep.index() * each; expert < (ep.index() + 1) * each; expert++) {
-        for (int member = 0; member < ep.size(); member++)
-            dispatch.route.receive(member,
-                                   slots(member, expert).count * (device.is_null() && member != ep.index() ? 3 : 1));
+        for (int member = 0; member < ep.size(); member++) {
+            const auto count = static_cast<double>(slots(member, expert).count);
+            dispatch.route.receive(member, static_cast<int64_t>(member == ep.index() ? count : count * skew));
+        }
         offsets.push_back(static_cast<int32_t>(dispatch.route.rows_received()));
     }
     dispatch.offsets = device.upload(offsets, each + 1);
@@ -117,7 +121,7 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& saved, 
                                device.empty(DType::int32, tokens * k), routing.experts};
     pass.run(sorting);
 
-    const Dispatch dispatch = plan_dispatch(mesh_.ep(), sorting);
+    const Dispatch dispatch = plan_dispatch(mesh_.ep(), sorting, pass.batch.ep_tokens);
 
     Tensor arrived = dispatch.route.forward(gather_rows(pass, x, sorting.tokens));  // (about T k, H)
     const Tensor gate_up = project(pass, gate_up_, dispatch.offsets, arrived);

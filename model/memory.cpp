@@ -2,9 +2,7 @@
 
 #include <cmath>
 
-#include "core/text.h"
 #include "model/step.h"
-#include "parallel/optimizer.h"
 
 namespace titanite {
 namespace {
@@ -24,34 +22,41 @@ int64_t largest_that(const Fits& fits) {
     return low;
 }
 
-// For weights that do not fit.
-std::string remedies(const ModelSpec& spec, const Layout& layout, Backend backend) {
-    std::string text = fmt::format("Use more {} or a smaller model", backend == Backend::cuda ? "GPUs" : "hosts");
-    if (layout.dp > 1) text += ", or --fsdp instead of --dp";
-    if (layout.keep_weights) text += ", or --fsdp-weights regather";
-    if (layout.replication.below_bytes || !layout.replication.replicate.empty()) text += ", or replicate less";
-    if (!spec.trained && spec.dtype == DType::fp32) text += ", or --dtype bf16";
-    return text;
-}
-
 }  // namespace
 
-int64_t peak_bytes(const ModelSpec& spec, const Layout& layout, const BatchPlan& plan, int rank, Backend backend) {
-    const std::unique_ptr<Device> device = Device::null(backend);
-    Mesh mesh(*device, layout, rank);
-    Model model(spec, mesh);
-    model.parameters().gather_replicated();
-    Optimizer optimizer(model.parameters(), {});
-    run_batch(model, plan, {});
-    optimizer.update(1, 0, optimizer.gradient_norm().value);
-    return device->arena().peak();
+DryRun::DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation)
+    : device_(Device::null(imitation.backend)),
+      mesh_(*device_, layout, rank, imitate(imitation.transport)),
+      model_(spec, mesh_) {
+    device_->supposed_skew = imitation.skew;
+    parameters().gather_replicated();  // as loading the weights does
+    optimizer_.emplace(parameters(), AdamSettings());
 }
 
-MemoryLimit find_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t batch_size) {
-    const Layout& layout = mesh.layout();
-    const Device& device = mesh.device();
-    const int ranks = layout.ranks();
-    const int64_t memory_bytes = device.arena().capacity();
+Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> packs) {
+    const Arena& arena = device_->arena();
+    Footprint footprint{.kept_elements = parameters().kept_elements()};
+    int64_t own_weights = 0;
+    for (const ParamBuffer& buffer : parameters().buffers()) {
+        own_weights += buffer.own().weights.allocation().bytes;
+        if (buffer.own().gradient) footprint.gradients += buffer.own().gradient.allocation().bytes;
+    }
+    const int64_t state = arena.used();
+    footprint.weights = own_weights + state - arena.held();  // the only workspace so far is the replicated weights
+    footprint.optimizer = state - footprint.weights - footprint.gradients;
+    const int64_t held = arena.held();
+
+    run_batch(model_, plan, packs);
+    optimizer_->update(1, 0, optimizer_->gradient_norm().value);
+
+    footprint.peak = arena.peak();
+    footprint.activations = std::min(arena.most_held() - held, footprint.peak - state);
+    footprint.workspace = footprint.peak - state - footprint.activations;
+    return footprint;
+}
+
+MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation,
+                              int64_t memory_bytes, int64_t batch_size) {
     // A pipeline holds several micro-batches at once. Only GPipe ever holds more than this many.
     const int ahead = layout.works_ahead(Tower::embedding) || layout.works_ahead(Tower::vision) ? 1 : 0;
     const int64_t in_flight =
@@ -59,24 +64,35 @@ MemoryLimit find_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t b
                           divide_up(batch_size, layout.data_ranks()));
     const auto peak = [&](const SampleShape& sample) {
         const BatchPlan plan = plan_batch(std::vector(in_flight * layout.data_ranks(), sample), layout.data_ranks(), 1);
-        return peak_bytes(spec, layout, plan, mesh.rank(), device.backend());
+        return DryRun(spec, layout, rank, imitation).step(plan).peak;
     };
     // The arena's gaps differ a little from one batch to the next.
-    const auto fits = [&](const SampleShape& sample) { return peak(sample) <= memory_bytes - memory_bytes / 32; };
-    if (!fits({fewest_tokens, fewest_tokens})) {
-        throw InputError("this model needs at least {} for each rank in a job of {}, and a rank has {}. {}",
-                         format_bytes(peak({fewest_tokens, fewest_tokens})), count_of(ranks, "rank"),
-                         format_bytes(memory_bytes), remedies(spec, layout, device.backend()));
-    }
-    MemoryLimit limit{largest_that([&](int64_t tokens) { return fits({tokens, tokens}); })};
-    if (!spec.config.vision) return limit;
+    const int64_t room = memory_bytes - memory_bytes / 32;
+    const auto fits = [&](const SampleShape& sample) { return peak(sample) <= room; };
+    MemoryCheck check{{0}, peak({fewest_tokens, fewest_tokens})};
+    if (check.least_bytes > room) return check;
+    MemoryLimit& limit = check.limit;
+    limit.tokens = largest_that([&](int64_t tokens) { return fits({tokens, tokens}); });
+    if (!spec.config.vision) return check;
     const int64_t merge = spec.config.vision->merge;
     const int64_t image_tokens = largest_that([&](int64_t tokens) {
         return fits({tokens, tokens, {{{merge, merge * tokens}}}});
     });
     limit.image_weight =
         std::max(0.0, static_cast<double>(limit.tokens) / static_cast<double>(std::max<int64_t>(image_tokens, 1)) - 1);
-    return limit;
+    return check;
+}
+
+MemoryCheck worst_of(const std::vector<MemoryCheck>& checks) {
+    MemoryCheck worst;
+    double image_tokens = std::numeric_limits<double>::infinity();
+    for (const auto& [limit, least_bytes] : checks) {
+        worst.least_bytes = std::max(worst.least_bytes, least_bytes);
+        worst.limit.tokens = std::min(worst.limit.tokens, limit.tokens);
+        image_tokens = std::min(image_tokens, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    }
+    if (worst.fits()) worst.limit.image_weight = static_cast<double>(worst.limit.tokens) / image_tokens - 1;
+    return worst;
 }
 
 }  // namespace titanite

@@ -1,17 +1,69 @@
 // How much memory a step takes, found by running it on the null device.
 #pragma once
 
+#include <span>
+
 #include "data/sample_reader.h"
 #include "model/model.h"
+#include "parallel/calls.h"
+#include "parallel/optimizer.h"
 
 namespace titanite {
 
-// The arena's high-water mark on one rank, once the model is built and has run a step with this plan.
-int64_t peak_bytes(const ModelSpec& spec, const Layout& layout, const BatchPlan& plan, int rank,
-                   Backend backend = Backend::cpu);
+// Routers are seldom even, and a run must still fit. See Device::supposed_skew.
+constexpr double usual_skew = 3;
 
-// The most that one micro-batch can hold on this rank. If not even a short sample fits, that is an
-// InputError.
-MemoryLimit find_memory_limit(const ModelSpec& spec, const Mesh& mesh, int64_t batch_size);
+// What the null device stands in for.
+struct Imitation {
+    Backend backend = Backend::cpu;
+    Transport transport = Transport::mpi;
+    double skew = usual_skew;
+};
+
+// One rank's memory. The first five are bytes, and add up to the peak.
+struct Footprint {
+    int64_t weights = 0;  // that it keeps, in the type of the arithmetic
+    int64_t gradients = 0;
+    int64_t optimizer = 0;    // the moments, and in bf16 the masters
+    int64_t activations = 0;  // the most at any time
+    int64_t workspace = 0;    // gathered weights, whole gradients, scratch, and the arena's gaps
+    int64_t peak = 0;
+    int64_t kept_elements = 0;
+};
+
+// One rank's model and optimizer, with no memory behind them.
+class DryRun {
+public:
+    DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation = {});
+
+    Mesh& mesh() { return mesh_; }
+    Parameters& parameters() { return model_.parameters(); }
+
+    // Forward, backward and update. Without `packs`, the labels are taken to be evenly spread.
+    Footprint step(const BatchPlan& plan, std::span<const PackedSamples> packs = {});
+
+private:
+    std::unique_ptr<Device> device_;
+    Mesh mesh_;
+    Model model_;
+    std::optional<Optimizer> optimizer_;
+};
+
+inline int64_t peak_bytes(const ModelSpec& spec, const Layout& layout, const BatchPlan& plan, int rank) {
+    return DryRun(spec, layout, rank).step(plan).peak;
+}
+
+struct MemoryCheck {
+    MemoryLimit limit;        // the most that one micro-batch can hold
+    int64_t least_bytes = 0;  // what a step with the shortest of samples takes
+
+    bool fits() const { return limit.tokens > 0; }
+};
+
+MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation,
+                              int64_t memory_bytes, int64_t batch_size);
+
+// What holds on all of these ranks.
+MemoryCheck worst_of(const std::vector<MemoryCheck>& checks);
 
 }  // namespace titanite

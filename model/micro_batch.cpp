@@ -91,6 +91,9 @@ private:
         describe_attention(context, device_, spec_.config.decoder.rope, positions, samples_.sample_offsets, lengths,
                            true);
         if (!spec_.config.decoder.experts) return;
+        const int first = layout_.place_of(Tower::decoder, mesh_.rank()) % layout_.stage_ranks() - mesh_.ep().index();
+        for (int member = 0; member < layout_.ep; member++)
+            batch.ep_tokens.push_back(tokens_at(plan_, index_, layout_, first + member).count);
         std::vector<int32_t> offsets;
         for (const int32_t offset : samples_.sample_offsets)
             offsets.push_back(static_cast<int32_t>(Extent{0, offset}.within(my_tokens_).count));

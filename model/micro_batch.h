@@ -60,7 +60,8 @@ struct MicroBatch {
     float gradient_scale = 0;  // 1 / the whole step's labels, so that from there on gradients are only summed
 
     // For the routers.
-    Tensor sample_offsets;    // among this rank's tokens
+    std::vector<int64_t> ep_tokens;  // of each rank that shares out the experts with this one
+    Tensor sample_offsets;           // among this rank's tokens
     Tensor router_tally;      // (layers, E + 1), added to: how often each expert was chosen, then the balancing losses
     float balance_scale = 0;  // of each token's balancing loss in each layer
 };

@@ -1,9 +1,11 @@
 #include "model/presets.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/arena.h"
 #include "core/json.h"
+#include "data/byte_tokenizer.h"
 #include "data/chat.h"
 #include "data/image_processor.h"
 #include "data/tokenizer.h"
@@ -161,6 +163,18 @@ void write_preset(const std::string& name, const Tokenizer& tokenizer, const fs:
     }
     write_json(folder / "config.json", config);
     write_json(folder / "generation_config.json", token_ids(tokenizer));
+}
+
+PresetFolder::PresetFolder(const std::string& name) {
+    std::string pattern = fs::temp_directory_path() / "titanite-XXXXXX";
+    if (mkdtemp(pattern.data()) == nullptr) throw RunError("cannot make the folder {}; set TMPDIR", pattern);
+    path_.reset(new fs::path(pattern), [](const fs::path* folder) {
+        std::error_code ignored;
+        fs::remove_all(*folder, ignored);
+        delete folder;
+    });
+    write_byte_tokenizer(path());
+    write_preset(name, Tokenizer(path()), path());
 }
 
 }  // namespace titanite

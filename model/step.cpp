@@ -58,6 +58,7 @@ BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const Packe
     const ModelSpec& spec = model.spec();
     Mesh& mesh = model.mesh();
     Device& device = model.device();
+    const Labelled labelled(device, Label{.pass = "metrics"});  // the runner labels its own work
     const bool has_head = mesh.layout().has_head(mesh.rank());
     const std::vector<Pack>& mine = plan.packs[has_head ? mesh.layout().data_rank_of(mesh.rank()) : 0];
     Cuts labels;

@@ -176,10 +176,12 @@ private:
     static constexpr size_t most_open = 1024;  // the host is never so far ahead of the GPU
 
     struct Launched final : Transfer {
-        explicit Launched(NcclLink& owner) : link(owner) {}
+        Launched(NcclLink& owner, cudaStream_t on) : link(owner), lane(on) {}
+        cudaStream_t stream() const override { return lane; }
         void wait() override { link.stalls_.wait(link.gpu_.stream(), *done); }
 
         NcclLink& link;
+        cudaStream_t lane;
         std::shared_ptr<cuda::Event> done = std::make_shared<cuda::Event>(cuda::make_event());
     };
 
@@ -192,7 +194,7 @@ private:
             const OpenCalls::Entry open(world_.open_calls(), {name, &ranks_}, [&] { return peers; });
             check(call(lane.communicator.get(), lane.stream.get()), "starting a collective");
         }
-        auto launched = std::make_unique<Launched>(*this);
+        auto launched = std::make_unique<Launched>(*this, lane.stream.get());
         cuda::record(*launched->done, lane.stream.get());
         watch(name, std::move(peers), launched->done);
         return launched;

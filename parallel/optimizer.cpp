@@ -18,9 +18,11 @@ Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
 
 GradientNorm Optimizer::gradient_norm() {
     Device& device = parameters_.mesh().device();
+    const Labelled labelled(device, Label{.pass = "optimizer"});
     const Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()));
     for (const Moments& moments : moments_) {
         const ParamBuffer& buffer = *moments.buffer;
+        const Labelled in_block(device, buffer.name());
         if (buffer.is_first_copy()) device.run(SumSquares{mine.slice_rows(buffer.number(), 1), buffer.own().gradient});
     }
     const std::vector<float> squares = device.download<float>(parameters_.mesh().all().all_reduce(mine));
@@ -35,6 +37,7 @@ GradientNorm Optimizer::gradient_norm() {
 }
 
 void Optimizer::update(int64_t step, double lr, double norm) {
+    const Labelled labelled(parameters_.mesh().device(), Label{.pass = "optimizer"});
     AdamCoefficients coefficients{
         .clip = static_cast<float>(settings_.clip > 0 ? std::min(1.0, settings_.clip / (norm + 1e-6)) : 1),
         .one_minus_beta1 = static_cast<float>(1 - settings_.beta1),
@@ -44,6 +47,7 @@ void Optimizer::update(int64_t step, double lr, double norm) {
         .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(settings_.beta2, step)))};
     for (const Moments& moments : moments_) {
         ParamBuffer& buffer = *moments.buffer;
+        const Labelled in_block(parameters_.mesh().device(), buffer.name());
         const ParamBuffer::Shard& own = buffer.own();
         for (const Param& param : buffer.params()) {
             const Extent extent = Extent{param.offset, param.size()}.within(buffer.shard());

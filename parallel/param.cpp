@@ -87,17 +87,28 @@ void ParamBuffer::start_gather() {
 // A rank that is alone owns the whole gradient, and adds to it directly.
 const Tensor& ParamBuffer::open_gradients() {
     const int shards = holders_.shards.size();
-    if (!gradients_) gradients_ = shards == 1 ? own_.gradient : mesh_.device().zeros(DType::fp32, shards * shard_size_);
+    if (gradients_) return gradients_;
+    if (shards == 1) return gradients_ = own_.gradient;
+    gradients_ = mesh_.device().workspace(DType::fp32, shards * shard_size_);
+    mesh_.device().run(Zero{gradients_});
     return gradients_;
 }
 
 void ParamBuffer::start_reduce() {
     if (!gradients_) return;
+    reducing_ = {name_, "reduce", mesh_.device().label.micro_batch};
+    const Labelled labelled(mesh_.device(), reducing_);
     if (holders_.shards.size() > 1) reduce_ = holders_.shards.reduce_scatter(own_.gradient, gradients_);
     gradients_ = {};
 }
 
+void ParamBuffer::finish_reduce() {
+    const Labelled labelled(mesh_.device(), reducing_);
+    reduce_.wait();
+}
+
 void ParamBuffer::sum_copies() {
+    const Labelled labelled(mesh_.device(), {name_, "reduce"});
     if (own_.gradient) sum_in_place(holders_.replicas, own_.gradient);
 }
 
@@ -155,10 +166,14 @@ void Parameters::allocate() {
 void Parameters::gather_replicated() {
     if (tie_) tie_->refresh_copy();
     for (ParamBuffer& buffer : buffers_) {
+        const Labelled labelled(mesh_.device(), buffer.name());
         buffer.drop_weights();
         if (buffer.kind().replicated) buffer.start_gather();
     }
-    for (ParamBuffer& buffer : buffers_) buffer.finish_gather();
+    for (ParamBuffer& buffer : buffers_) {
+        const Labelled labelled(mesh_.device(), buffer.name());
+        buffer.finish_gather();
+    }
 }
 
 // One reduction travels while the one before is added, since whole gradients are large.

@@ -107,7 +107,7 @@ public:
     void drop_weights() { weights_ = {}; }
 
     void start_reduce();
-    void finish_reduce() { reduce_.wait(); }
+    void finish_reduce();
     void sum_copies();  // once a step, after which all copies of a shard have the same gradient to the bit
 
     // This rank's shard.
@@ -136,6 +136,7 @@ private:
     Tensor gradients_;  // the whole buffer, while this rank is adding to it
     Pending gather_;
     Pending reduce_;
+    Label reducing_;  // as that was started
 };
 
 // All the buffers of a model. A block has one for each set of holders among its sharded parameters, and likewise among

@@ -52,6 +52,16 @@ std::vector<Runner::Task> Runner::my_tasks(int micro_batches, bool training) con
     return tasks;
 }
 
+Label Runner::label_of(const Task& task) const {
+    const Work work = task.action.work;
+    const bool onward = work == Work::forward || work == Work::pass_on;
+    return {nodes_[task.block].block->name(),
+            onward                  ? "forward"
+            : work == Work::weights ? "weights"
+                                    : "backward",
+            task.action.micro_batch};
+}
+
 void Runner::run(int micro_batches, bool training, const Feed& feed) {
     const std::vector<Task> tasks = my_tasks(micro_batches, training);
     std::vector<const Task*> last_task(micro_batches);
@@ -62,7 +72,11 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
     for (auto task = tasks.begin(); task != tasks.end(); ++task) {
         const int micro_batch = task->action.micro_batch;
         Flight& flight = flights[micro_batch];
-        if (!flight.batch) flight = {feed(micro_batch), std::vector<Progress>(nodes_.size())};
+        const Labelled labelled(mesh_.device(), label_of(*task));
+        if (!flight.batch) {
+            const Labelled uploading(mesh_.device(), "inputs");
+            flight = {feed(micro_batch), std::vector<Progress>(nodes_.size())};
+        }
 
         const Pass pass{mesh_.device(), parameters_.dtype(), training, layout.recompute, *flight.batch};
         if (task->action.is_hop()) {
@@ -73,7 +87,7 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
                 return later.needs_weights() &&
                        layout.home_of(later.action.tower) == layout.home_of(task->action.tower);
             });
-            compute(pass, *task, flight, next != tasks.end() ? nodes_[next->block].block : nullptr);
+            compute(pass, *task, flight, next != tasks.end() ? &*next : nullptr);
         }
         if (&*task == last_task[micro_batch]) flights.erase(micro_batch);
     }
@@ -81,14 +95,16 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
     parameters_.finish_step();
 }
 
-// `next` is the next block that will need its weights, which travel while this one computes.
-void Runner::compute(Pass pass, const Task& task, Flight& flight, const Block* next) {
+// `next_task` is the next that will need its weights, which travel while this one computes.
+void Runner::compute(Pass pass, const Task& task, Flight& flight, const Task* next_task) {
     const Block& block = *nodes_[task.block].block;
+    const Block* next = next_task != nullptr ? nodes_[next_task->block].block : nullptr;
     if (task.needs_weights()) {
         for (ParamBuffer* buffer : block.buffers()) buffer->start_gather();
         for (ParamBuffer* buffer : block.buffers()) buffer->finish_gather();
     }
     if (next != nullptr) {
+        const Labelled labelled(pass.device, label_of(*next_task));
         for (ParamBuffer* buffer : next->buffers()) buffer->start_gather();
     }
 
@@ -122,6 +138,7 @@ void Runner::backward(const Pass& pass, int index, Flight& flight) {
     const Node& node = nodes_[index];
     Progress& progress = flight.blocks[index];
     if (progress.inputs) {
+        const Labelled labelled(pass.device, {node.block->name(), "recompute", pass.device.label.micro_batch});
         const int64_t flops = pass.device.take_product_flops();
         node.block->forward(pass, progress.saved, *std::exchange(progress.inputs, {}));
         pass.device.take_product_flops(flops);  // MFU counts no work twice

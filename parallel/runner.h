@@ -68,7 +68,9 @@ private:
     bool crosses(const Node& node, const Action& hop) const;
     std::vector<Task> my_tasks(int micro_batches, bool training) const;
 
-    void compute(Pass pass, const Task& task, Flight& flight, const Block* next);
+    Label label_of(const Task& task) const;
+
+    void compute(Pass pass, const Task& task, Flight& flight, const Task* next_task);
     void forward(const Pass& pass, int index, Flight& flight);
     void backward(const Pass& pass, int index, Flight& flight);
     void hop(const Pass& pass, const Task& task, Progress& progress);

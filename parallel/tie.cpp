@@ -51,11 +51,13 @@ Tie::Tie(Mesh& mesh, ParamBuffer& table, ParamBuffer& copy) : mesh_(mesh), table
 }
 
 void Tie::refresh_copy() const {
+    const Labelled labelled(mesh_.device(), copy_.buffer.name());
     carry(table_.messages(table_.buffer.own().weights, false), copy_.messages(copy_.buffer.own().weights, false),
           false);
 }
 
 void Tie::return_gradient() const {
+    const Labelled labelled(mesh_.device(), {copy_.buffer.name(), "reduce"});
     const Tensor& gradient = copy_.buffer.own().gradient;
     carry(copy_.messages(gradient, true), table_.messages(table_.buffer.own().gradient, true), true);
     if (gradient) mesh_.device().run(Zero{gradient});

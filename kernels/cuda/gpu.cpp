@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "kernels/clock.h"
 #include "kernels/cuda/peaks.h"
 #include "kernels/cuda/staging.h"
 
@@ -48,7 +49,35 @@ void load_kernels(int index, const GpuFacts& facts) {
     }
 }
 
+class GpuClock final : public Clock {
+public:
+    explicit GpuClock(Gpu& gpu) : kernels_(gpu.stream()) { cuda::record(origin_, kernels_); }
+
+    int mark(cudaStream_t stream) override {
+        cuda::record(marks_.emplace_back(cuda::make_event(true)), stream != nullptr ? stream : kernels_);
+        return static_cast<int>(marks_.size()) - 1;
+    }
+
+    std::vector<double> read() override {
+        std::vector<double> seconds;
+        for (const cuda::Event& event : marks_) {
+            float milliseconds = 0;
+            cuda::check(cudaEventSynchronize(event.get()), "running kernels");
+            cuda::check(cudaEventElapsedTime(&milliseconds, origin_.get(), event.get()), "timing kernels");
+            seconds.push_back(milliseconds / 1e3);
+        }
+        return seconds;
+    }
+
+private:
+    cudaStream_t kernels_;
+    cuda::Event origin_ = cuda::make_event(true);
+    std::vector<cuda::Event> marks_;
+};
+
 }  // namespace
+
+std::unique_ptr<Clock> gpu_clock(Gpu& gpu) { return std::make_unique<GpuClock>(gpu); }
 
 struct Gpu::Resources {
     cuda::Stream stream = cuda::make_stream();

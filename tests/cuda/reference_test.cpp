@@ -1,4 +1,9 @@
 // The CUDA back end takes the same steps as transformers. Here it runs on the emulator.
+#include <fmt/format.h>
+
+#include <sstream>
+
+#include "commands/placement.h"
 #include "tests/cuda/emulated.h"
 #include "tests/runs/live_run.h"
 
@@ -15,7 +20,68 @@ void check_start(const std::string& name, int ranks, const Words& flags, const W
     ReferenceCase(name).check_first_steps(2, ranks, on_gpu + flags, emulated(settings));
 }
 
+Words lines_of(const std::string& text) {
+    std::istringstream stream(text);
+    Words lines;
+    for (std::string line; std::getline(stream, line);) lines.push_back(line);
+    return lines;
+}
+
+// What --log-collectives says of one rank, in the words of the stand-in's log.
+Words nccl_calls(const std::string& log, int rank, int ranks) {
+    Words calls;
+    for (std::string line : lines_of(log)) {
+        if (!line.starts_with(fmt::format("rank {}: ", rank)) || line.ends_with("nothing to move")) continue;
+        const size_t open = line.find('['), close = line.find(']');
+        std::string call =
+            fmt::format("{}:", fmt::join(parse_ranks(line.substr(open + 1, close - open - 1), ranks), ","));
+        std::replace_if(
+            line.begin(), line.end(), [](char letter) { return letter == '(' || letter == ')'; }, ' ');
+        for (const std::string& word : words_of(line.substr(close + 2))) {
+            if (word.starts_with("nccl") || std::isdigit(word[0]) != 0) call += " " + word;
+        }
+        calls.push_back(call);
+    }
+    return calls;
+}
+
 }  // namespace
+
+TEST_CASE("gpu graph: the calls that reach NCCL are those of the plan and of the graph") {
+    const Scratch scratch;
+    const int ranks = 5;
+    Words words = ReferenceCase("qwen3").train_words(scratch / "run") + on_gpu +
+                  words_of("--steps 1 --batch-size 2 --tp 2 --place embedding=2 --no-check");
+    succeed(words + Words{"--graph", scratch / "graph"}, ranks,
+            emulated({"TITANITE_SIMT_NCCL_LOG=" + (scratch / "nccl-").string()}));
+    words[0] = "plan";
+    const Outcome planned =
+        succeed(words + words_of("--ranks 5 --json --log-collectives --graph") + Words{scratch / "plan"});
+    const Json real = read_lines(scratch / "run/metrics.jsonl")[0];
+
+    for (int rank = 0; rank < ranks; rank++) {
+        INFO("rank ", rank);
+        CHECK(planned.json_lines()[0]["ranks"][rank]["peak_bytes"] == real["ranks"][rank]["peak_bytes"]);
+        // Before the step, NCCL also gathers the replicated weights and fills the tied head, as it does at the end.
+        const Words counted = lines_of(read_file(scratch / fmt::format("nccl-{}", rank)));
+        Words expected = nccl_calls(planned.errors, rank, ranks);
+        REQUIRE(expected.size() > 4);
+        const auto after_norm = std::find_if(expected.rbegin(), expected.rend(), [](const std::string& call) {
+            return call.find("ncclAllReduce") != std::string::npos;
+        });
+        expected = Words(after_norm.base(), expected.end()) + expected;
+        CHECK(fmt::to_string(fmt::join(counted, "\n")) == fmt::to_string(fmt::join(expected, "\n")));
+
+        const std::string file = fmt::format("rank-{}.json", rank);
+        std::array<Json, 2> graphs{read_json(scratch / "graph" / file)["nodes"],
+                                   read_json(scratch / "plan" / file)["nodes"]};
+        CHECK(graphs[0].back()["start"] > 0);
+        for (Json& nodes : graphs) {
+            for (Json& node : nodes) node.update({{"start", 0}, {"seconds", 0}});
+        }
+        CHECK(Json::diff(graphs[0], graphs[1]).dump().substr(0, 400) == "[]");
+    }
+}
 
 TEST_CASE("gpu reference: fp32 on 1 rank") { check_whole("qwen3-moe", 1, {}); }
 

@@ -1,10 +1,12 @@
 // A stand-in for NCCL: its communicators and groups, and how operations get onto streams. Ranks are processes on this
 // host. Where the real library would hang, corrupt data or lose precision, this one rejects the call.
+#include <fmt/format.h>
 #include <nccl.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <cstring>
+#include <fstream>
 #include <mutex>
 #include <set>
 #include <tuple>
@@ -16,6 +18,7 @@ struct ncclComm {
     int device;
     cudaEvent_t last_launch = nullptr;
     std::set<std::pair<titanite::simt::NcclOperation::Kind, int>> connected;  // with the peer, if there is one
+    std::vector<std::string> names;  // of its members, for the log: their ranks under mpirun
 };
 
 namespace titanite::simt {
@@ -112,6 +115,19 @@ void make_wait(cudaStream_t waiter, cudaStream_t awaited) {
     check_cuda(cudaEventDestroy(event));
 }
 
+// A line for each launch, in the file named by TITANITE_SIMT_NCCL_LOG and this rank.
+void write_log(const ncclComm& communicator, const std::vector<NcclOperation>& operations) {
+    static const std::string prefix = environment("TITANITE_SIMT_NCCL_LOG");
+    if (prefix.empty()) return;
+    static std::ofstream file(prefix + communicator.names[communicator.mesh->rank]);
+    file << fmt::to_string(fmt::join(communicator.names, ",")) << ":";
+    for (const NcclOperation& op : operations) {
+        file << " " << op.name() << " " << op.count;
+        if (!op.is_collective()) file << " " << communicator.names[op.peer];
+    }
+    file << "\n" << std::flush;
+}
+
 // The calls are those of one group on one communicator. All their streams wait for each other.
 void launch(const std::vector<Call>& calls) {
     ncclComm& communicator = *calls.front().communicator;
@@ -120,6 +136,7 @@ void launch(const std::vector<Call>& calls) {
     operations.reserve(calls.size());
     for (const Call& call : calls) operations.push_back(call.operation);
     check_launch(operations, *communicator.mesh);
+    write_log(communicator, operations);
     connect(communicator, operations);
 
     for (const Call& call : calls) make_wait(stream, call.stream);
@@ -172,7 +189,8 @@ ncclResult_t join(ncclComm_t* result, const std::string& id, int rank, int size)
         library().last_error = "two ranks of a communicator are on one GPU";
         return ncclInvalidUsage;
     }
-    *result = new ncclComm{std::move(mesh), current_device()};
+    std::vector<std::string> names = gather_on_hosts(*mesh, "ncclCommInitRank", environment("OMPI_COMM_WORLD_RANK"));
+    *result = new ncclComm{.mesh = std::move(mesh), .device = current_device(), .names = std::move(names)};
     const std::lock_guard lock(library().mutex);
     library().communicators.insert(*result);
     return ncclSuccess;

@@ -1,0 +1,71 @@
+#include "commands/memory_check.h"
+
+#include "commands/layout_search.h"
+#include "core/text.h"
+
+namespace titanite {
+namespace {
+
+std::string remedies(const ModelSpec& spec, const Layout& layout, Backend backend) {
+    std::string text = fmt::format("Use more {} or a smaller model", backend == Backend::cuda ? "GPUs" : "hosts");
+    if (layout.dp > 1) text += ", or --fsdp instead of --dp";
+    if (layout.keep_weights) text += ", or --fsdp-weights regather";
+    if (layout.replication.below_bytes || !layout.replication.replicate.empty()) text += ", or replicate less";
+    if (!spec.trained && spec.dtype == DType::fp32) text += ", or --dtype bf16";
+    return text;
+}
+
+// The speeds only put the layouts that fit in order, so usual ones will do.
+Cluster cluster_like(const Machine& machine, DType dtype) {
+    const bool on_gpu = machine.device->backend() == Backend::cuda;
+    Hardware hardware = on_gpu ? usual_gpu.hardware(dtype) : usual_cpu(dtype, machine.share.threads);
+    hardware.memory_bytes = machine.device->arena().capacity();
+    const std::vector<std::string>& hosts = machine.hosts;
+    return {hardware, machine.transport, static_cast<int>(hosts.size()),
+            static_cast<int>(std::count(hosts.begin(), hosts.end(), hosts[0]))};
+}
+
+// Rank 0 looks for a way out while the others wait, so that all fail together.
+[[noreturn]] void refuse(const char* what, int64_t bytes, const Options& options, const ModelSpec& spec,
+                         const Machine& machine, const World& world) {
+    std::string advice;
+    if (world.rank() == 0 && spec.trained)
+        advice = what_would_fit(options, Workload(options), cluster_like(machine, spec.dtype), machine.share.threads);
+    world.barrier();
+    throw InputError("{} needs at least {} for each rank in a job of {}, and a rank has {}.\n{}", what,
+                     format_bytes(bytes), count_of(world.size(), "rank"),
+                     format_bytes(machine.device->arena().capacity()),
+                     advice.empty() ? remedies(spec, machine.layout, machine.device->backend()) : advice);
+}
+
+}  // namespace
+
+MemoryLimit agree_on_memory_limit(const Options& options, const ModelSpec& spec, const Machine& machine,
+                                  const World& world) {
+    const Device& device = *machine.device;
+    const MemoryCheck check = worst_of(world.all_gather_values(
+        find_memory_limit(spec, machine.layout, world.rank(), {device.backend(), machine.transport},
+                          device.arena().capacity(), options.batch_size)));
+    if (!check.fits()) refuse("this model", check.least_bytes, options, spec, machine, world);
+    return check.limit;
+}
+
+void check_batch_fits(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world,
+                      const Batch& batch) {
+    const Device& device = *machine.device;
+    DryRun run(spec, machine.layout, world.rank(), {device.backend(), machine.transport, 1});
+    const std::vector<int64_t> peaks = world.all_gather_values(run.step(batch.plan, batch.packs).peak);
+    const int64_t peak = *std::max_element(peaks.begin(), peaks.end());
+    if (peak > device.arena().capacity()) refuse("the first step", peak, options, spec, machine, world);
+}
+
+// More would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights behind its products.
+int64_t wanted_micro_tokens(const Options& options, const Layout& layout, Backend backend) {
+    return options.micro_tokens.value_or((backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks());
+}
+
+int64_t fitting_micro_tokens(const MemoryLimit& limit) {
+    return std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+}
+
+}  // namespace titanite

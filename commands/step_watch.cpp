@@ -1,0 +1,76 @@
+#include "commands/step_watch.h"
+
+#include <numeric>
+
+#include "commands/placement.h"
+#include "core/log.h"
+#include "core/text.h"
+
+namespace titanite {
+
+std::vector<int> watched_ranks(const Options& options, int ranks) {
+    std::vector<int> list(ranks);
+    std::iota(list.begin(), list.end(), 0);
+    if (options.graph_ranks.empty()) return list;
+    if (options.graph.empty() && !options.log_collectives)
+        throw InputError("--graph-ranks chooses the ranks for --graph DIR or --log-collectives; add one of those");
+    try {
+        list = parse_ranks(options.graph_ranks, ranks);
+    } catch (const InputError& error) {
+        throw InputError("--graph-ranks {:.200}: {}", options.graph_ranks, error.what());
+    }
+    std::sort(list.begin(), list.end());
+    return list;
+}
+
+StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
+    : options_(options),
+      machine_(machine),
+      world_(world),
+      ranks_(watched_ranks(options, world.size())),
+      is_watched_(std::binary_search(ranks_.begin(), ranks_.end(), world.rank())),
+      log_(machine.mesh, machine.transport) {
+    if (options.graph_step && options.graph.empty())
+        throw InputError("--graph-step chooses the step for --graph DIR; add that");
+    if (options.log_collectives && is_watched_) logging_.emplace(*machine.device, log_);
+}
+
+void StepWatch::start_run(int64_t step, int64_t last) {
+    if (options_.graph.empty()) return;
+    graph_step_ = options_.graph_step.value_or(step);
+    if (options_.graph_step > last)
+        throw InputError("--graph-step {} is beyond the run's {}", graph_step_, count_of(last, "step"));
+    if (graph_step_ < step || graph_step_ > last) {
+        log::warning("the step for --graph has been taken already, so no graph is written");
+    } else if (world_.rank() == 0) {
+        files_.emplace(options_.graph);
+    }
+}
+
+void StepWatch::before_step(int64_t step) {
+    if (step != graph_step_) return;
+    machine_.device->synchronize();
+    world_.barrier();  // so that the ranks' clocks start together
+    if (is_watched_) recording_.emplace(machine_.mesh, machine_.transport);
+}
+
+void StepWatch::after_step(int64_t step) {
+    if (step != graph_step_) return;
+    std::string mine = recording_ ? serialize(recording_->recorder.finish(recording_->timer.finish(), true)) : "";
+    recording_.reset();
+    const std::vector<size_t> sizes = world_.all_gather_values(mine.size());
+    const auto parcel = [](int rank, std::string& text) {
+        return World::Parcel{rank, std::as_writable_bytes(std::span(text))};
+    };
+    if (is_watched_ && !files_) world_.start({parcel(0, mine)}, {})->wait();
+    if (!files_) return;
+    for (const int rank : ranks_) {
+        std::string theirs(rank == 0 ? 0 : sizes[rank], '\0');
+        if (rank != 0) world_.start({}, {parcel(rank, theirs)})->wait();
+        files_->add(deserialize_graph(rank == 0 ? mine : theirs));
+    }
+    files_->finish();
+    log::note(fmt::format("the graph of step {} is in {}", step, options_.graph));
+}
+
+}  // namespace titanite

@@ -1,0 +1,111 @@
+// The figures of a machine that is planned for, and how long a kernel or a call would take on it.
+// docs/planning.md states this model, and how far it is from measurements.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "kernels/cuda/peaks.h"
+#include "kernels/device.h"
+
+namespace titanite {
+
+constexpr int most_planned_ranks = 16384;
+
+// What joins a rank to others.
+struct Wire {
+    double bandwidth = 0;  // bytes a second in each direction, for each rank
+    double latency = 0;    // seconds for one hop
+};
+
+// The parts of the peak figures that real work reaches.
+struct Efficiency {
+    double products;
+    double own_products;  // attention's and the experts'
+    double memory;
+    double wires;
+    double launch_seconds;  // added to every kernel
+};
+
+// For a GPU these are assumptions, since nothing has been timed on one. A CPU's peaks are those that microbench
+// measures, which are nearer to what a step reaches.
+inline constexpr Efficiency gpu_efficiency{0.7, 0.45, 0.8, 0.8, 3e-6};
+inline constexpr Efficiency cpu_efficiency{0.9, 0.5, 1, 1, 2e-6};
+
+struct Hardware {
+    std::string name;
+    Backend backend = Backend::cuda;
+    int64_t memory_bytes = 0;  // for a rank's tensors
+    double flops = 0;          // a second, in the run's type
+    double memory_bandwidth = 0;
+    Wire link;     // within a host
+    Wire network;  // between hosts
+
+    const Efficiency& efficiency() const { return backend == Backend::cuda ? gpu_efficiency : cpu_efficiency; }
+
+    // A kernel is bound by its arithmetic or by its bytes, whichever takes longer.
+    double kernel_seconds(const OpInfo& info, int64_t bytes) const {
+        if (bytes == 0) return 0;
+        const Efficiency& reached = efficiency();
+        double seconds = static_cast<double>(bytes) / (memory_bandwidth * reached.memory);
+        if (info.is_product) {
+            const double share = std::string_view(info.name) == "matmul" ? reached.products : reached.own_products;
+            seconds = std::max(seconds, static_cast<double>(info.flops) / (flops * share));
+        }
+        return reached.launch_seconds + seconds;
+    }
+
+    // The two wires work at the same time.
+    double transfer_seconds(double link_bytes, double network_bytes, double link_hops, double network_hops) const {
+        return efficiency().launch_seconds + link_hops * link.latency + network_hops * network.latency +
+               std::max(link_bytes / link.bandwidth, network_bytes / network.bandwidth) / efficiency().wires;
+    }
+};
+
+struct GpuModel {
+    const char* name;       // for --gpu
+    const char* full_name;  // as the driver gives it
+    double gibibytes;
+    double fp32_teraflops;    // without the tensor cores
+    double memory_bandwidth;  // GB/s, as are the next two
+    double link_bandwidth;    // NVLink, or else PCIe
+    double network_bandwidth;
+
+    Hardware hardware(DType dtype) const {
+        constexpr double held_back = 4;  // GiB: what train leaves free, CUDA's context and NCCL's buffers
+        return {name,
+                Backend::cuda,
+                static_cast<int64_t>((gibibytes - held_back) * (1 << 30)),
+                dtype == DType::bf16 ? cuda::bf16_peak_of(full_name) : fp32_teraflops * 1e12,
+                memory_bandwidth * 1e9,
+                {link_bandwidth * 1e9, 1e-6},
+                {network_bandwidth * 1e9, 5e-6}};
+    }
+};
+
+// Nominal figures. The network is that of the usual host, which for the SXM forms has an adapter for each GPU.
+inline constexpr GpuModel gpu_models[]{
+    {"a100", "NVIDIA A100-SXM4-80GB", 80, 19.5, 2039, 300, 25},
+    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40, 19.5, 1555, 300, 25},
+    {"h100", "NVIDIA H100 80GB HBM3", 79.6, 67, 3350, 450, 50},
+    {"h100-pcie", "NVIDIA H100 PCIe", 79.6, 51, 2000, 64, 12.5},
+    {"h200", "NVIDIA H200", 140.4, 67, 4800, 450, 50},
+    {"b200", "NVIDIA B200", 179, 75, 7700, 900, 50},
+    {"l40s", "NVIDIA L40S", 45, 91.6, 864, 32, 6.25},
+    {"rtx4090", "NVIDIA GeForce RTX 4090", 24, 82.6, 1008, 16, 1.25},
+};
+
+inline constexpr const GpuModel& usual_gpu = gpu_models[2];
+
+// A server's core of about 2023. Ranks on one host pass messages through its memory.
+inline Hardware usual_cpu(DType dtype, int threads) {
+    return {.name = "cpu",
+            .backend = Backend::cpu,
+            .flops = threads * (dtype == DType::bf16 ? 200e9 : 100e9),
+            .memory_bandwidth = threads * 15e9,
+            .link = {5e9, 2e-6},
+            .network = {1.25e9, 20e-6}};
+}
+
+}  // namespace titanite
