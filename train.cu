@@ -1,4 +1,6 @@
 // titanite's entry point and its training loop. Start reading here; docs/architecture.md is the map.
+#include <malloc.h>
+
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -210,6 +212,10 @@ void run(const CommandLine& line, World& world) {
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the handlers do not return
     using namespace titanite;
+    // Each image's pixels, and oneDNN's packing buffers in each call, come from malloc. These keep the heap from
+    // handing them back to the system in between, to be faulted in again.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     catch_stop_signal();
     World world;
     try {

@@ -1,6 +1,5 @@
 #include "kernels/device.h"
 
-#include <malloc.h>
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -37,11 +36,6 @@ public:
 
 std::unique_ptr<Device> Device::cpu(int64_t memory_bytes, int threads) {
     omp_set_num_threads(threads);
-
-    // oneDNN takes its packing buffers from malloc in each call. These keep the heap from handing them back to the
-    // system in between, to be faulted in again.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     return std::make_unique<Cpu>(memory_bytes);
 }
 
