@@ -211,7 +211,8 @@ private:
 
     // `slice` points into the content's text.
     void write(const Content& content, std::string_view slice) {
-        auto image = content.images.begin() + std::count(content.text.data(), slice.data(), Content::image_byte);
+        const std::string_view before(content.text.data(), slice.data() - content.text.data());
+        auto image = content.images.begin() + std::count(before.begin(), before.end(), Content::image_byte);
         for (size_t at = slice.find(Content::image_byte); at != slice.npos; at = slice.find(Content::image_byte)) {
             write(slice.substr(0, at));
             chat_.pieces.push_back(*image++);

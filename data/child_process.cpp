@@ -40,9 +40,8 @@ bool exits_with_success(pid_t id) {
 // posix_spawn copies no memory, so it is safe beside threads, MPI and CUDA, as fork is not.
 ChildProcess::ChildProcess(std::vector<std::string> words, std::string_view input) {
     const Stream given(stream_of(memfd_create("input", MFD_CLOEXEC), "w"), fclose);
-    if (!input.empty() && fwrite(input.data(), input.size(), 1, given.get()) != 1)
-        throw std::system_error(errno, std::generic_category());
-    rewind(given.get());
+    const bool written = input.empty() || fwrite(input.data(), input.size(), 1, given.get()) == 1;
+    if (!written || fseek(given.get(), 0, SEEK_SET) != 0) throw std::system_error(errno, std::generic_category());
 
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC) != 0) throw std::system_error(errno, std::generic_category());

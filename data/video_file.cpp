@@ -90,10 +90,11 @@ InputError VideoFile::unreadable(const std::vector<std::string>& complaints) con
 
 VideoFile::VideoFile(Media source)
     : source_(std::move(source)), bytes_(source_.bytes ? 0 : File::open(source_.path).size()) {
+    constexpr const char* entries =
+        "library_version=name,major:packet=pts,flags:stream=width,height,avg_frame_rate,r_frame_rate,time_base:"
+        "stream_side_data=rotation:format=format_name";
     const auto probe =
-        start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1", "-show_entries",
-                            "library_version=name,major:packet=pts,flags:stream=width,height,avg_frame_rate,"
-                            "r_frame_rate,time_base:stream_side_data=rotation:format=format_name"});
+        start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1", "-show_entries", entries});
     std::map<std::string, std::string> latest;  // it prints lines of key=value
     bool all_timed = true;
     for (std::string line; probe->read_line(line);) {
