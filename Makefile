@@ -2,6 +2,7 @@
 # make demo     trains a small Qwen3-VL from scratch on Fashion-MNIST
 # make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name
 # make test-parquet   tries the recipe for converting Parquet (needs the network)
+# make fuzz     runs libFuzzer on each parser; TARGETS='records exif' picks some, and FUZZ_SECONDS says how long
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
@@ -9,6 +10,7 @@
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make bench    times training beside PyTorch (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
+# make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
 # make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
@@ -26,7 +28,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test test-parquet microbench lint format parity bench bench-memory bench-checkpoint clean
+.PHONY: all demo test test-parquet microbench lint format parity bench bench-data bench-memory bench-checkpoint clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -60,10 +62,10 @@ format:
 	@clang-format -i $(ALL_CODE)
 
 PEERS_VENV ?= build/peers-venv
-parity bench:
+parity bench bench-data:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
-	$(PEERS_VENV)/bin/python -m peers.$@ --binary $(PROGRAM) $(ARGS)
+	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
 bench-memory bench-checkpoint:
 	@scripts/packages build python $(CUDA_PACKAGES)
@@ -113,7 +115,7 @@ COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(filter-out -march=% 
 ROOMS := commands model parallel kernels data core
 ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
 NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
-SOURCES := train.cu $(filter-out $(NEEDS_CUDA),$(filter %.cpp,$(ALL_CODE)))
+SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
 LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
 
@@ -160,6 +162,7 @@ simt gpu-kit gpu-kit-rehearsal:
 	$(error `make $@` needs CUDA, but $(CUDA_MISSING))
 endif
 
+include tests/fuzz/fuzz.mk
 -include $(shell find $(BUILD) -name '*-venv' -prune -o -name '*.c*.d' -type f -print)
 
 # --- Lint
