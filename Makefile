@@ -8,9 +8,11 @@
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
+# make parity-tuning   has PEFT load LoRA adapters, and TensorBoard read the events (needs the network)
 # make bench    times training beside PyTorch (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
+# make bench-lora     sets the memory and step of LoRA beside those of full training
 # make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
@@ -28,7 +30,8 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test test-parquet microbench lint format parity bench bench-data bench-memory bench-checkpoint clean
+.PHONY: all demo test test-parquet microbench lint format clean
+.PHONY: parity parity-tuning bench bench-data bench-memory bench-checkpoint bench-lora
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -62,12 +65,12 @@ format:
 	@clang-format -i $(ALL_CODE)
 
 PEERS_VENV ?= build/peers-venv
-parity bench bench-data:
+parity parity-tuning bench bench-data:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
-bench-memory bench-checkpoint:
+bench-memory bench-checkpoint bench-lora:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
 	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)

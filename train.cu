@@ -7,15 +7,19 @@
 
 #include "commands/checkpoints.h"
 #include "commands/choose_layout.h"
+#include "commands/choose_tuning.h"
 #include "commands/command_line.h"
 #include "commands/commands.h"
+#include "commands/evaluation.h"
 #include "commands/memory_check.h"
 #include "commands/resume.h"
 #include "commands/run_log.h"
 #include "commands/setup.h"
 #include "commands/step_watch.h"
 #include "commands/stop.h"
+#include "commands/summary.h"
 #include "core/log.h"
+#include "core/publish.h"
 #include "core/text.h"
 #include "model/save.h"
 #include "model/step.h"
@@ -36,6 +40,7 @@ public:
           machine_(options_, world, &source_.spec),
           watch_(options_, machine_, world),
           data_(options_, source_, machine_, world),
+          evaluation_(options_, source_, machine_.layout, data_, world),
           resumed_(folder_.find_checkpoint()),
           schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
           saving_(prepare_saving(options_, source_, schedule_, world)),
@@ -58,16 +63,18 @@ public:
             if (step == first_step()) start_run(batch);
             if (!batch) break;
             watch_.before_step(step);
-            const StepMetrics metrics = take_step(step, *batch, clock);
-            if (log_) log_->add(metrics, data_.loader.tally());
+            StepMetrics metrics = take_step(step, *batch, clock);
             watch_.after_step(step);
+            metrics.eval_loss = evaluation_.loss_after(step, schedule_.steps, *model_);
+            if (log_) log_->add(metrics, data_.loader.tally());
             if (step < schedule_.steps && checkpoints_.after_step(step)) return;  // it was asked to stop
         }
         checkpoints_.finish(step - 1);
         if (log_) log_->finish(data_.loader.tally());
         data_.report();
-        log::note(
-            fmt::format("trained in {}; the model is in {}", format_duration(run_clock.seconds()), save("model")));
+        log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock.seconds()), save("")));
+        if (log_)
+            log::note(summarize_run(options_, source_.spec.config.vision.has_value(), source_.encoder.takes_chats()));
         folder_.mark_finished();
     }
 
@@ -124,7 +131,7 @@ private:
             if (step == first_step()) throw;
             const bool resumable = checkpoints_.save_now(step - 1);
             throw InputError("{}\nThe weights so far are in {}{}", error.what(),
-                             save(fmt::format("model-after-step-{}", step - 1)),
+                             save(fmt::format("-after-step-{}", step - 1)),
                              resumable ? ", and --resume goes on from there" : "");
         }
     }
@@ -137,12 +144,18 @@ private:
         watch_.start_run(first_step(), schedule_.steps);
         folder_.open();
         if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
+        if (log_ && evaluation_.data() != nullptr) log_->list_skipped_in_evaluation(evaluation_.data()->loader.tally());
         if (world_.size() == 1) catch_ctrl_c();  // mpirun does not pass it on
     }
 
-    std::string save(const std::string& name) {
-        const fs::path folder = fs::path(options_.out) / name;
-        save_model(*model_, world_, saving_, folder);
+    std::string save(const std::string& suffix) {
+        const fs::path folder = fs::path(options_.out) / ("model" + suffix);
+        const Adapter adapter = save_model(*model_, world_, saving_, folder);
+        if (options_.lora_rank && world_.rank() == 0) {
+            const std::string base = fs::exists(options_.model) ? manifest_.model_folder : options_.model;
+            write_whole(folder.parent_path() / ("adapter" + suffix),
+                        [&](const fs::path& path) { adapter.write(path, base); });
+        }
         world_.barrier();  // or a rank that fails next could end the job while rank 0 is still writing
         return folder;
     }
@@ -152,10 +165,19 @@ private:
                               count_of(model_->parameters().count(), "parameter"),
                               options_.from_scratch() ? "from scratch" : "from " + options_.model));
         if (world_.size() > 1) log::note("layout: " + describe(machine_.layout, source_.spec.config));
+        if (const std::string tuning = describe_tuning(source_.spec); !tuning.empty()) log::note("training: " + tuning);
         log::note(fmt::format("run: {} in batches of {} from {}, lr {} ({}, {} of warm-up)",
                               count_of(schedule_.steps, "step"), options_.batch_size,
                               count_of(data_.dataset.size(), "sample"), schedule_.peak, schedule_.shape,
                               count_of(schedule_.warmup_steps, "step")));
+        log::note(fmt::format("AdamW: betas {} and {}, weight decay {}, clipping at {}; arithmetic in {}",
+                              options_.beta1, *options_.beta2, *options_.weight_decay, options_.grad_clip,
+                              options_.dtype));
+        if (const DataFeed* held = evaluation_.data()) {
+            log::note(fmt::format("evaluation: {}, every {}", count_of(held->dataset.size(), "sample"),
+                                  count_of(*options_.eval_every, "step")));
+            held->report();
+        }
     }
 
     Options options_;
@@ -165,6 +187,7 @@ private:
     Machine machine_;
     StepWatch watch_;
     DataFeed data_;
+    Evaluation evaluation_;
     std::optional<Manifest> resumed_;
     LrSchedule schedule_;
     SaveSource saving_;

@@ -133,7 +133,7 @@ int64_t parse_size(const std::string& text) {
 
 void check_globs(const char* flag, const std::vector<std::string>& globs, const ModelSpec& spec) {
     if (globs.empty()) return;
-    const std::vector<Piece> tensors = all_tensors(spec);
+    const std::vector<Piece> tensors = all_tensors(spec, true);
     for (const std::string& glob : globs) {
         if (std::none_of(tensors.begin(), tensors.end(),
                          [&](const Piece& piece) { return name_matches(glob, piece.name); })) {

@@ -122,6 +122,9 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
         }
     }
     if (options.steps && options.epochs) throw InputError("--steps and --epochs both set the run's length; give one");
+    if (options.eval_split && !options.eval_data.empty())
+        throw InputError("--eval-data and --eval-split both say what to evaluate on; give one");
+    if (options.eval_every && !options.evaluates()) throw InputError("--eval-every needs --eval-data or --eval-split");
     return options;
 }
 

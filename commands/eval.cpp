@@ -2,12 +2,10 @@
 #include <cmath>
 
 #include "commands/commands.h"
-#include "commands/setup.h"
+#include "commands/evaluation.h"
 #include "core/json.h"
 #include "core/log.h"
-#include "core/stopwatch.h"
 #include "core/text.h"
-#include "model/step.h"
 
 namespace titanite {
 
@@ -17,18 +15,7 @@ void run_eval(const Options& options, World& world) {
     DataFeed data(options, source, machine, world);
     const auto model = build_model(options, source, machine.mesh);
 
-    Scores mine;
-    int64_t done = 0;
-    Stopwatch shown;
-    while (const std::optional<Batch> batch = data.loader.next()) {
-        mine += run_batch(*model, batch->plan, batch->packs).scores;
-        done += std::ssize(batch->plan.samples);
-        if (shown.seconds() < 2) continue;
-        log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
-        shown = {};
-    }
-    Scores all;
-    for (const Scores& scores : world.all_gather_values(mine)) all += scores;
+    const Scores all = score_all(*model, data, world);
     log::end_progress();
     data.report();
 

@@ -44,6 +44,20 @@ std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& ma
         folder.string(), base ? "these are not the weights that the run began with" : "there is no such folder");
 }
 
+// What the run trained shows in its shards.
+Tuning find_tuning(const ModelSpec& spec, const Manifest& manifest, const StateReader& shards) {
+    Tuning tuning;
+    for (const Piece& tensor : all_tensors(spec)) {
+        tuning.frozen[static_cast<int>(part_of(tensor.name))] =
+            manifest.fixed.contains("--freeze") && !shards.has(tensor.name);
+        if (shards.has(lora_a(module_of(tensor.name)))) tuning.adapted.insert(module_of(tensor.name));
+    }
+    if (tuning.adapted.empty()) return tuning;
+    tuning.rank = std::stoll(manifest.fixed.at("--lora-rank"));
+    tuning.alpha = std::stod(manifest.fixed.at("--lora-alpha"));
+    return tuning;
+}
+
 // An empty folder may be a mount point, which cannot be replaced.
 void write_out(const fs::path& out, const std::function<void(const fs::path&)>& write) {
     if (!fs::exists(out)) {
@@ -65,23 +79,29 @@ void run_export(const Options& options) {
     if (fs::exists(options.out) && !(fs::is_directory(options.out) && fs::is_empty(options.out)))
         throw InputError("--out {} already holds files; choose a new folder", options.out);
     const Manifest manifest = read_whole(find_checkpoint(options.checkpoint));
-    const ModelSpec spec{.config = ModelConfig::load(manifest.folder, false), .expert_layout = manifest.expert_layout};
+    StateReader shards(manifest);
+    const auto read = [&](const Chunk& chunk, std::span<float> values) {
+        shards.read(chunk, StateReader::master, values);
+    };
+    ModelSpec spec{.config = ModelConfig::load(manifest.folder, false), .expert_layout = manifest.expert_layout};
+    spec.tuning = find_tuning(spec, manifest, shards);
+    if (options.adapter) {
+        if (spec.tuning.adapted.empty())
+            throw InputError("--adapter: {} is of a run without --lora-rank", manifest.folder.string());
+        write_out(options.out,
+                  [&](const fs::path& folder) { read_adapter(spec, read).write(folder, manifest.model_folder); });
+        return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, options.out));
+    }
+
     SaveSource source{{}, manifest.types, options.save_dtype};
     if (source.dtype.empty() && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
     for (const FileRecord& file : manifest.model_files)
         source.files[file.name] = read_file(manifest.folder / file.name);
-
-    StateReader shards(manifest);
     const bool all_trained =
-        std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return shards.has(piece.name); });
+        std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return spec.tuning.trains(piece.name); });
     const std::unique_ptr<Checkpoint> base = all_trained ? nullptr : open_base(options, manifest);
-    write_out(options.out, [&](const fs::path& folder) {
-        write_model(spec, source, folder, [&](const Chunk& chunk, std::span<float> values) {
-            if (shards.has(chunk.piece.name)) return shards.read(chunk, StateReader::master, values);
-            if (base) return load_chunk(chunk, spec.config, *base, values);
-            randomize_chunk(chunk, std::stoull(manifest.fixed.at("--seed")), values);
-        });
-    });
+    source.first = {base.get(), std::stoull(manifest.fixed.at("--seed"))};
+    write_out(options.out, [&](const fs::path& folder) { write_model(spec, source, folder, read); });
     log::note(fmt::format("the model after step {} is in {}", manifest.step, options.out));
 }
 

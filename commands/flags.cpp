@@ -194,7 +194,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"out", &o.out, "DIR", "The run's folder"},
         {"steps", &o.steps, "N", "The run's length; the data repeats as needed", positive},
         {"epochs", &o.epochs, "N", "The run's length in passes over the data. Default: 1", {1, 1e6}},
-        {"lr", &o.lr, "X", "Peak learning rate. Default: 1e-5; from scratch, 0.5 / width up to 1e-3", count},
+        {"lr", &o.lr, "X", "Peak learning rate. Default: 1e-5; LoRA, 1e-4; scratch, 0.5 / width up to 1e-3", count},
         {"lr-schedule", &o.lr_schedule, "", "After the warm-up", {}, {"constant", "linear", "cosine", "wsd"}},
         {"min-lr", &o.min_lr, "X", "Where the decay ends", count},
         {"warmup-steps", &o.warmup_steps, "N", "Default: 3% of the steps; from scratch, 5%", count},
@@ -218,8 +218,21 @@ std::vector<Flag> flags_of(Options& options) {
     add("Export", {export_model}, {
         {"checkpoint", &o.checkpoint, "DIR", "OUT/checkpoints/step-N, or a run's OUT for its newest"},
         {"out", &o.out, "DIR", "The folder to write"},
+        {"adapter", &o.adapter, "", "Write a LoRA run's adapter, instead of the merged model"},
         {"save-dtype", &o.save_dtype, "", "Default: as the run would save it", {}, {"fp32", "bf16"}},
         {"model", &o.model, "DIR", "The run's model, if it has moved. Only tensors that were not trained need it"},
+    });
+    add("Fine-tuning (parts: vision, merger, embedding, decoder, router, head)", {train}, {
+        {"freeze", &o.freeze, "PART", "Leave these parts as they are"},
+        {"lr-scale", &o.lr_scale, "PART=X", "Multiply a part's learning rate"},
+        {"lora-rank", &o.lora_rank, "R", "Train LoRA adapters of this rank, and nothing else", {1, 4096}},
+        {"lora-alpha", &o.lora_alpha, "X", "They are scaled by alpha / rank. Default: 2 x rank", {1e-6, 1e6}},
+        {"lora-targets", &o.lora_targets, "NAME", "Parts, modules such as q_proj, or all-linear. Default: decoder"},
+    });
+    add("Evaluation", {train}, {
+        {"eval-data", &o.eval_data, "FILE", "Data on which to measure the loss during the run"},
+        {"eval-split", &o.eval_split, "X", "Or hold out this share of --data", {1e-9, 1}},
+        {"eval-every", &o.eval_every, "N", "Steps between evaluations. Default: a tenth of the run", positive},
     });
     add("Batches", {train, eval}, {
         {"batch-size", &o.batch_size, "N", "Samples in one step, over all ranks", {1, 1e6}},

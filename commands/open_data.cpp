@@ -26,9 +26,15 @@ void stop_at_known_fault(const Options& options, const Dataset& dataset, const E
     stop_unless_skippable(report, dataset.place(*index), options.bad_samples == "skip");
 }
 
+Dataset for_training(const Options& options, const Dataset& all) {
+    return options.eval_split ? all.holding_out(*options.eval_split) : all;
+}
+
 }  // namespace
 
-Dataset open_dataset(const Options& options, const Encoder& encoder) { return open_files(options, encoder, {}); }
+Dataset open_dataset(const Options& options, const Encoder& encoder) {
+    return for_training(options, open_files(options, encoder, {}));
+}
 
 Dataset open_dataset(const Options& options, const Encoder& encoder, const World& world, bool reads) {
     const std::vector<int> reading = world.all_gather_values(reads ? 1 : 0);
@@ -53,7 +59,7 @@ Dataset open_dataset(const Options& options, const Encoder& encoder, const World
     const std::vector<std::string> sizes = among_readers(opened ? std::to_string(opened->size()) : "");
     if (std::count(sizes.begin(), sizes.end(), sizes[0]) != std::ssize(sizes))
         throw InputError("the ranks see different data; give them all the same files");
-    return opened ? std::move(*opened) : Dataset(std::stoll(sizes[0]));
+    return for_training(options, opened.value_or(Dataset(std::stoll(sizes[0]))));
 }
 
 std::string skipped_line(const Place& place, const std::string& problem) {

@@ -59,6 +59,7 @@ struct Options {
     std::optional<double> time_limit;
     double timeout = 1800;
     std::string checkpoint;
+    bool adapter = false;
 
     // Machine
     std::string device = "auto";
@@ -146,6 +147,7 @@ struct Options {
 
     bool json = false;
 
+    bool evaluates() const { return eval_split || !eval_data.empty(); }
     bool from_scratch() const { return init == "scratch"; }
 };
 

@@ -14,15 +14,34 @@ namespace {
 
 // A resume must find these unchanged, since they decide what the weights and the place in the data mean. A flag that is
 // unset or off is not recorded, so one can be added here without shutting out older checkpoints.
-const std::set<std::string> fixed_flags{"batch-size", "chat-format", "init", "no-shuffle", "seed", "seq-len"};
+const std::set<std::string> fixed_flags{"batch-size", "chat-format",  "eval-split", "freeze", "init",   "lora-alpha",
+                                        "lora-rank",  "lora-targets", "no-shuffle", "seed",   "seq-len"};
 
 // These change the steps to come, which the user may well intend.
-const std::set<std::string> free_flags{
-    "adam-eps",         "beta1",        "beta2",       "decay-steps",   "dtype",
-    "epochs",           "grad-clip",    "lr",          "lr-schedule",   "max-pixels",
-    "max-tokens",       "micro-tokens", "min-lr",      "min-pixels",    "moe-balance-loss",
-    "save-dtype",       "steps",        "video-fps",   "video-markers", "video-max-frames",
-    "video-max-pixels", "warmup-steps", "weight-decay"};
+const std::set<std::string> free_flags{"adam-eps",
+                                       "beta1",
+                                       "beta2",
+                                       "decay-steps",
+                                       "dtype",
+                                       "epochs",
+                                       "grad-clip",
+                                       "lr",
+                                       "lr-scale",
+                                       "lr-schedule",
+                                       "max-pixels",
+                                       "max-tokens",
+                                       "micro-tokens",
+                                       "min-lr",
+                                       "min-pixels",
+                                       "moe-balance-loss",
+                                       "save-dtype",
+                                       "steps",
+                                       "video-fps",
+                                       "video-markers",
+                                       "video-max-frames",
+                                       "video-max-pixels",
+                                       "warmup-steps",
+                                       "weight-decay"};
 
 constexpr std::string_view checksum_mark = "crc32 ";
 
@@ -105,6 +124,7 @@ Manifest describe_run(Options options, const ModelSource& source, const ModelFil
         if (affects_training(name) && fs::exists(source.folder / name))
             run.fixed["model file " + name.string()] = mark + FileRecord::of(source.folder, name).crc32;
     }
+    if (options.lora_rank) options.lora_alpha = source.spec.tuning.alpha;
     options.micro_tokens = data.loader.options().micro_tokens;
     for (const Flag& flag : flags_of(options)) {
         const std::string value = fmt::to_string(fmt::join(flag.words(), ","));

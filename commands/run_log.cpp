@@ -54,8 +54,18 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
         line["expert_load_max"] = step.routers->busiest;
         line["experts_idle"] = step.routers->idle;
     }
+    if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
     line["ranks"] = ranks;
     return line;
+}
+
+std::vector<std::pair<std::string, double>> curves_of(const Json& line) {
+    std::vector<std::pair<std::string, double>> curves;
+    for (const auto& [key, value] : line.items()) {
+        if (value.is_number() && key != "step")
+            curves.emplace_back(key == "eval_loss" ? "eval/loss" : "train/" + key, value);
+    }
+    return curves;
 }
 
 // A run that was cut off has written lines beyond its checkpoint, and perhaps half of one.
@@ -96,16 +106,24 @@ RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
       steps_(steps),
       last_step_(steps_done),
       metrics_(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done)),
+      events_(folder_ / "tensorboard", steps_done + 1),
       balances_routers_(options.moe_balance_loss > 0) {
     write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
     if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
 }
 
+void RunLog::list_skipped_in_evaluation(const DataTally& tally) {
+    for (const DataTally::Skipped& sample : tally.skipped) skipped_->append(skipped_line(sample.place, sample.problem));
+}
+
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
     list_skipped(tally);
-    metrics_.append(json_line(to_json(metrics, balances_routers_)));
+    const Json line = to_json(metrics, balances_routers_);
+    metrics_.append(json_line(line));
+    events_.add(metrics.step, curves_of(line));
     watch_balance(metrics);
     show_progress(metrics);
+    if (metrics.eval_loss) log::note(fmt::format("step {}  eval loss {:.4f}", metrics.step, *metrics.eval_loss));
     last_step_ = metrics.step;
 }
 

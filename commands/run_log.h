@@ -1,10 +1,11 @@
-// What a training run tells of itself: config.toml, metrics.jsonl and skipped.jsonl in its folder, and the progress
-// line.
+// What a training run tells of itself: config.toml, metrics.jsonl, skipped.jsonl and TensorBoard's events in its
+// folder, and the progress line.
 #pragma once
 
 #include <optional>
 
 #include "commands/options.h"
+#include "commands/tensorboard.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"
 #include "model/step.h"
@@ -34,6 +35,7 @@ struct StepMetrics {
     double seconds = 0;
     std::vector<RankMetrics> ranks;
     std::optional<RouterMetrics> routers;
+    std::optional<double> eval_loss;
 };
 
 // Given each rank's seconds of computing: the slowest and its ratio to the mean, if that is worth a warning.
@@ -50,6 +52,7 @@ public:
     // The folder must exist. What its files say of steps after `steps_done` is dropped.
     RunLog(const Options& options, int64_t steps_done, int64_t steps);
 
+    void list_skipped_in_evaluation(const DataTally& tally);
     void add(const StepMetrics& metrics, const DataTally& tally);
     void finish(const DataTally& tally);
 
@@ -74,6 +77,7 @@ private:
     int64_t steps_;
     int64_t last_step_;
     LineFile metrics_;
+    EventFile events_;
     std::optional<LineFile> skipped_;
     size_t listed_ = 0;
     bool balances_routers_;

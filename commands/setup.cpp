@@ -1,5 +1,6 @@
 #include "commands/setup.h"
 
+#include "commands/choose_tuning.h"
 #include "commands/memory_check.h"
 #include "commands/open_data.h"
 #include "core/log.h"
@@ -41,6 +42,7 @@ ModelSpec read_spec(const Options& options, const fs::path& folder) {
     spec.expert_layout = usual_expert_layout(spec.config);
     if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
     spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
+    spec.tuning = choose_tuning(options, spec);
     return spec;
 }
 
@@ -101,13 +103,38 @@ LoaderOptions loader_options(const Options& options, const ModelSpec& spec, cons
     return loader;
 }
 
+// "Qwen/Qwen3-VL-8B-Instruct" gives "qwen3-vl-8b".
+std::string preset_like(std::string name) {
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    for (const std::string_view owner : {"qwen/", "meta-llama/"}) {
+        if (name.starts_with(owner)) name.erase(0, owner.size());
+    }
+    for (const std::string_view kind : {"-instruct", "-thinking"}) {
+        if (name.ends_with(kind)) name.resize(name.size() - kind.size());
+    }
+    return name;
+}
+
+LoaderOptions for_one_pass(LoaderOptions loader) {
+    loader.batches.reset();
+    loader.epochs = 1;
+    loader.shuffle_seed.reset();
+    loader.need_labels = false;
+    return loader;
+}
+
 }  // namespace
 
 ModelFolder::ModelFolder(const Options& options) {
     const bool planning = options.command == Command::plan;
-    std::error_code unreadable;
-    if (planning && is_preset(options.model) && !fs::exists(options.model, unreadable)) preset.emplace(options.model);
-    folder = preset ? preset->path() : find_model_folder(options.model);
+    try {
+        folder = find_model_folder(options.model);
+    } catch (const InputError&) {
+        // A published model need not be downloaded for a plan, unless its tokenizer is to read data.
+        const std::string name = options.data.empty() ? preset_like(options.model) : options.model;
+        if (!planning || !is_preset(name)) throw;
+        folder = preset.emplace(name).path();
+    }
     spec = read_spec(options, folder);
     if (!planning || !spec.config.decoder.experts || options.from_scratch()) return;
     try {  // how the experts are stored decides which tensors --replicate and --replicate-below take
@@ -129,17 +156,14 @@ ModelSource::ModelSource(const Options& options)
 
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {
     auto model = std::make_unique<Model>(source.spec, mesh);
-    if (source.checkpoint) {
-        load_weights(*model, *source.checkpoint);
-    } else {
-        randomize_weights(*model, options.seed);
-    }
+    load_weights(*model, {source.checkpoint.get(), static_cast<uint64_t>(options.seed)});
     return model;
 }
 
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
                           const World& world) {
     SaveSource saving{{}, source.checkpoint ? source.checkpoint->types() : TensorTypes(), options.save_dtype};
+    saving.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
     if (world.rank() != 0) return saving;
     saving.files = read_model_files(source.folder);
     if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);
@@ -187,6 +211,12 @@ DataFeed::DataFeed(const Options& options, const ModelSource& source, const Mach
       loader(reader, loader_options(options, source.spec, machine, limit, world)) {
     loader.check_opening_samples();
 }
+
+DataFeed::DataFeed(Dataset other, const ModelSource& source, const DataFeed& training)
+    : dataset(std::move(other)),
+      limit(training.limit),
+      reader(dataset, source.encoder, limit),
+      loader(reader, for_one_pass(training.loader.options())) {}
 
 void DataFeed::report() const {
     const DataTally& tally = loader.tally();

@@ -47,6 +47,9 @@ Batch read_batch(const Options& options, const ModelFolder& model, int64_t step)
 struct DataFeed {
     DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world);
 
+    // One pass over other samples, in batches like those of training.
+    DataFeed(Dataset other, const ModelSource& source, const DataFeed& training);
+
     // Tells the user what was cut, skipped or without labels.
     void report() const;
 

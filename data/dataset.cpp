@@ -1,5 +1,7 @@
 #include "data/dataset.h"
 
+#include <cmath>
+
 #include "core/error.h"
 
 namespace titanite {
@@ -16,9 +18,32 @@ Dataset::Dataset(const std::vector<fs::path>& files_and_folders, const fs::path&
     size_ = stream_ ? stream_->size() : files_->size();
 }
 
+Dataset Dataset::holding_out(double share) const {
+    Dataset rest = *this;
+    rest.split_.emplace(size_, std::max<int64_t>(1, std::llround(share * static_cast<double>(size_))));
+    rest.size_ = rest.split_->kept();
+    if (rest.size_ < 1) throw InputError("--eval-split {} leaves no sample to train on, of {}", share, size_);
+    return rest;
+}
+
+Dataset Dataset::held_out() const {
+    Dataset held = *this;
+    held.is_held_out_ = true;
+    held.size_ = split_->held();
+    return held;
+}
+
+int64_t Dataset::among_all(int64_t index) const {
+    return !split_ ? index : is_held_out_ ? split_->held_at(index) : split_->kept_at(index);
+}
+
 Place Dataset::place(int64_t index) const {
-    if (!is_open()) return {"the data's record", index + 1};
-    return stream_ ? stream_->place(index) : files_->place(index);
+    if (!is_open()) return {"the data's record", among_all(index) + 1};
+    return stream_ ? stream_->place(among_all(index)) : files_->place(among_all(index));
+}
+
+Record Dataset::read(int64_t index) const {
+    return stream_ ? stream_->read(among_all(index)) : files_->read(among_all(index));
 }
 
 }  // namespace titanite

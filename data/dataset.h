@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "data/data_files.h"
+#include "data/held_out.h"
 #include "data/token_stream.h"
 
 namespace titanite {
@@ -18,6 +19,10 @@ public:
     // For a rank that opens no file, and knows only how many samples the others have found.
     explicit Dataset(int64_t size) : size_(size) {}
 
+    // The same without that share of its samples, and then those.
+    Dataset holding_out(double share) const;
+    Dataset held_out() const;
+
     bool is_open() const { return files_ != nullptr; }
     int64_t size() const { return size_; }
     int64_t bytes_indexed() const { return is_open() ? files_->bytes_indexed() : 0; }
@@ -25,12 +30,16 @@ public:
     Place place(int64_t index) const;
 
     // A bad record is an InputError that gives the cause, but not the place.
-    Record read(int64_t index) const { return stream_ ? stream_->read(index) : files_->read(index); }
+    Record read(int64_t index) const;
 
     // Known only where the records were joined.
     std::optional<int64_t> first_bad_sample() const { return stream_ ? stream_->first_bad_sample() : std::nullopt; }
 
 private:
+    int64_t among_all(int64_t index) const;
+
+    std::optional<HeldOut> split_;
+    bool is_held_out_ = false;
     std::shared_ptr<const DataFiles> files_;
     std::shared_ptr<const TokenStream> stream_;
     int64_t size_ = 0;

@@ -46,6 +46,7 @@ public:
 
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const EncoderOptions& options() const { return options_; }
+    bool takes_chats() const { return has_template_ && format_; }
     const std::optional<VideoProcessor>& videos() const { return videos_; }  // absent for a text model
 
     // A bad sample is an InputError that gives the cause, but not the place.

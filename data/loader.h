@@ -78,6 +78,9 @@ public:
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
 
+    // After the end, for another pass. What has been counted or warned of is not again.
+    void rewind() { batches_done_ = place_ = next_place_ = 0; }
+
     DataPosition position() const { return {place_, tally_}; }
     // Before the first call of next(). The skipped samples' places are filled in here.
     void resume(int64_t batches_done, const DataPosition& position);

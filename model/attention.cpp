@@ -23,7 +23,7 @@ Linear decoder_qkv(const Scope& scope, const DecoderConfig& config, bool only_q)
     for (const Piece& piece : key_and_value(scope, config)) {
         if (!only_q) pieces.push_back(piece.only_rows(my_heads(scope, config.key_heads, config.head_size)));
     }
-    return Linear(scope.split().random(pieces));
+    return {scope, pieces, SplitBy::outputs};
 }
 
 // The checkpoint has all of q, then k, then v, in one tensor.
@@ -35,8 +35,8 @@ Linear vision_qkv(const Scope& scope, const VisionConfig& config) {
             pieces.push_back(whole.only_rows({third * config.width + mine.first, mine.count}));
         return pieces;
     };
-    const Param& weight = scope.split().random(thirds(scope.weight({3 * config.width, config.width})));
-    return Linear(weight, &scope.split().zeros(thirds(scope.bias(3 * config.width))));
+    const Param& bias = scope.split().zeros(thirds(scope.bias(3 * config.width)));
+    return {scope, thirds(scope.weight({3 * config.width, config.width})), SplitBy::outputs, &bias};
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ Attention::Attention(const Scope& scope, const DecoderConfig& config, int64_t la
       q_norm_(config.qk_norm ? &(scope / "q_norm").ones(head_size_) : nullptr),
       k_norm_(config.qk_norm ? &(scope / "k_norm").ones(head_size_) : nullptr),
       norm_eps_(config.norm_eps) {
-    if (whole_keys_) kv_.emplace(scope.random(key_and_value(scope, config)));
+    if (whole_keys_) kv_.emplace(scope, key_and_value(scope, config), SplitBy::nothing);
     if (whole_keys_ || scope.mesh().cp().size() > 1) regrouping_ = plan_regrouping(scope, config);
 }
 
@@ -111,7 +111,7 @@ Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const
 Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
     const AttentionContext& context = pass.batch.*context_;
     const Tensor dqkv = attend_backward(pass, saved, out_.backward(pass, context.tp, saved.mixed, dy));
-    pass.run(RopeBackward{queries_and_keys(dqkv), gradient_of(q_norm_), gradient_of(k_norm_),
+    pass.run(RopeBackward{queries_and_keys(dqkv), gradient_of(pass, q_norm_), gradient_of(pass, k_norm_),
                           queries_and_keys(saved.qkv), context.rope_table, weight_of(q_norm_), weight_of(k_norm_),
                           heads_, norm_eps_});
     return context.tp.reduce_scatter(project_backward(pass, context.tp.all_gather(x), dqkv));

@@ -88,6 +88,7 @@ Tensor project_backward(const Pass& pass, const Param& weights, const Tensor& of
                         const Tensor& dy) {
     Tensor dx = pass.device.empty_like(x);
     pass.run(GroupedMatmul{dx, dy, weights.weight(), Product::a_b, offsets});
+    if (!weights.learns()) return dx;
     pass.now_or_later([=, &weights, &device = pass.device] {
         device.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets});
     });
@@ -102,7 +103,7 @@ Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config,
       count_(config.count),
       per_token_(config.per_token),
       normalize_(config.normalize),
-      router_(scope / "gate", count_, width, false),
+      router_(scope.random({(scope / "gate").weight({count_, width})})),
       gate_up_(
           declare(scope / "experts", layout, "gate_up_proj", {"gate_proj", "up_proj"}, count_, config.width, width)),
       down_(declare(scope / "experts", layout, "down_proj", {"down_proj"}, count_, width, config.width)) {}
@@ -120,6 +121,9 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& saved, 
     const SortByExpert sorting{device.empty(DType::int32, count_ + 1), device.empty(DType::int32, tokens, k),
                                device.empty(DType::int32, tokens * k), routing.experts};
     pass.run(sorting);
+
+    if (!pass.training && pass.batch.router_tally)  // the metrics count layers that have no backward too
+        add_balancing(pass, routing, device.zeros(pass.dtype, tokens, count_));
 
     const Dispatch dispatch = plan_dispatch(mesh_.ep(), sorting, pass.batch.ep_tokens);
 

@@ -3,7 +3,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/matmul.h"
-#include "model/scope.h"
+#include "model/lora.h"
 #include "parallel/split.h"
 
 namespace titanite {
@@ -11,15 +11,18 @@ namespace titanite {
 class Linear {
 public:
     explicit Linear(const Param& weight, const Param* bias = nullptr) : weight_(weight), bias_(bias) {}
-    Linear(const Scope& scope, int64_t out, int64_t in, bool with_bias)
-        : weight_(scope.random({scope.weight({out, in})})),
-          bias_(with_bias ? &scope.zeros({scope.bias(out)}) : nullptr) {}
+
+    // Declares the matrix, of which this rank has these pieces, and any adapters that the run gives it.
+    Linear(const Scope& scope, std::vector<Piece> pieces, SplitBy split, const Param* bias = nullptr)
+        : weight_((split == SplitBy::nothing ? scope : scope.split()).random(std::move(pieces))),
+          bias_(bias),
+          lora_(scope, weight_, split) {}
 
     // Under tensor parallelism, this rank's share of the outputs.
     static Linear some_outputs(const Scope& scope, int64_t out, int64_t in, bool with_bias) {
         const Extent mine = share_of(out, scope.tp());
-        const Param& weight = scope.split().random({scope.weight({out, in}).only_rows(mine)});
-        return Linear(weight, with_bias ? &scope.split().zeros({scope.bias(out).only_rows(mine)}) : nullptr);
+        const Param* bias = with_bias ? &scope.split().zeros({scope.bias(out).only_rows(mine)}) : nullptr;
+        return {scope, {scope.weight({out, in}).only_rows(mine)}, SplitBy::outputs, bias};
     }
 
     int64_t outputs() const { return weight_.rows; }
@@ -28,8 +31,12 @@ public:
         return forward_into(pass, pass.empty(x.rows(), outputs()), x);
     }
 
-    Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x) const {
-        pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias_)});
+    Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x) const { return forward_into(pass, y, x, bias_); }
+
+    // With a bias whose gradient is the caller's business.
+    Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x, const Param* bias) const {
+        pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias)});
+        lora_.forward(pass, y, x);
         return y;
     }
 
@@ -37,12 +44,14 @@ public:
     Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy) const {
         Tensor dx = pass.empty(x.rows(), x.columns());
         pass.run(Matmul{dx, dy, weight_.weight(), Product::a_b});
+        lora_.backward(pass, dx, x, dy);
         add_gradients(pass, x, dy);
         return dx;
     }
 
     // dw += dyᵀ x, and db += the sum of dy's rows
     void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy) const {
+        if (!weight_.learns()) return;
         pass.now_or_later([=, &weight = weight_, &device = pass.device] {
             device.run(Matmul{weight.gradient(), dy, x, Product::at_b});
         });
@@ -52,6 +61,7 @@ public:
 private:
     const Param& weight_;
     const Param* bias_;
+    Lora lora_;
 };
 
 // A Linear whose inputs are split among the ranks, so that each makes one term of every output. The terms are summed as
@@ -59,21 +69,21 @@ private:
 class SummedLinear {
 public:
     SummedLinear(const Scope& scope, int64_t out, int64_t in, Extent my_inputs, bool with_bias)
-        : weight_(scope.split().random({scope.weight({out, in}).only_columns(my_inputs)})),
+        : term_(scope, {scope.weight({out, in}).only_columns(my_inputs)}, SplitBy::inputs),
           bias_(with_bias ? &scope.zeros({scope.bias(out)}) : nullptr) {}
 
     Tensor forward(const Pass& pass, const Split& tp, const Tensor& x) const {
-        return tp.reduce_scatter(
-            Linear(weight_, tp.group->index() == tp.group->size() - 1 ? bias_ : nullptr).forward(pass, x));
+        const Param* bias = tp.group->index() == tp.group->size() - 1 ? bias_ : nullptr;
+        return tp.reduce_scatter(term_.forward_into(pass, pass.empty(x.rows(), term_.outputs()), x, bias));
     }
 
     Tensor backward(const Pass& pass, const Split& tp, const Tensor& x, const Tensor& dy) const {
-        if (bias_ != nullptr) pass.run(AddRowSum{bias_->gradient(), dy});
-        return Linear(weight_).backward(pass, x, tp.all_gather(dy));
+        if (bias_ != nullptr && bias_->learns()) pass.run(AddRowSum{bias_->gradient(), dy});
+        return term_.backward(pass, x, tp.all_gather(dy));
     }
 
 private:
-    const Param& weight_;
+    Linear term_;
     const Param* bias_;
 };
 

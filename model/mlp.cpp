@@ -23,9 +23,10 @@ Tensor swiglu_backward(const Pass& pass, const Tensor& gate_up, const Tensor& dy
 }
 
 SwigluMlp::SwigluMlp(const Scope& scope, int64_t width, int64_t inner)
-    : gate_up_(
-          scope.split().random({(scope / "gate_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp())),
-                                (scope / "up_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp()))})),
+    : gate_up_(scope,
+               {(scope / "gate_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp())),
+                (scope / "up_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp()))},
+               SplitBy::outputs),
       down_(scope / "down_proj", width, inner, share_of(inner, scope.tp()), false) {}
 
 Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved,

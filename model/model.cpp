@@ -17,7 +17,10 @@ struct Builder {
         return static_cast<const Kind*>(blocks.back().block.get());
     }
 
+    Scope::Site site(Group& tp, float deviation) const { return {parameters, tuning, tower, tp, deviation}; }
+
     Parameters& parameters;
+    const Tuning& tuning;
     Tower tower = Tower::decoder;
     int chunk = 0;
     std::vector<PlacedBlock> blocks;
@@ -31,7 +34,7 @@ struct ImageFeatures {
 ImageFeatures add_vision_tower(Builder& model, const ModelConfig& config) {
     const VisionConfig& vision = *config.vision;
     model.tower = Tower::vision;
-    const Scope::Site site{model.parameters, model.tower, model.parameters.mesh().vision_tp(), vision.init_deviation};
+    const Scope::Site site = model.site(model.parameters.mesh().vision_tp(), vision.init_deviation);
     ImageFeatures features;
     const Block* last = model.add<PatchEmbedding>(site, vision);
     for (int64_t index = 0; index < vision.blocks; index++) {
@@ -49,7 +52,7 @@ ImageFeatures add_vision_tower(Builder& model, const ModelConfig& config) {
 std::pair<const Block*, const Param*> add_embedding(Builder& model, const ModelConfig& config) {
     Mesh& mesh = model.parameters.mesh();
     model.tower = mesh.layout().home_of(Tower::embedding);
-    const Scope::Site site{model.parameters, model.tower, mesh.table(), config.decoder.init_deviation};
+    const Scope::Site site = model.site(mesh.table(), config.decoder.init_deviation);
     const std::string name = config.decoder_prefix() + ".embed_tokens";
     const auto with_table = [](const auto* block) { return std::pair(block, &block->table()); };
     if (model.tower == Tower::decoder) return with_table(model.add<Embedding>(site, name, config.decoder));
@@ -60,13 +63,13 @@ std::pair<const Block*, const Param*> add_embedding(Builder& model, const ModelC
 std::vector<PlacedBlock> make_blocks(Parameters& parameters, const ModelSpec& spec) {
     const ModelConfig& config = spec.config;
     const DecoderConfig& decoder = config.decoder;
-    Builder model{parameters};
+    Builder model{parameters, spec.tuning};
     ImageFeatures features = config.vision ? add_vision_tower(model, config) : ImageFeatures();
     features.deepstack.resize(decoder.layers, nullptr);
     auto [last, table] = add_embedding(model, config);
 
     model.tower = Tower::decoder;
-    const Scope::Site site{parameters, model.tower, parameters.mesh().tp(), decoder.init_deviation};
+    const Scope::Site site = model.site(parameters.mesh().tp(), decoder.init_deviation);
     if (config.vision) last = model.add<ImageInput>(last, features.main, decoder.width);
     const std::vector<int64_t> layers = layers_in_chunks(config, parameters.mesh().layout());
     for (int64_t index = 0, end = layers[0]; index < decoder.layers; index++) {

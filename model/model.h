@@ -24,6 +24,7 @@ struct ModelSpec {
     std::optional<ImageProcessor> images;
     DType dtype = DType::fp32;
     bool trained = true;
+    Tuning tuning;
     double balance_weight = 0;  // of the routers' balancing loss
 };
 

@@ -25,7 +25,8 @@ public:
     // `dskip` is the gradient that reaches x along the residual stream.
     Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& dskip = {}) const {
         Tensor dx = pass.empty(x.rows(), x.columns());
-        pass.run(NormBackward{dx, weight_.gradient(), gradient_of(bias_), dy, dskip, x, weight_.weight(), eps_});
+        pass.run(NormBackward{dx, gradient_of(pass, &weight_), gradient_of(pass, bias_), dy, dskip, x, weight_.weight(),
+                              eps_});
         return dx;
     }
 

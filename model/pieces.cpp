@@ -89,7 +89,7 @@ void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit
     }
 }
 
-std::vector<Piece> all_tensors(const ModelSpec& spec) {
+std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too) {
     const std::unique_ptr<Device> device = Device::null();
     Mesh alone(*device);
     Model model(spec, alone);
@@ -97,7 +97,8 @@ std::vector<Piece> all_tensors(const ModelSpec& spec) {
     for (const ParamBuffer& buffer : model.parameters().buffers()) {
         for (const Param& param : buffer.params()) {
             for (const Piece& piece : param.pieces) {
-                if (piece.rows.first == 0) tensors.emplace_back(piece.name, piece.shape, piece.transposed);
+                if (piece.rows.first == 0 && (adapters_too || !is_adapter(piece.name)))
+                    tensors.emplace_back(piece.name, piece.shape, piece.transposed);
             }
         }
     }

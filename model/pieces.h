@@ -29,7 +29,7 @@ void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit
 void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit);
 
 // The checkpoint's tensors, in the model's order.
-std::vector<Piece> all_tensors(const ModelSpec& spec);
+std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too = false);
 
 inline std::vector<int64_t> stored_shape(const Piece& piece) {
     return piece.transposed ? std::vector{piece.shape[0], piece.shape[2], piece.shape[1]} : piece.shape;

@@ -85,15 +85,23 @@ private:
     std::map<std::string, int64_t> bytes_by_type_;
 };
 
-// Calls visit(chunk, a buffer of its size) for what `model`'s rank must save.
-template <class Visit>
-void for_each_chunk_to_save(Model& model, const Visit& visit) {
+// Visits the trained chunks that `model`'s rank must save, or the frozen ones, each with room for its values.
+void for_each_chunk_to_save(Model& model, bool trained, const ChunkVisitor& visit) {
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
-        if (!chunk.buffer.is_first_copy()) return;
+        if (!chunk.buffer.is_first_copy() || chunk.buffer.kind().trained != trained) return;
         values.resize(chunk.extent.count);
-        visit(chunk, std::span(values));
+        visit(chunk, values);
     });
+}
+
+// The same for any rank of any layout, by building its model on the null device.
+void for_each_chunk_to_save(const ModelSpec& spec, const Layout& layout, int rank, bool trained,
+                            const ChunkVisitor& visit) {
+    const std::unique_ptr<Device> nowhere = Device::null();
+    Mesh mesh(*nowhere, layout, rank);
+    Model model(spec, mesh);
+    for_each_chunk_to_save(model, trained, visit);
 }
 
 void download(Model& model, const Chunk& chunk, std::span<float> values) {
@@ -101,20 +109,18 @@ void download(Model& model, const Chunk& chunk, std::span<float> values) {
     model.device().download(values.data(), chunk.buffer.own().master.slice_rows(first, chunk.extent.count));
 }
 
-// The writer learns what another rank will send by building that rank's model on the null device.
-void write_weights(Model& model, const World& world, const WeightFiles& files) {
-    for (int rank = 0; rank < world.size(); rank++) {
-        const std::unique_ptr<Device> nowhere = Device::null();
-        Mesh mesh(*nowhere, model.mesh().layout(), rank);
-        Model theirs(model.spec(), mesh);
-        for_each_chunk_to_save(rank == 0 ? model : theirs, [&](const Chunk& chunk, std::span<float> values) {
-            if (rank == 0) {
-                download(model, chunk, values);
-            } else {
-                world.start({}, {{rank, std::as_writable_bytes(values)}}, gathering)->wait();
-            }
-            files.write(chunk, values);
-        });
+// On rank 0.
+void collect(Model& model, const World& world, const ChunkVisitor& take) {
+    for_each_chunk_to_save(model, true, [&](const Chunk& chunk, std::span<float> values) {
+        download(model, chunk, values);
+        take(chunk, values);
+    });
+    for (int rank = 1; rank < world.size(); rank++) {
+        for_each_chunk_to_save(model.spec(), model.mesh().layout(), rank, true,
+                               [&](const Chunk& chunk, std::span<float> values) {
+                                   world.start({}, {{rank, std::as_writable_bytes(values)}}, gathering)->wait();
+                                   take(chunk, values);
+                               });
     }
 }
 
@@ -133,42 +139,59 @@ void update_config_type(const fs::path& path, const std::string& type) {
     write_json(path, config);
 }
 
-template <class Write>
-void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, const Write& write) {
+// trained(take) must call take for every chunk that is trained.
+void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, Adapter& adapter,
+                  const std::function<void(const ChunkVisitor&)>& trained) {
     fs::create_directories(folder);
     const WeightFiles files(spec, source, folder);
-    write(files);
+    trained([&](const Chunk& chunk, std::span<float> values) {
+        is_adapter(chunk.piece.name) ? adapter.store(chunk, values) : files.write(chunk, values);
+    });
+    for_each_chunk_to_save(spec, {}, 0, false, [&](const Chunk& chunk, std::span<float> values) {
+        source.first.fill(chunk, spec.config, values);
+        adapter.merge_into(chunk, values);
+        files.write(chunk, values);
+    });
     write_model_files(spec, source.files, folder);
     update_config_type(folder / "config.json", files.main_type().config);
 }
 
 }  // namespace
 
-void save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder) {
+Adapter save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder) {
     model.device().synchronize();
-    if (world.rank() != 0) {
-        return for_each_chunk_to_save(model, [&](const Chunk& chunk, std::span<float> values) {
-            download(model, chunk, values);
-            world.start({{0, std::as_writable_bytes(values)}}, {}, gathering)->wait();
+    Adapter adapter(model.spec());
+    if (world.rank() == 0) {
+        write_whole(folder, [&](const fs::path& partial) {
+            write_folder(model.spec(), source, partial, adapter,
+                         [&](const ChunkVisitor& take) { collect(model, world, take); });
         });
+        return adapter;
     }
-    write_whole(folder, [&](const fs::path& partial) {
-        write_folder(model.spec(), source, partial,
-                     [&](const WeightFiles& files) { write_weights(model, world, files); });
+    for_each_chunk_to_save(model, true, [&](const Chunk& chunk, std::span<float> values) {
+        download(model, chunk, values);
+        world.start({{0, std::as_writable_bytes(values)}}, {}, gathering)->wait();
+    });
+    return adapter;
+}
+
+void write_model(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, const ChunkVisitor& fill) {
+    Adapter adapter(spec);
+    write_folder(spec, source, folder, adapter, [&](const ChunkVisitor& take) {
+        for_each_chunk_to_save(spec, {}, 0, true, [&](const Chunk& chunk, std::span<float> values) {
+            fill(chunk, values);
+            take(chunk, values);
+        });
     });
 }
 
-void write_model(const ModelSpec& spec, const SaveSource& source, const fs::path& folder,
-                 const std::function<void(const Chunk&, std::span<float>)>& fill) {
-    const std::unique_ptr<Device> nowhere = Device::null();
-    Mesh alone(*nowhere);
-    Model model(spec, alone);
-    write_folder(spec, source, folder, [&](const WeightFiles& files) {
-        for_each_chunk_to_save(model, [&](const Chunk& chunk, std::span<float> values) {
-            fill(chunk, values);
-            files.write(chunk, values);
-        });
+Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill) {
+    Adapter adapter(spec);
+    for_each_chunk_to_save(spec, {}, 0, true, [&](const Chunk& chunk, std::span<float> values) {
+        fill(chunk, values);
+        adapter.store(chunk, values);
     });
+    return adapter;
 }
 
 void write_model_files(const ModelSpec& spec, const ModelFiles& files, const fs::path& folder) {

@@ -3,19 +3,26 @@
 
 #include <string>
 
+#include "model/tuning.h"
 #include "parallel/block.h"
 
 namespace titanite {
 
 // For a parameter that only some layers have, such as a bias. Kernels take an absent tensor in its place.
 inline Tensor weight_of(const Param* param) { return param != nullptr ? param->weight() : Tensor(); }
-inline Tensor gradient_of(const Param* param) { return param != nullptr ? param->gradient() : Tensor(); }
+
+// For a kernel that makes a vector's gradient on its way to dx. If the vector is frozen, that is thrown away.
+inline Tensor gradient_of(const Pass& pass, const Param* param) {
+    if (param == nullptr) return {};
+    return param->learns() ? param->gradient() : pass.device.zeros(DType::fp32, param->rows, param->columns);
+}
 
 class Scope {
 public:
     // What a tower's blocks have in common. Random weights start with this `deviation`.
     struct Site {
         Parameters& parameters;
+        const Tuning& tuning;
         Tower tower;
         Group& tp;
         float deviation;
@@ -38,6 +45,7 @@ public:
 
     Mesh& mesh() const { return site_.parameters.mesh(); }
     Group& tp() const { return site_.tp; }
+    const Tuning& tuning() const { return site_.tuning; }
 
     // For declaring a parameter of which each member of the group has its own part. Others are whole on every rank.
     Scope split() const { return split(tp()); }
@@ -48,6 +56,9 @@ public:
     }
 
     const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, site_.deviation}); }
+    const Param& uniform(std::vector<Piece> pieces, float bound) const {
+        return add(std::move(pieces), {.bound = bound});
+    }
     const Param& zeros(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, 0}); }
     const Param& ones(int64_t size) const { return add({weight({size})}, {1, 0}); }
 
@@ -59,7 +70,9 @@ public:
 
 private:
     const Param& add(std::vector<Piece> pieces, Init init) const {
-        return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, site_.tower, parts_));
+        const std::string& tensor = pieces[0].name;
+        const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor)};
+        return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, learning, site_.tower, parts_));
     }
 
     Site site_;

@@ -54,8 +54,9 @@ Scores& Scores::operator+=(const Scores& other) {
     return *this;
 }
 
-BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs) {
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool only_forward) {
     const ModelSpec& spec = model.spec();
+    const bool training = spec.trained && !only_forward;
     Mesh& mesh = model.mesh();
     Device& device = model.device();
     const Labelled labelled(device, Label{.pass = "metrics"});  // the runner labels its own work
@@ -66,12 +67,12 @@ BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const Packe
     const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
 
     const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
-    const bool routes = spec.trained && experts && count_routers(*experts) > 0;
+    const bool routes = training && experts && count_routers(*experts) > 0;
     const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
 
     BatchResult result;
     const PackedSamples nothing;
-    model.runner().run(static_cast<int>(mine.size()), spec.trained, [&](int index) {
+    model.runner().run(static_cast<int>(mine.size()), training, [&](int index) {
         MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));

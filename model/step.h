@@ -33,6 +33,7 @@ struct BatchResult {
 
 // Forward, and for a trained model backward too, which leaves the gradients of the batch's mean loss in the shards.
 // On the null device `packs` may be empty.
-BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs);
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs,
+                      bool only_forward = false);
 
 }  // namespace titanite

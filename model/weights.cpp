@@ -10,16 +10,17 @@
 namespace titanite {
 namespace {
 
-// Calls fill(chunk, values) for all of this rank's shards, and stores the values.
-template <class Fill>
-void fill_shards(Model& model, const Fill& fill) {
-    std::vector<float> values;
-    for_each_chunk(model, [&](const Chunk& chunk) {
-        values.resize(chunk.extent.count);
-        fill(chunk, std::span(values));
-        chunk.buffer.write(chunk.in_buffer, values);
+void draw(const Chunk& chunk, uint64_t seed, std::span<float> values) {
+    const Random random(seed, chunk.piece.name);
+    const Init init = chunk.param.init;
+    chunk.for_each_run([&](int64_t first, Extent part) {
+#pragma omp parallel for if (part.count > 256)
+        for (int64_t i = 0; i < part.count; i++) {
+            values[part.first + i] = init.bound > 0
+                                         ? static_cast<float>((2 * random.uniform(first + i) - 1) * init.bound)
+                                         : init.mean + init.deviation * random.normal(first + i);
+        }
     });
-    model.parameters().gather_replicated();
 }
 
 void check_tensor(const Checkpoint& checkpoint, const std::string& name, const Piece& piece) {
@@ -62,30 +63,21 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
     }
 }
 
-void load_weights(Model& model, const Checkpoint& checkpoint) {
-    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) {
-        load_chunk(chunk, model.spec().config, checkpoint, values);
+void FirstWeights::fill(const Chunk& chunk, const ModelConfig& config, std::span<float> values) const {
+    if (checkpoint == nullptr || is_adapter(chunk.piece.name)) return draw(chunk, seed, values);
+    const std::vector<std::string> names = stored_names(chunk.piece, config, checkpoint->types());
+    chunk.read(checkpoint->file_of(names[0]), names[0], values);
+    if (names.size() > 1) check_copy(*checkpoint, names, chunk, values);
+}
+
+void load_weights(Model& model, const FirstWeights& first) {
+    std::vector<float> values;
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        values.resize(chunk.extent.count);
+        first.fill(chunk, model.spec().config, values);
+        chunk.buffer.write(chunk.in_buffer, values);
     });
-}
-
-void randomize_weights(Model& model, uint64_t seed) {
-    fill_shards(model, [&](const Chunk& chunk, std::span<float> values) { randomize_chunk(chunk, seed, values); });
-}
-
-void load_chunk(const Chunk& chunk, const ModelConfig& config, const Checkpoint& checkpoint, std::span<float> values) {
-    const std::vector<std::string> names = stored_names(chunk.piece, config, checkpoint.types());
-    chunk.read(checkpoint.file_of(names[0]), names[0], values);
-    if (names.size() > 1) check_copy(checkpoint, names, chunk, values);
-}
-
-void randomize_chunk(const Chunk& chunk, uint64_t seed, std::span<float> values) {
-    const Random random(seed, chunk.piece.name);
-    const Init init = chunk.param.init;
-    chunk.for_each_run([&](int64_t first, Extent part) {
-#pragma omp parallel for if (part.count > 256)
-        for (int64_t i = 0; i < part.count; i++)
-            values[part.first + i] = init.mean + init.deviation * random.normal(first + i);
-    });
+    model.parameters().gather_replicated();
 }
 
 }  // namespace titanite

@@ -43,7 +43,6 @@ void Optimizer::update(int64_t step, double lr, double norm) {
         .one_minus_beta1 = static_cast<float>(1 - settings_.beta1),
         .one_minus_beta2 = static_cast<float>(1 - settings_.beta2),
         .eps = static_cast<float>(settings_.eps),
-        .step_size = static_cast<float>(lr / (1 - std::pow(settings_.beta1, step))),
         .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(settings_.beta2, step)))};
     for (const Moments& moments : moments_) {
         ParamBuffer& buffer = *moments.buffer;
@@ -53,13 +52,15 @@ void Optimizer::update(int64_t step, double lr, double norm) {
             const Extent extent = Extent{param.offset, param.size()}.within(buffer.shard());
             const auto part = [&](const Tensor& tensor) { return tensor.slice_rows(extent.first, extent.count); };
             if (extent.count == 0) continue;
-            coefficients.decay = static_cast<float>(param.is_matrix() ? 1 - lr * settings_.weight_decay : 1);
+            const double rate = lr * param.lr_scale;
+            coefficients.step_size = static_cast<float>(rate / (1 - std::pow(settings_.beta1, step)));
+            coefficients.decay = static_cast<float>(param.is_matrix() ? 1 - rate * settings_.weight_decay : 1);
             parameters_.mesh().device().run(
                 AdamW{part(own.master), part(moments.m), part(moments.v), part(own.gradient),
                       own.weights.dtype() == DType::bf16 ? part(own.weights) : Tensor(), coefficients});
         }
     }
-    parameters_.gather_replicated();
+    parameters_.gather_replicated(false);
 }
 
 }  // namespace titanite

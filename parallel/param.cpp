@@ -36,6 +36,8 @@ Piece Piece::only_columns(Extent part) const {
     return piece;
 }
 
+bool Param::learns() const { return buffer->kind().learns(); }
+
 Tensor Param::weight() const {
     EXPECT(buffer->weights_);
     return buffer->weights_.slice_rows(offset, size()).reshape(rows, columns);
@@ -43,12 +45,12 @@ Tensor Param::weight() const {
 
 Tensor Param::gradient() const { return buffer->open_gradients().slice_rows(offset, size()).reshape(rows, columns); }
 
-const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init) {
+const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init, double lr_scale) {
     int64_t rows = 0;
     for (const Piece& piece : pieces) rows += piece.rows.count;
     const int64_t columns = pieces[0].columns.count;
     const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
-    return params_.emplace_back(Param{std::move(pieces), init, rows, columns, this, offset});
+    return params_.emplace_back(Param{std::move(pieces), init, lr_scale, rows, columns, this, offset});
 }
 
 void ParamBuffer::allocate() {
@@ -58,7 +60,7 @@ void ParamBuffer::allocate() {
     shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
     own_.weights = device.zeros(kind_.dtype, shard_size_);
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
-    if (kind_.trained || kind_.borrowed) own_.gradient = device.zeros(DType::fp32, shard_size_);
+    if (kind_.learns()) own_.gradient = device.zeros(DType::fp32, shard_size_);
 }
 
 int64_t ParamBuffer::kept_elements() const {
@@ -86,6 +88,7 @@ void ParamBuffer::start_gather() {
 
 // A rank that is alone owns the whole gradient, and adds to it directly.
 const Tensor& ParamBuffer::open_gradients() {
+    EXPECT(kind_.learns());
     const int shards = holders_.shards.size();
     if (gradients_) return gradients_;
     if (shards == 1) return gradients_ = own_.gradient;
@@ -139,8 +142,11 @@ ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer:
     return buffers_.emplace_back(mesh_, block, kind, buffers_.size());
 }
 
-const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, Tower tower, int parts) {
-    return buffer_for(block, {dtype_, trained_, is_replicated(pieces), tower, parts}).add(pieces, init);
+const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, Learning learning,
+                             Tower tower, int parts) {
+    ParamBuffer& buffer =
+        buffer_for(block, {dtype_, trained_ && learning.trained, is_replicated(pieces), tower, parts});
+    return buffer.add(std::move(pieces), init, learning.lr_scale);
 }
 
 // If the table is not trained, each end simply loads its own.
@@ -163,10 +169,11 @@ void Parameters::allocate() {
     }
 }
 
-void Parameters::gather_replicated() {
+void Parameters::gather_replicated(bool frozen_too) {
     if (tie_) tie_->refresh_copy();
     for (ParamBuffer& buffer : buffers_) {
         const Labelled labelled(mesh_.device(), buffer.name());
+        if (!frozen_too && !buffer.kind().learns()) continue;
         buffer.drop_weights();
         if (buffer.kind().replicated) buffer.start_gather();
     }
@@ -177,7 +184,7 @@ void Parameters::gather_replicated() {
 }
 
 // One reduction travels while the one before is added, since whole gradients are large.
-void Parameters::finish_step() {
+void Parameters::finish_step(bool training) {
     ParamBuffer* before = nullptr;
     for (ParamBuffer& buffer : buffers_) {
         if (!buffer.kind().replicated) buffer.drop_weights();
@@ -186,6 +193,7 @@ void Parameters::finish_step() {
         before = &buffer;
     }
     if (before != nullptr) before->finish_reduce();
+    if (!training) return;
     for (ParamBuffer& buffer : buffers_) buffer.sum_copies();
     if (tie_) tie_->return_gradient();
 }

@@ -38,10 +38,16 @@ struct Piece {
     Extent columns;
 };
 
-// From scratch, an element starts as mean + deviation * (a standard normal number).
+// From scratch, an element starts as mean + deviation * (a standard normal number), or evenly within ±bound.
 struct Init {
     float mean = 0;
     float deviation = 0;
+    float bound = 0;
+};
+
+struct Learning {
+    bool trained = true;
+    double lr_scale = 1;
 };
 
 class ParamBuffer;
@@ -50,6 +56,7 @@ class ParamBuffer;
 struct Param {
     std::vector<Piece> pieces;
     Init init;
+    double lr_scale = 1;
     int64_t rows = 0;
     int64_t columns = 0;
     ParamBuffer* buffer = nullptr;
@@ -57,6 +64,7 @@ struct Param {
 
     int64_t size() const { return rows * columns; }
     bool is_matrix() const { return pieces[0].shape.size() > 1; }
+    bool learns() const;  // if not, it has no gradient
     Tensor weight() const;
     Tensor gradient() const;  // all the holders must ask at the same point, since asking is what gets it reduced
 };
@@ -71,6 +79,7 @@ public:
         int parts;      // how many of its ranks split the parameters among them
         bool borrowed;  // a copy of weights that are trained elsewhere: it has a gradient, but no master
 
+        bool learns() const { return trained || borrowed; }
         bool operator==(const Kind&) const = default;
     };
 
@@ -83,7 +92,7 @@ public:
     ParamBuffer(const ParamBuffer&) = delete;
 
     // First add the parameters and say whether this rank uses them, then allocate.
-    const Param& add(std::vector<Piece> pieces, Init init);
+    const Param& add(std::vector<Piece> pieces, Init init, double lr_scale = 1);
     void use_here() { is_here_ = true; }
     bool is_here() const { return is_here_; }
     void allocate();
@@ -140,21 +149,23 @@ private:
 };
 
 // All the buffers of a model. A block has one for each set of holders among its sharded parameters, and likewise among
-// its replicated ones: by default the vectors, which are too small to be worth gathering again and again.
+// its replicated ones: by default the vectors, which are too small to be worth gathering again and again. Frozen
+// parameters have buffers of their own.
 class Parameters {
 public:
     Parameters(Mesh& mesh, DType dtype, bool trained) : mesh_(mesh), dtype_(dtype), trained_(trained) {}
 
     // `parts` neighbours in the tower split the parameter among them, and `pieces` are this one's.
-    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, Tower tower, int parts);
+    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, Learning learning, Tower tower,
+                     int parts);
     // A copy of the embedding's table, for a head on other ranks. `piece` is this rank's part of it.
     const Param& borrow(const std::string& block, const Param& table, const Piece& piece);
     void allocate();
 
-    // Whenever the weights have changed.
-    void gather_replicated();
-    // Completes the sums of the gradients, and drops the weights that were kept for the step.
-    void finish_step();
+    // Whenever the weights have changed. An update leaves the frozen ones as they are.
+    void gather_replicated(bool frozen_too = true);
+    // Drops the weights that were kept for the step, and after training completes the sums of the gradients.
+    void finish_step(bool training);
 
     Mesh& mesh() const { return mesh_; }
     DType dtype() const { return dtype_; }

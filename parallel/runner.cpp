@@ -8,10 +8,12 @@ Runner::Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks)
     : parameters_(parameters), mesh_(parameters.mesh()) {
     for (const auto& [block, tower, chunk] : blocks) {
         Node node{block.get(), tower, chunk};
+        for (const ParamBuffer* buffer : block->buffers()) node.has_backward |= buffer->kind().learns();
         for (int earlier = 0; earlier < std::ssize(nodes_); earlier++) {
             for (size_t input = 0; input < node.sources.size(); input++) {
                 if (block->sources()[input] != nodes_[earlier].block) continue;
                 node.sources[input] = earlier;
+                node.has_backward |= nodes_[earlier].has_backward;
                 nodes_[earlier].last_reader = static_cast<int>(nodes_.size());
             }
         }
@@ -45,6 +47,7 @@ std::vector<Runner::Task> Runner::my_tasks(int micro_batches, bool training) con
         for (int i = 0; i < count; i++) {
             const int block = action.work == Work::forward || action.is_hop() ? i : count - 1 - i;
             const Node& node = nodes_[block];
+            if (!node.has_backward && action.work != Work::forward && action.work != Work::pass_on) continue;
             if (action.is_hop() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
                 tasks.push_back({action, block});
         }
@@ -78,7 +81,8 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
             flight = {feed(micro_batch), std::vector<Progress>(nodes_.size())};
         }
 
-        const Pass pass{mesh_.device(), parameters_.dtype(), training, layout.recompute, *flight.batch};
+        const bool has_backward = training && nodes_[task->block].has_backward;
+        const Pass pass{mesh_.device(), parameters_.dtype(), has_backward, layout.recompute, *flight.batch};
         if (task->action.is_hop()) {
             hop(pass, *task, flight.blocks[task->block]);
         } else {
@@ -92,7 +96,7 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
         if (&*task == last_task[micro_batch]) flights.erase(micro_batch);
     }
     finish_transfers();
-    parameters_.finish_step();
+    parameters_.finish_step(training);
 }
 
 // `next_task` is the next that will need its weights, which travel while this one computes.
@@ -147,7 +151,7 @@ void Runner::backward(const Pass& pass, int index, Flight& flight) {
     const Block::Inputs dinputs = node.block->backward(pass, progress.saved, std::exchange(progress.doutput, {}));
     progress.saved.reset();
     for (size_t input = 0; input < dinputs.size(); input++) {
-        if (node.sources[input] < 0) continue;
+        if (node.sources[input] < 0 || !nodes_[node.sources[input]].has_backward) continue;
         flight.blocks[node.sources[input]].arriving.wait();
         Tensor& sum = flight.blocks[node.sources[input]].doutput;
         if (sum) {

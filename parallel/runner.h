@@ -38,6 +38,7 @@ private:
         int chunk;
         std::array<int, 2> sources{-1, -1};
         int last_reader = -1;
+        bool has_backward = false;  // it learns, or something before it does
     };
 
     // An action on one block. A hop moves that block's output, or its gradient.

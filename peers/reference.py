@@ -1,6 +1,6 @@
 """What titanite must equal: samples, a training step and a greedy answer, all from transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -121,16 +121,17 @@ def summed_loss(model: Model, sample: Sample) -> torch.Tensor:
 class Trainer:
     """AdamW with clipping. A model in bf16 gets float32 master weights."""
 
-    def __init__(self, model: Model, flags: Json) -> None:
+    def __init__(self, model: Model, flags: Json, lr_scales: Mapping[torch.nn.Parameter, float] = {}) -> None:
         self.model = model.train()
         self.clip = flags["grad-clip"]
-        self.weights = list(model.parameters())
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.mixed = model.dtype == torch.bfloat16
         self.masters = [weight.detach().float() for weight in self.weights] if self.mixed else self.weights
-        groups = [
-            {"params": [master for master in self.masters if master.ndim >= 2], "weight_decay": flags["weight-decay"]},
-            {"params": [master for master in self.masters if master.ndim < 2], "weight_decay": 0.0},
-        ]
+        alike: dict[tuple[float, float], list[torch.Tensor]] = {}
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            decay = flags["weight-decay"] if master.ndim >= 2 else 0.0
+            alike.setdefault((flags["lr"] * lr_scales.get(weight, 1), decay), []).append(master)
+        groups = [{"params": masters, "lr": lr, "weight_decay": decay} for (lr, decay), masters in alike.items()]
         betas = (flags["beta1"], flags["beta2"])
         self.optimizer = torch.optim.AdamW(groups, lr=flags["lr"], betas=betas, eps=flags["adam-eps"], fused=True)
 
@@ -139,7 +140,8 @@ class Trainer:
         loss = 0.0
         for sample in samples:
             part = summed_loss(self.model, sample)
-            (part / label_tokens).backward()
+            if part.requires_grad:  # not if only the ViT is trained, and the sample has no image
+                (part / label_tokens).backward()
             loss += part.item() / label_tokens
         grad_norm = self.update()
         tokens = sum(len(sample.labels) for sample in samples)

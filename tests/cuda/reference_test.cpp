@@ -177,6 +177,12 @@ TEST_CASE("gpu resume: a stopped rank is named, and --deterministic goes on bit 
     CHECK((read_weights(out / "model") == read_weights(scratch / "unbroken/model")));
 }
 
+TEST_CASE("gpu reference: freezing and LoRA") {
+    check_start("tuned/lora-q-v", 3, words_of("--tp 3 --no-check"));
+    check_start("tuned/lora-odd", 1, words_of("--dtype bf16 --no-check"));
+    check_start("tuned/only-head", 2, words_of("--no-check"));
+}
+
 TEST_CASE("gpu reference: generate gives the greedy answer") {
     const ReferenceCase reference("vl-odd");
     CHECK(succeed(reference.generate_words() + on_gpu, 1, emulated()).out == reference.greedy_answer());

@@ -56,7 +56,7 @@ TEST_CASE("under mpirun only: copies" * doctest::skip()) {
     Mesh mesh(*device, {.dp = 3, .tp = 2, .pipeline = {2}}, world.rank(),
               [&](const std::vector<int>& ranks) { return link_by_mpi(world, *device, ranks); });
     Model model({ModelConfig::load(fixture("qwen3/model"), true)}, mesh);
-    randomize_weights(model, 1);
+    load_weights(model, {.seed = 1});
     const auto before = all_copies(model, world);
     take_steps(model, 3);
     for (const auto& entry : all_copies(model, world)) {

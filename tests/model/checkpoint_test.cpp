@@ -53,7 +53,7 @@ TEST_CASE("checkpoint: a large model is saved in shards, with an index") {
     Mesh alone(*device);
     Model model({ModelConfig::load(copy.model, true)}, alone);
     const Checkpoint input(copy.model);
-    load_weights(model, input);
+    load_weights(model, {&input});
     save_model(model, World(), {read_model_files(copy.model), input.types(), "", 400'000}, copy.saved);
 
     CHECK(fs::exists(copy.saved / "model-00003-of-00003.safetensors"));

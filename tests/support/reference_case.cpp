@@ -34,7 +34,9 @@ double check_steps(const Json& expected, const std::vector<Json>& actual, const 
     double worst = 0;
     for (size_t i = 0; i < actual.size(); i++) {
         const auto error = [&](const char* key) {
-            return std::abs(actual[i][key].get<double>() / expected[i][key].get<double>() - 1);
+            return actual[i][key] == expected[i][key]
+                       ? 0
+                       : std::abs(actual[i][key].get<double>() / expected[i][key].get<double>() - 1);
         };
         for (const char* key : {"step", "tokens", "label_tokens"}) CHECK(actual[i][key] == expected[i][key]);
         CHECK(error("loss") <= tolerance.loss);
@@ -45,8 +47,8 @@ double check_steps(const Json& expected, const std::vector<Json>& actual, const 
 }
 
 // The distance from the expected weights, over the length of the expected update.
-void check_weights(const fs::path& folder, const WeightMap& actual, double tolerance, bool pooled) {
-    const WeightMap initial = read_weights(folder / "model"), expected = read_weights(folder / "expected.safetensors");
+void check_weights(const WeightMap& initial, const WeightMap& expected, const WeightMap& actual, double tolerance,
+                   bool pooled) {
     REQUIRE(actual.size() == expected.size());
     double misses = 0, moves = 0;
     for (const auto& entry : expected) {
@@ -62,13 +64,40 @@ void check_weights(const fs::path& folder, const WeightMap& actual, double toler
     CHECK(std::sqrt(misses / moves) <= tolerance);
 }
 
+// Returns the adapter's matrices by the names of their modules, after checking that the model has them merged in.
+WeightMap take_adapter(const fs::path& out, const WeightMap& initial, WeightMap& model) {
+    WeightMap adapter;
+    for (const auto& [name, matrix] : read_weights(out / "adapter"))
+        adapter[name.substr(std::string("base_model.model.").size())] = matrix;
+    const Json config = read_json(out / "adapter/adapter_config.json");
+    const int64_t rank = config["r"];
+    for (const auto& [name, a] : adapter) {
+        if (!name.ends_with("lora_A.weight")) continue;
+        const std::string module = name.substr(0, name.find("lora_A"));
+        const Weights& b = adapter.at(module + "lora_B.weight");
+        Weights merged = initial.at(module + "weight");
+        for (int64_t i = 0, inputs = a.shape[1]; i < std::ssize(merged.values); i++) {
+            double sum = 0;
+            for (int64_t k = 0; k < rank; k++)
+                sum += b.values[i / inputs * rank + k] * a.values[k * inputs + i % inputs];
+            merged.values[i] +=
+                static_cast<float>(sum * config["lora_alpha"].get<double>() / static_cast<double>(rank));
+        }
+        CHECK(squared_distance(model.at(module + "weight"), merged) <=
+              1e-10 * squared_distance(initial.at(module + "weight"), merged));
+        model.erase(module + "weight");
+    }
+    return adapter;
+}
+
 }  // namespace
 
 Words ReferenceCase::train_words(const fs::path& out) const {
     Words result = words("train") +
                    Words{"--out",         out,        "--device",       "cpu", "--no-shuffle", "--save-dtype", "fp32",
                          "--lr-schedule", "constant", "--warmup-steps", "0"};
-    for (const auto& flag : expected["flags"].items()) result = result + Words{"--" + flag.key(), flag.value().dump()};
+    for (const auto& [name, value] : expected["flags"].items())
+        result = result + Words{"--" + name, value.is_string() ? value.get<std::string>() : value.dump()};
     return result;
 }
 
@@ -83,7 +112,21 @@ void ReferenceCase::check_run(const fs::path& out, bool bf16) const {
     const Tolerance tolerance = tolerance_of(*this, bf16);
     const double loss_error = check_steps(expected["steps"], read_lines(out / "metrics.jsonl"), tolerance);
     if (bf16) CHECK(loss_error > 1e-6);  // or nothing was rounded
-    check_weights(folder, read_weights(out / "model"), tolerance.update, bf16);
+    const WeightMap initial = read_weights(folder / "model"), trained = read_weights(results / "expected.safetensors");
+    WeightMap model = read_weights(out / "model");
+    REQUIRE(model.size() == initial.size());
+    const bool has_adapter = expected["flags"].contains("lora-rank");
+    WeightMap actual = has_adapter ? take_adapter(out, initial, model) : WeightMap();
+    for (const auto& entry : model) {
+        if (trained.contains(entry.first)) {
+            actual.insert(entry);
+        } else {
+            CHECK_MESSAGE((expected.contains("base") && entry.second.values == initial.at(entry.first).values),
+                          entry.first, " must keep its bits");
+        }
+    }
+    check_weights(has_adapter ? read_weights(results / "initial.safetensors") : initial, trained, actual,
+                  tolerance.update, bf16);
 }
 
 void ReferenceCase::check_first_steps(int steps, int ranks, const Words& flags, const Words& environment) const {

@@ -10,7 +10,9 @@ inline const Words case_names{"llama", "qwen3", "qwen3-moe", "vl-dense", "vl-moe
 class ReferenceCase {
 public:
     explicit ReferenceCase(const std::string& name)
-        : folder(fixture(name)), expected(read_json(folder / "expected.json")) {}
+        : results(fixture(name)),
+          expected(read_json(results / "expected.json")),
+          folder(fixture(expected.value("base", name))) {}
 
     // `command --model ... --data ...`
     Words words(const std::string& command) const {
@@ -31,8 +33,9 @@ public:
     Words generate_words() const;
     std::string greedy_answer() const { return expected["generate"]["text"].get<std::string>() + "\n"; }
 
-    const fs::path folder;
+    const fs::path results;
     const Json expected;
+    const fs::path folder;  // with the model and the data
 };
 
 }  // namespace titanite::test

@@ -1,0 +1,55 @@
+#include "commands/evaluation.h"
+
+#include "commands/open_data.h"
+#include "core/log.h"
+#include "core/stopwatch.h"
+
+namespace titanite {
+
+Scores score_all(Model& model, DataFeed& data, const World& world) {
+    Scores mine;
+    int64_t done = 0;
+    Stopwatch shown;
+    while (const std::optional<Batch> batch = data.loader.next()) {
+        mine += run_batch(model, batch->plan, batch->packs, /*only_forward=*/true).scores;
+        done += std::ssize(batch->plan.samples);
+        if (shown.seconds() < (log::on_terminal() ? 2 : 30)) continue;
+        log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
+        shown = {};
+    }
+    Scores all;
+    for (const Scores& scores : world.all_gather_values(mine)) all += scores;
+    return all;
+}
+
+Evaluation::Evaluation(const Options& options, const ModelSource& source, const Layout& layout,
+                       const DataFeed& training, const World& world)
+    : options_(options), world_(world) {
+    if (options.eval_split) {
+        data_.emplace(training.dataset.held_out(), source, training);
+    } else if (!options.eval_data.empty()) {
+        Options other = options;
+        other.data = options.eval_data;
+        data_.emplace(open_dataset(other, source.encoder, world, layout.reads_data(world.rank())), source, training);
+    }
+    while (data_ && data_->loader.next()) continue;
+}
+
+std::optional<double> Evaluation::loss_after(int64_t step, int64_t steps, Model& model) {
+    if (!data_ || (step % *options_.eval_every != 0 && step != steps)) return std::nullopt;
+    std::optional<double> loss;
+    try {
+        data_->loader.rewind();
+        const Scores scores = score_all(model, *data_, world_);
+        loss = scores.loss / static_cast<double>(scores.labels);
+    } catch (const BadSampleError& error) {  // its file has changed, which is no reason to lose the run
+        log::warning(fmt::format("the run goes on without evaluation: {}", error.what()));
+        data_.reset();
+    }
+    // None of this belongs to the next step.
+    model.device().take_product_flops();
+    model.mesh().take_wait_seconds();
+    return loss;
+}
+
+}  // namespace titanite

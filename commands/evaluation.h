@@ -1,0 +1,30 @@
+// A pass over some data with no gradients: for `titanite eval`, and between the steps of a run.
+#pragma once
+
+#include "commands/setup.h"
+#include "model/step.h"
+
+namespace titanite {
+
+// Every rank must call this, and gets the sum over all of them.
+Scores score_all(Model& model, DataFeed& data, const World& world);
+
+// Every rank must make one, and make the same calls.
+class Evaluation {
+public:
+    // Reads all the samples once, so that a bad one stops the run before it starts.
+    Evaluation(const Options& options, const ModelSource& source, const Layout& layout, const DataFeed& training,
+               const World& world);
+
+    const DataFeed* data() const { return data_ ? &*data_ : nullptr; }
+
+    // Nothing if it is not due, or the run has no data for it.
+    std::optional<double> loss_after(int64_t step, int64_t steps, Model& model);
+
+private:
+    const Options& options_;
+    const World& world_;
+    std::optional<DataFeed> data_;
+};
+
+}  // namespace titanite
