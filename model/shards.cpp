@@ -64,8 +64,11 @@ void StateWriter::take_snapshot() {
     const int64_t room = round_up(bytes(), huge_page);
     snapshot_.reset(static_cast<float*>(std::aligned_alloc(huge_page, room)));
     if (!snapshot_) throw RunError("the host has no memory for a copy of this rank's shards");
-    madvise(snapshot_.get(), room, MADV_HUGEPAGE);  // or page faults would take longer than the copying
+    // Faulting the pages in takes longer than copying, so ask for large ones, and let all threads touch them.
+    madvise(snapshot_.get(), room, MADV_HUGEPAGE);
     float* next = snapshot_.get();
+#pragma omp parallel for if (room > huge_page)
+    for (int64_t i = 0; i < elements_; i += 1024) next[i] = 0;
     for (auto& entry : entries_) {
         for (Tensor& plane : entry.second.planes) {
             device_.download(next, plane);

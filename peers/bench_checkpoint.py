@@ -18,6 +18,7 @@ from peers.program import read_lines, run, train_command
 LAYERS = (2, 7, 21)
 REPEATS = 3
 MOST_GROWTH = 1.5  # of the time for each byte, from the smallest model to the largest
+MOST_HELD = 0.02  # export's share of the bytes that the largest checkpoint has more
 
 
 class Figures(NamedTuple):
@@ -78,7 +79,7 @@ def find_faults(rows: list[Figures]) -> list[str]:
     for name, growth in (("saving", large.save / small.save), ("loading", large.load / small.load)):
         if growth > MOST_GROWTH * large.size / small.size:
             faults.append(f"{name} takes {growth:.1f} times as long for {large.size / small.size:.1f} times the size")
-    if large.export_resident > 2 * small.export_resident:
+    if large.export_resident - small.export_resident > MOST_HELD * (large.size - small.size):
         faults.append("export's memory grows with the model")
     return faults
 
