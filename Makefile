@@ -13,6 +13,8 @@
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
 # make bench-lora     sets the memory and step of LoRA beside those of full training
+# make bench-plan   sets plan's estimates beside measurements, and makes the tables and pictures of its pages
+# make test-chakra  reads a graph's traces with the mlc-chakra package (needs the network)
 # make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
@@ -30,8 +32,8 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test test-parquet microbench lint format clean
-.PHONY: parity parity-tuning bench bench-data bench-memory bench-checkpoint bench-lora
+.PHONY: all demo test test-parquet test-chakra microbench lint format clean
+.PHONY: parity parity-tuning bench bench-data bench-memory bench-checkpoint bench-lora bench-plan
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -56,6 +58,11 @@ test-parquet:
 	@$(MAKE) --silent $(PROGRAM) build/parquet-venv/installed
 	build/parquet-venv/bin/python -m peers.parquet_recipe --binary $(PROGRAM)
 
+test-chakra:
+	@scripts/packages build python $(CUDA_PACKAGES)
+	@$(MAKE) --silent $(PROGRAM) build/chakra-venv/installed
+	build/chakra-venv/bin/python -m peers.read_chakra --binary $(PROGRAM)
+
 lint:
 	@scripts/packages build test python lint $(SIMT_PACKAGES)
 	@$(MAKE) lint-format lint-includes lint-python lint-tidy
@@ -70,7 +77,7 @@ parity parity-tuning bench bench-data:
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
-bench-memory bench-checkpoint bench-lora:
+bench-memory bench-checkpoint bench-lora bench-plan:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
 	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
@@ -204,7 +211,9 @@ endef
 $(PEERS_VENV)/installed: peers/requirements.txt
 build/lint-venv/installed: peers/requirements-lint.txt
 build/parquet-venv/installed: peers/requirements-parquet.txt
-$(PEERS_VENV)/installed build/lint-venv/installed build/parquet-venv/installed:
+build/chakra-venv/installed: peers/requirements-chakra.txt
+build/chakra-venv/installed: PIP_FLAGS := --no-deps
+$(PEERS_VENV)/installed build/lint-venv/installed build/parquet-venv/installed build/chakra-venv/installed:
 	python3 -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement $<
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) --requirement $<
 	@touch $@

@@ -159,10 +159,14 @@ private:
             if (candidate) tried_.push_back(std::move(*candidate));
         }
         std::stable_sort(tried_.begin(), tried_.end(), is_better);
-        const auto same = [](const Candidate& a, const Candidate& b) {  // a flag that changes nothing here
-            return a.seconds == b.seconds && a.peak_bytes == b.peak_bytes;
-        };
-        tried_.erase(std::unique(tried_.begin(), tried_.end(), same), tried_.end());
+        // The best with each set of degrees stands for them all, or its variants would fill the list.
+        std::set<std::array<int64_t, 5>> degrees;
+        std::vector<Candidate> kept;
+        for (Candidate& candidate : tried_) {
+            const Options& o = candidate.options;
+            if (degrees.insert({o.dp, o.cp, o.tp, o.pp, o.ep}).second) kept.push_back(std::move(candidate));
+        }
+        tried_ = std::move(kept);
     }
 
     const Options& given_;

@@ -1,6 +1,7 @@
 #include "commands/memory_check.h"
 
 #include "commands/layout_search.h"
+#include "core/log.h"
 #include "core/text.h"
 
 namespace titanite {
@@ -29,8 +30,13 @@ Cluster cluster_like(const Machine& machine, DType dtype) {
 [[noreturn]] void refuse(const char* what, int64_t bytes, const Options& options, const ModelSpec& spec,
                          const Machine& machine, const World& world) {
     std::string advice;
-    if (world.rank() == 0 && spec.trained)
-        advice = what_would_fit(options, Workload(options), cluster_like(machine, spec.dtype), machine.share.threads);
+    try {
+        if (world.rank() == 0 && spec.trained)
+            advice =
+                what_would_fit(options, Workload(options), cluster_like(machine, spec.dtype), machine.share.threads);
+    } catch (const InputError& error) {  // bad data, say, which must not hide the lack of memory
+        log::warning(fmt::format("cannot look for a layout that fits: {}", error.what()));
+    }
     world.barrier();
     throw InputError("{} needs at least {} for each rank in a job of {}, and a rank has {}.\n{}", what,
                      format_bytes(bytes), count_of(world.size(), "rank"),

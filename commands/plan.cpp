@@ -15,7 +15,7 @@ namespace {
 
 constexpr int layouts_shown = 5;
 
-// Beyond this, running every rank would take more than about 20 s or 1 GiB.
+// Beyond this, running every rank would take more than about 20 s of a core, or 1 GiB.
 constexpr int64_t most_effort = 200'000'000;
 // The memory check is some twenty dry runs, and ranks of one role differ little in it.
 constexpr int most_ranks_checked = 16;
@@ -84,7 +84,7 @@ std::vector<int> choose_ranks(const Options& options, const Rehearsal& of_each_r
     return ranks;
 }
 
-void warn_of_surprises(const Options& options, const Planner& planner, const Cluster& cluster) {
+void warn_of_surprises(const Options& options, const Planner& planner) {
     if (options.micro_tokens > planner.micro_tokens())
         log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", planner.micro_tokens()));
     if (std::ssize(planner.batch().samples) < planner.layout().data_ranks()) {
@@ -92,8 +92,6 @@ void warn_of_surprises(const Options& options, const Planner& planner, const Clu
                                  planner.layout().data_ranks(),
                                  count_of(std::ssize(planner.batch().samples), "sample")));
     }
-    if (cluster.hardware.backend == Backend::cuda && options.dtype == "fp32")
-        log::note("fp32 does not use the tensor cores; --dtype bf16 does, and keeps fp32 master weights");
 }
 
 }  // namespace
@@ -107,10 +105,14 @@ void run_plan(const Options& given, const World& world) {
     std::vector<int> watched = watched_ranks(given, cluster.ranks);
     if (given.graph.empty() && !given.log_collectives) watched.clear();
 
+    if (cluster.hardware.backend == Backend::cuda && given.dtype == "fp32")
+        log::note("fp32 does not use the tensor cores; --dtype bf16 does, and keeps fp32 master weights");
+
     std::vector<Candidate> layouts;
     if (given.search_layouts) {
         layouts = search_layouts(given, workload, cluster, host.threads, layouts_shown);
         if (!given.json) print_layouts(layouts, given, workload, cluster, host.threads);
+        if (!given.json && watched.empty()) return;
     }
     const Options& options = layouts.empty() ? given : layouts[0].options;
     Planner planner(options, workload, cluster, host.threads);
@@ -121,9 +123,7 @@ void run_plan(const Options& given, const World& world) {
     std::vector<int> all(cluster.ranks);
     std::iota(all.begin(), all.end(), 0);
     planner.check_memory(cluster.ranks <= most_ranks_checked ? all : few);
-    warn_of_surprises(options, planner, cluster);
-    if (given.search_layouts && !given.json && watched.empty()) return;
-
+    warn_of_surprises(options, planner);
     const Rehearsal rehearsal = planner.rehearse(choose_ranks(options, planner.rehearse(few), watched));
     std::optional<Rehearsal> skewed;
     if (planner.layout().ep > 1) skewed = planner.rehearse(few, options.expert_skew);

@@ -32,7 +32,12 @@ StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
       log_(machine.mesh, machine.transport) {
     if (options.graph_step && options.graph.empty())
         throw InputError("--graph-step chooses the step for --graph DIR; add that");
-    if (options.log_collectives && is_watched_) logging_.emplace(*machine.device, log_);
+    if (!options.log_collectives || !is_watched_) return;
+    logging_.emplace(*machine.device, log_);
+    world.listener = [rank = world.rank()](const char* function, int64_t bytes) {
+        log::end_progress();
+        fmt::print(stderr, "rank {}: on the host: {}({} bytes)\n", rank, function, bytes);
+    };
 }
 
 void StepWatch::start_run(int64_t step, int64_t last) {

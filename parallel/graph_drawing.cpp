@@ -49,6 +49,17 @@ std::vector<Box> make_boxes(const Graph& graph, int micro_batch) {
     return boxes;
 }
 
+// Every layer feeds the sums and the optimizer. So many long edges would hide the rest, and take Graphviz minutes.
+void keep_last_edges_from_layers(const Graph& graph, std::vector<Box>& boxes) {
+    const auto in_layer = [&](int box) { return graph.nodes[boxes[box].nodes[0]].micro_batch >= 0; };
+    for (int box = 0; box < std::ssize(boxes); box++) {
+        std::set<int>& sources = boxes[box].sources;
+        const auto last = std::find_if(sources.rbegin(), sources.rend(), in_layer);
+        if (in_layer(box) || last == sources.rend()) continue;
+        std::erase_if(sources, [&, kept = *last](int source) { return source != kept && in_layer(source); });
+    }
+}
+
 void drop_implied_edges(std::vector<Box>& boxes) {
     std::vector<std::vector<uint64_t>> ancestors(boxes.size());  // as bits
     for (size_t box = 0; box < boxes.size(); box++) {
@@ -100,7 +111,8 @@ std::string attributes_of(const Graph& graph, const Box& box) {
                                                 : fmt::format("{} [{:.40}]", group.name, list_ranks(group.ranks));
     const char* colour = first.is_message() ? "#c7e9c0" : first.op == Op::all_gather ? "#c6dbef" : "#fdd0a2";
     return fmt::format("label=\"{}, {}\\n{}\", style=\"filled,rounded\", fillcolor=\"{}\", {}",
-                       times(box.nodes.size(), first.action()), format_bytes(bytes), with, colour, tooltip);
+                       times(box.nodes.size(), first.action()),
+                       bytes < 1024 ? count_of(bytes, "byte") : format_bytes(bytes), with, colour, tooltip);
 }
 
 }  // namespace
@@ -109,6 +121,7 @@ std::string draw(const Graph& graph) {
     int last = 0;
     for (const Node& node : graph.nodes) last = std::max(last, node.micro_batch);
     std::vector<Box> boxes = make_boxes(graph, last);
+    keep_last_edges_from_layers(graph, boxes);
     drop_implied_edges(boxes);
 
     std::string text = fmt::format(

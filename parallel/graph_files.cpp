@@ -74,14 +74,16 @@ public:
 
 private:
     // One slice for each run of kernels that have the same name. The sums that end a reduction come a block late, and
-    // would break up the runs.
+    // would break up the runs. A wait that is long enough to see does end one.
     template <class Name>
     void add_runs(const Graph& graph, const std::string& stream, const Name& name_for) {
         std::vector<std::pair<std::string, Span>> runs;
+        const double visible = graph.nodes.back().time.end / 500;
         for (const Node& node : graph.nodes) {
             if (!node.is_kernel() || (node.pass == "reduce" && node.micro_batch >= 0)) continue;
             std::string name = name_for(node);
-            if (runs.empty() || runs.back().first != name) runs.emplace_back(std::move(name), node.time);
+            if (runs.empty() || runs.back().first != name || node.time.start - runs.back().second.end > visible)
+                runs.emplace_back(std::move(name), node.time);
             runs.back().second.end = node.time.end;
         }
         for (const auto& [name, span] : runs) {

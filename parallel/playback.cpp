@@ -13,6 +13,10 @@ namespace {
 
 constexpr int64_t effort_of_call = 20;  // where a kernel or a message is 1; it also stands for the memory that is kept
 
+// Of one rank. Beyond these a plan would take minutes, or its counts would overflow.
+constexpr int64_t most_effort = 50'000'000;
+constexpr int64_t most_flops = 2'000'000'000'000'000'000;
+
 class Player {
 public:
     Player(const std::vector<Trace>& traces, Wires wires, bool same_sizes) : wires_(wires), same_sizes_(same_sizes) {
@@ -199,7 +203,13 @@ private:
 }  // namespace
 
 void Tracer::before_kernel(const OpInfo& info) {
-    trace_.effort++;
+    if (++trace_.effort > most_effort || info.flops > most_flops - flops_) {
+        throw InputError(
+            "the step is too long to plan: a rank has over {:.0e} operations or {:.0e} FLOP. Lower --batch-size or "
+            "--seq-len, or raise --ranks",
+            1.0 * most_effort, 1.0 * most_flops);
+    }
+    flops_ += info.flops;
     const int64_t bytes = bytes_moved(info);
     if (bytes == 0) return;  // nothing is launched
     auto total = std::find_if(trace_.kernels.begin(), trace_.kernels.end(), [&](const KernelTotal& other) {

@@ -94,6 +94,7 @@ private:
     int64_t first_call_;
     std::vector<Known> known_;
     Trace trace_;
+    int64_t flops_ = 0;
 };
 
 struct PlayedCall {

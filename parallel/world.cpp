@@ -136,6 +136,10 @@ World::~World() {
 // Sends are synchronous, so an order of calls that would hang without buffering hangs here too, and tests see it.
 std::unique_ptr<Transfer> World::start(const std::vector<Parcel>& sends, const std::vector<Parcel>& receives,
                                        CallName name) const {
+    if (listener && name.group == nullptr) {
+        for (const Parcel& parcel : receives) listener("MPI_Irecv", std::ssize(parcel.bytes));
+        for (const Parcel& parcel : sends) listener("MPI_Issend", std::ssize(parcel.bytes));
+    }
     auto transfer = std::make_unique<MpiTransfer>(*this, name);
     for (const Parcel& parcel : receives) transfer->post(parcel, MPI_Irecv);
     for (const Parcel& parcel : sends) transfer->post(parcel, MPI_Issend);
@@ -146,12 +150,14 @@ std::vector<std::string> World::all_gather(std::string_view mine) const {
     if (size_ == 1) return {std::string(mine)};
     const auto length = static_cast<int>(mine.size());
     std::vector<int> lengths(size_);
+    if (listener) listener("MPI_Iallgather", sizeof length);
     run_with_everyone(*this, "all_gather on the host", [&](MPI_Request* request) {
         MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD, request);
     });
     std::vector<int> starts(size_ + 1);
     for (int rank = 0; rank < size_; rank++) starts[rank + 1] = starts[rank] + lengths[rank];
     std::string joined(starts.back(), '\0');
+    if (listener) listener("MPI_Iallgatherv", length);
     run_with_everyone(*this, "all_gather on the host", [&](MPI_Request* request) {
         MPI_Iallgatherv(mine.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE,
                         MPI_COMM_WORLD, request);
@@ -162,8 +168,9 @@ std::vector<std::string> World::all_gather(std::string_view mine) const {
 }
 
 void World::barrier() const {
-    if (size_ > 1)
-        run_with_everyone(*this, "barrier", [](MPI_Request* request) { MPI_Ibarrier(MPI_COMM_WORLD, request); });
+    if (size_ == 1) return;
+    if (listener) listener("MPI_Ibarrier", 0);
+    run_with_everyone(*this, "barrier", [](MPI_Request* request) { MPI_Ibarrier(MPI_COMM_WORLD, request); });
 }
 
 void World::post(int rank, Topic topic, std::string text) const {

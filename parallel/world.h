@@ -45,6 +45,9 @@ public:
 
     void barrier() const;
 
+    // If it is set, it hears of each call on the host's memory before that is made. A Group's are for Watchers.
+    std::function<void(const char* function, int64_t bytes)> listener;
+
     // Short notes, which the sender does not wait for. Those from one rank on one topic come in order.
     enum class Topic { failure = 1, question, answer, shard_written };
     struct Note {

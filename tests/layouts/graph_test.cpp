@@ -226,7 +226,7 @@ TEST_CASE("graph: a later step of some ranks, in every format") {
     CHECK(!fs::exists(folder / "rank-0.json"));
     CHECK(fs::exists(folder / "rank-notes.json"));
     check_mentions(outcome.errors, {"rank 3: forward 0 of lm_head: all_gather in fsdp [2-3]: MPI_Issend and MPI_Irecv(",
-                                    "send in pp [1,3]: MPI_Issend("});
+                                    "send in pp [1,3]: MPI_Issend(", "rank 1: on the host: MPI_Iallgatherv(8 bytes)"});
     CHECK(outcome.errors.find("rank 0: ") == std::string::npos);
 
     const Json nodes = nodes_of(folder, 3);

@@ -215,6 +215,7 @@ TEST_CASE("plan: it reads a run's config, and refuses wrong flags") {
     refused("--images 9 --seq-len 100", "Raise --seq-len");
     refused("--model tiny-text --images 1", "vision tower");
     refused("--labels 2048", "2047");
+    refused("--model qwen3-vl-8b --seq-len 10000000", "too long to plan");
     refused("--gpu h100 --device cpu", "give one");
     refused("--graph-ranks 1 --graph " + (scratch / "graph").string(), "--graph-ranks 1: rank 1 is out of range");
     refused("--graph " + config.string(), "--graph");
