@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,7 +108,7 @@ class Bench:
         return folder
 
     def speed(self) -> None:
-        print_heading("plan", "seconds", "CPU seconds", "peak MiB")
+        print_heading("plan", "CPU seconds", "peak MiB")
         large = {"model": "qwen3-vl-30b-a3b", "ranks": 1024, "batch-size": 1024, "seq-len": 4096, "images": 1}
         plans: list[Flags] = [
             {"model": "llama-3.2-1b", "ranks": 4},
@@ -119,14 +118,12 @@ class Bench:
             large | {"auto": True},
         ]
         for flags in plans:
-            start = time.perf_counter()
             process = subprocess.Popen(command(self.binary, "plan", {**ON_H100, **flags}), stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
             if process.returncode != 0:
                 sys.exit(f"plan {as_words(flags)} ended with status {process.returncode}")
-            seconds = (f"{value:.2f}" for value in (time.perf_counter() - start, usage.ru_utime + usage.ru_stime))
-            print_row(f"`{as_words(flags)}`", *seconds, f"{usage.ru_maxrss / 1024:.0f}")
+            print_row(f"`{as_words(flags)}`", f"{usage.ru_utime + usage.ru_stime:.1f}", f"{usage.ru_maxrss / 1024:.0f}")
 
     def published(self) -> None:
         print_heading("peer and model", "planned with", "published", "estimated", "difference")
@@ -140,22 +137,25 @@ class Bench:
     def placement(self) -> None:
         """The batch divides evenly among 8, 7 or 6 decoder ranks on each host."""
         for ranks in (16, 128):
-            print_heading(f"{ranks} GPUs", "GiB across hosts", "step at 50 GB/s", "step at 5 GB/s")
+            print_heading(f"{ranks} GPUs", "micro-batches", "GiB across hosts", "step at 50 GB/s", "step at 5 GB/s")
             sample = {"seq-len": 2048, "images": 1, "image-size": "1024x768"}
             flags = {**ON_H100, **sample, "model": "qwen3-vl-8b", "ranks": ranks, "batch-size": 21 * ranks}
             eighth, quarter, hsdp = f"0-{ranks - 1}:8", f"0-{ranks - 1}:4", f"--dp {ranks // 8}"
+            keep = "--fsdp-weights keep"
             for layout in (
                 f"--fsdp {ranks}",
+                f"--place embedding=0-{ranks - 1} decoder=0-{ranks - 1}",
                 f"--place embedding={quarter}",
                 f"--place vision={eighth}",
-                f"--place embedding={eighth} vision={eighth}",
                 f"--place embedding={quarter} vision={quarter}",
+                f"--fsdp {ranks} {keep}",
+                f"--place embedding={eighth} vision={eighth} {keep}",
                 hsdp,
                 f"{hsdp} --place embedding={eighth} vision={eighth}",
             ):
                 fast, slow = (self.plan({**flags, "network-bandwidth": rate}, *layout.split()) for rate in (50, 5))
                 steps = (f"{each['step_seconds']:.2f} s" if each["fits"] else "does not fit" for each in (fast, slow))
-                print_row(f"`{layout}`", f"{fast['cross_host_bytes'] / GIB:,.0f}", *steps)
+                print_row(f"`{layout}`", str(fast["micro_batches"]), f"{fast['cross_host_bytes'] / GIB:,.0f}", *steps)
             print()
 
     def peaks(self, threads: int, dtype: object) -> Flags:

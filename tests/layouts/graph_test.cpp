@@ -146,8 +146,8 @@ TEST_CASE("graph: the plan makes the calls and the peak of a real run, along eac
     CHECK(check_plan("vl-dense", 1, "--recompute full") == Kinds{"kernel"});
     CHECK(check_plan("llama", 3, "--micro-tokens 150") ==
           Kinds{"kernel", "all_gather", "reduce_scatter", "all_reduce"});
-    check_plan("qwen3", 2, "--dp 2 --dtype bf16");
-    check_plan("vl-dense", 2, "--tp 2 --vision-tp 2");
+    check_plan("qwen3", 2, "--dp 2 --dtype bf16 --lora-rank 2");
+    check_plan("vl-dense", 2, "--tp 2 --vision-tp 2 --batch-size 4");
     CHECK(check_plan("qwen3", 2, "--cp 2").contains("all_to_all"));
     CHECK(check_plan("vl-dense", 2, "--pp 2 --pp-schedule zbv --batch-size 4").contains("recv"));
     CHECK(check_plan("qwen3-moe", 2, "--ep 2 --moe-balance-loss 0.01").contains("all_to_all"));
