@@ -8,6 +8,7 @@
 
 #include "commands/choose_layout.h"
 #include "commands/flags.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "data/workers.h"
 
@@ -87,7 +88,9 @@ public:
                 std::find_if(tried_.begin(), end, [&](const Candidate& c) { return climbed.insert(c.flags).second; });
             if (next == end) break;
             try_all(neighbours_of(next->options), std::max(count, climbers));
+            if (log::on_terminal()) log::progress(fmt::format("tried {}", count_of(std::ssize(seen_), "layout")));
         }
+        log::end_progress();
         if (!tried_[0].fits) return {tried_[0]};
         std::erase_if(tried_, [](const Candidate& c) { return !c.fits; });
         tried_.resize(std::min(count, tried_.size()));

@@ -66,12 +66,12 @@ void drop_implied_edges(std::vector<Box>& boxes) {
         std::vector<uint64_t>& reached = ancestors[box];
         reached.resize(box / 64 + 1);
         const std::set<int> sources = std::exchange(boxes[box].sources, {});
-        for (auto source = sources.rbegin(); source != sources.rend(); ++source) {
-            const uint64_t bit = uint64_t{1} << (*source % 64);
-            if ((reached[*source / 64] & bit) != 0) continue;
-            boxes[box].sources.insert(*source);
-            reached[*source / 64] |= bit;
-            for (size_t word = 0; word < ancestors[*source].size(); word++) reached[word] |= ancestors[*source][word];
+        for (const int source : std::vector(sources.rbegin(), sources.rend())) {  // the latest first
+            const uint64_t bit = uint64_t{1} << (source % 64);
+            if ((reached[source / 64] & bit) != 0) continue;
+            boxes[box].sources.insert(source);
+            reached[source / 64] |= bit;
+            for (size_t word = 0; word < ancestors[source].size(); word++) reached[word] |= ancestors[source][word];
         }
     }
 }

@@ -272,8 +272,9 @@ TEST_CASE("graph: a later step of some ranks, in every format") {
     for (const char* track : {"1kernels", "3kernels", "3passes", "3layers", "3fsdp", "3pp"})
         CHECK(tracks.contains(track));
 
-    REQUIRE(std::system(fmt::format("cd {} && dot -Tsvg -o drawn.svg rank-3.dot", folder.string()).c_str()) == 0);
-    check_mentions(read_file(folder / "drawn.svg"), {"lm_head, backward", "reduce_scatter", "cross_entropy", "from 1"});
+    const Outcome drawn = succeed({"-Tsvg", folder / "rank-3.dot"}, 1, {"TITANITE=dot"});
+    CHECK(drawn.errors.empty());
+    check_mentions(drawn.out, {"lm_head, backward", "reduce_scatter", "cross_entropy", "from 1"});
 }
 
 }  // namespace titanite::test

@@ -127,7 +127,7 @@ TEST_CASE("plan: a preset's memory, traffic and time are what arithmetic gives")
 
     // Where only products take time, they run at the share of the peak that is assumed.
     const Json ideal = plan(flags + "--tflops 1 --memory-bandwidth 1e9 --link-bandwidth 1e9 --network-bandwidth 1e9");
-    const double attention = 12.0 * 16 * 2048 * (2048 * 2049 / 2);
+    const double attention = 12.0 * 16 * 2048 * (2048 * 2049 / 2.0);
     CHECK(ideal["step_seconds"].get<double>() == about((6 * parameters * 2048 / 0.7 + attention / 0.45) / 1e12));
     CHECK(plan(flags + "--tflops 1")["fsdp_hidden"] > 0.75);  // all but the first gather and the last sum
     CHECK(plan(flags + "--network-bandwidth 0.1")["fsdp_hidden"] < 0.01);
