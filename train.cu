@@ -65,8 +65,8 @@ public:
             watch_.before_step(step);
             StepMetrics metrics = take_step(step, *batch, clock);
             watch_.after_step(step);
-            metrics.eval_loss = evaluation_.loss_after(step, schedule_.steps, *model_);
-            if (log_) log_->add(metrics, data_.loader.tally());
+            metrics.eval_loss = evaluation_.loss_after(step, data_.loader.is_at_end(), *model_);
+            if (log_) log_->add(metrics, data_.loader.tally(), evaluation_.tally());
             if (step < schedule_.steps && checkpoints_.after_step(step)) return;  // it was asked to stop
         }
         checkpoints_.finish(step - 1);
@@ -114,6 +114,7 @@ private:
         RankMetrics mine{
             .tokens = tokens, .data_seconds = data_seconds, .wait_seconds = machine_.mesh.take_wait_seconds()};
         machine_.layout.role_of(world_.rank()).copy(mine.role.data(), mine.role.size() - 1);
+        mine.in_decoder = machine_.mesh.has(Tower::decoder);
         mine.compute_seconds = clock.seconds() - mine.data_seconds - mine.wait_seconds;
         mine.flops = machine_.device->take_product_flops();
         mine.peak_flops = machine_.peak_flops(source_.spec.dtype);
@@ -144,7 +145,6 @@ private:
         watch_.start_run(first_step(), schedule_.steps);
         folder_.open();
         if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
-        if (log_ && evaluation_.data() != nullptr) log_->list_skipped_in_evaluation(evaluation_.data()->loader.tally());
         if (world_.size() == 1) catch_ctrl_c();  // mpirun does not pass it on
     }
 
@@ -152,7 +152,9 @@ private:
         const fs::path folder = fs::path(options_.out) / ("model" + suffix);
         const Adapter adapter = save_model(*model_, world_, saving_, folder);
         if (options_.lora_rank && world_.rank() == 0) {
-            const std::string base = fs::exists(options_.model) ? manifest_.model_folder : options_.model;
+            const std::string base = options_.from_scratch()      ? ""
+                                     : fs::exists(options_.model) ? manifest_.model_folder
+                                                                  : options_.model;
             write_whole(folder.parent_path() / ("adapter" + suffix),
                         [&](const fs::path& path) { adapter.write(path, base); });
         }

@@ -6,6 +6,7 @@
 #include <map>
 #include <sstream>
 
+#include "core/log.h"
 #include "core/text.h"
 #include "model/pieces.h"
 
@@ -84,6 +85,18 @@ public:
                          with_lora ? ": a frozen part gets no adapters" : "", list_parts());
     }
 
+    void warn_of_idle_rates() const {
+        for (const auto& [part, factor] : scaled_) {
+            const auto learns = [&, part = part](const Piece& tensor) {
+                return part_of(tensor.name) == part &&
+                       (tuning.trains(tensor.name) || tuning.adapted.contains(module_of(tensor.name)));
+            };
+            if (!(tied_ && part == ModelPart::head) && std::none_of(tensors_.begin(), tensors_.end(), learns))
+                log::warning(
+                    fmt::format("--lr-scale {}={} does nothing: none of that part is trained", name_of(part), factor));
+        }
+    }
+
     Tuning tuning;
 
 private:
@@ -138,6 +151,9 @@ Tuning choose_tuning(const Options& options, const ModelSpec& spec) {
         for (const std::string& target : targets.empty() ? Names{"decoder"} : targets) chooser.adapt(target);
     }
     chooser.check_something_learns(options.lora_rank.has_value());
+    chooser.warn_of_idle_rates();
+    if (options.lora_rank && options.from_scratch())
+        log::warning("with --init scratch, LoRA adapts random weights; its adapter fits no published model");
     return chooser.tuning;
 }
 

@@ -94,6 +94,7 @@ void declare(CLI::App& parser, const Flag& flag) {
 void apply_config(const std::string& path, const std::vector<Flag>& flags, Command command,
                   std::set<std::string> given) {
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
+    if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
     for (const ConfigEntry& entry : read_config_file(path)) {
         if (std::none_of(flags.begin(), flags.end(), [&](const Flag& flag) { return flag.name == entry.name; })) {
             throw InputError("{} is not a flag; `titanite COMMAND --help` lists them", entry.place);

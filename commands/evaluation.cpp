@@ -1,5 +1,7 @@
 #include "commands/evaluation.h"
 
+#include <cmath>
+
 #include "commands/open_data.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
@@ -35,14 +37,16 @@ Evaluation::Evaluation(const Options& options, const ModelSource& source, const 
     while (data_ && data_->loader.next()) continue;
 }
 
-std::optional<double> Evaluation::loss_after(int64_t step, int64_t steps, Model& model) {
-    if (!data_ || (step % *options_.eval_every != 0 && step != steps)) return std::nullopt;
+std::optional<double> Evaluation::loss_after(int64_t step, bool is_last, Model& model) {
+    if (!data_ || (step % *options_.eval_every != 0 && !is_last)) return std::nullopt;
     std::optional<double> loss;
     try {
         data_->loader.rewind();
         const Scores scores = score_all(model, *data_, world_);
         loss = scores.loss / static_cast<double>(scores.labels);
-    } catch (const BadSampleError& error) {  // its file has changed, which is no reason to lose the run
+        if (!std::isfinite(*loss))
+            log::warning(fmt::format("step {}: the eval loss is not finite; try a lower --lr", step));
+    } catch (const InputError& error) {  // a file has changed, which is no reason to lose the run
         log::warning(fmt::format("the run goes on without evaluation: {}", error.what()));
         data_.reset();
     }

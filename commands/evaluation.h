@@ -17,9 +17,10 @@ public:
                const World& world);
 
     const DataFeed* data() const { return data_ ? &*data_ : nullptr; }
+    const DataTally* tally() const { return data_ ? &data_->loader.tally() : nullptr; }
 
     // Nothing if it is not due, or the run has no data for it.
-    std::optional<double> loss_after(int64_t step, int64_t steps, Model& model);
+    std::optional<double> loss_after(int64_t step, bool is_last, Model& model);
 
 private:
     const Options& options_;

@@ -88,8 +88,9 @@ void run_export(const Options& options) {
     if (options.adapter) {
         if (spec.tuning.adapted.empty())
             throw InputError("--adapter: {} is of a run without --lora-rank", manifest.folder.string());
-        write_out(options.out,
-                  [&](const fs::path& folder) { read_adapter(spec, read).write(folder, manifest.model_folder); });
+        write_out(options.out, [&](const fs::path& folder) {
+            read_adapter(spec, read).write(folder, manifest.fixed.contains(weights_line) ? manifest.model_folder : "");
+        });
         return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, options.out));
     }
 

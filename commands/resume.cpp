@@ -59,6 +59,18 @@ std::string fingerprint_data(const Dataset& dataset, const World& world) {
     return world.all_gather(world.rank() == reader ? fingerprint(dataset.paths()) : "")[reader];
 }
 
+// So that the order and the spelling of the flags do not matter.
+void spell_out_tuning(const Tuning& tuning, Options& options) {
+    options.freeze.clear();
+    for (const ModelPart part : all_parts) {
+        if (tuning.frozen[static_cast<int>(part)]) options.freeze.emplace_back(name_of(part));
+    }
+    if (!options.lora_rank) return;
+    options.lora_alpha = tuning.alpha;
+    const std::string modules = fmt::to_string(fmt::join(tuning.adapted, ","));
+    options.lora_targets = {fmt::format("{} modules, crc32 {}", tuning.adapted.size(), Checksum().add(modules).text())};
+}
+
 std::vector<std::string> list_changes(const Manifest::Lines& before, const Manifest::Lines& now) {
     Manifest::Lines all = before;
     all.insert(now.begin(), now.end());
@@ -124,7 +136,7 @@ Manifest describe_run(Options options, const ModelSource& source, const ModelFil
         if (affects_training(name) && fs::exists(source.folder / name))
             run.fixed["model file " + name.string()] = mark + FileRecord::of(source.folder, name).crc32;
     }
-    if (options.lora_rank) options.lora_alpha = source.spec.tuning.alpha;
+    spell_out_tuning(source.spec.tuning, options);
     options.micro_tokens = data.loader.options().micro_tokens;
     for (const Flag& flag : flags_of(options)) {
         const std::string value = fmt::to_string(fmt::join(flag.words(), ","));

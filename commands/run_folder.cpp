@@ -20,7 +20,7 @@ constexpr double seconds_to_let_go = 3;  // ranks outlive a killed mpirun by a s
 
 void check_holds_no_run(const fs::path& out) {
     std::error_code unreadable;
-    for (const char* name : {metrics_file.c_str(), "model", "config.toml", checkpoints_folder}) {
+    for (const char* name : {metrics_file.c_str(), "model", "adapter", "config.toml", checkpoints_folder}) {
         if (fs::exists(out / name, unreadable)) {
             throw InputError(
                 "--out {} already holds a run (it has {}); pass --resume to go on with it, or choose another folder",
@@ -139,6 +139,8 @@ std::optional<Manifest> RunFolder::find_checkpoint() {
     log::note(fmt::format("{} has no whole checkpoint, so the run starts at step 1", out_.string()));
     if (fs::exists(out_ / "model"))
         log::warning(fmt::format("when it ends, it will replace {}", (out_ / "model").string()));
+    if (fs::exists(out_ / "adapter") && !options_.lora_rank)
+        log::warning(fmt::format("{} is of an earlier run, and will not match the model", (out_ / "adapter").string()));
     return std::nullopt;
 }
 

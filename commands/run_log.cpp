@@ -68,6 +68,19 @@ std::vector<std::pair<std::string, double>> curves_of(const Json& line) {
     return curves;
 }
 
+// A placed tower may well have little to do, which must not make the decoder's ranks look slow.
+void discount_idle_towers(const std::vector<RankMetrics>& ranks, std::vector<double>& seconds) {
+    double sum = 0;
+    double count = 0;
+    for (size_t rank = 0; rank < ranks.size(); rank++) {
+        sum += ranks[rank].in_decoder ? seconds[rank] : 0;
+        count += ranks[rank].in_decoder ? 1 : 0;
+    }
+    for (size_t rank = 0; rank < ranks.size(); rank++) {
+        if (!ranks[rank].in_decoder) seconds[rank] = std::max(seconds[rank], sum / count);
+    }
+}
+
 // A run that was cut off has written lines beyond its checkpoint, and perhaps half of one.
 int64_t bytes_up_to_step(const fs::path& metrics, int64_t last) {
     constexpr std::string_view start = R"({"step":)";
@@ -112,12 +125,9 @@ RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
     if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
 }
 
-void RunLog::list_skipped_in_evaluation(const DataTally& tally) {
-    for (const DataTally::Skipped& sample : tally.skipped) skipped_->append(skipped_line(sample.place, sample.problem));
-}
-
-void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
-    list_skipped(tally);
+void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {
+    if (evaluation != nullptr) list_skipped(*evaluation, listed_of_evaluation_);
+    list_skipped(tally, listed_);
     const Json line = to_json(metrics, balances_routers_);
     metrics_.append(json_line(line));
     events_.add(metrics.step, curves_of(line));
@@ -128,7 +138,7 @@ void RunLog::add(const StepMetrics& metrics, const DataTally& tally) {
 }
 
 void RunLog::finish(const DataTally& tally) {
-    list_skipped(tally);
+    list_skipped(tally, listed_);
     if (last_step_ == steps_) return;
     log::warning(
         fmt::format("samples were left out, so the data ended at step {} of {}, before the learning rate had run its "
@@ -136,10 +146,10 @@ void RunLog::finish(const DataTally& tally) {
                     last_step_, steps_));
 }
 
-void RunLog::list_skipped(const DataTally& tally) {
-    for (; listed_ < tally.skipped.size(); listed_++) {
+void RunLog::list_skipped(const DataTally& tally, size_t& listed) {
+    for (; listed < tally.skipped.size(); listed++) {
         if (!skipped_) return;  // the run that was resumed has listed them
-        const auto& [index, place, problem] = tally.skipped[listed_];
+        const auto& [index, place, problem] = tally.skipped[listed];
         skipped_->append(skipped_line(place, problem));
     }
 }
@@ -153,6 +163,7 @@ void RunLog::watch_balance(const StepMetrics& metrics) {
     for (size_t rank = 0; rank < seconds.size() && taken > 1; rank++)
         seconds[rank] += metrics.ranks[rank].compute_seconds;
     if (taken != next_look_ && metrics.step != steps_) return;
+    discount_idle_towers(metrics.ranks, seconds);
     if (const auto slowest = find_straggler(seconds)) {
         log::warning(
             fmt::format("rank {} ({}) is the slowest: it computes {:.0f}% longer than the average, and the others wait",

@@ -14,6 +14,7 @@ namespace titanite {
 
 struct RankMetrics {
     std::array<char, 48> role{};
+    bool in_decoder = true;
     int64_t tokens = 0;
     double data_seconds = 0;
     double wait_seconds = 0;
@@ -52,8 +53,7 @@ public:
     // The folder must exist. What its files say of steps after `steps_done` is dropped.
     RunLog(const Options& options, int64_t steps_done, int64_t steps);
 
-    void list_skipped_in_evaluation(const DataTally& tally);
-    void add(const StepMetrics& metrics, const DataTally& tally);
+    void add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation = nullptr);
     void finish(const DataTally& tally);
 
 private:
@@ -68,7 +68,7 @@ private:
         int64_t end_;
     };
 
-    void list_skipped(const DataTally& tally);  // those that are new
+    void list_skipped(const DataTally& tally, size_t& listed);  // those that are new
     void watch_balance(const StepMetrics& metrics);
     void show_progress(const StepMetrics& metrics);
 
@@ -80,6 +80,7 @@ private:
     EventFile events_;
     std::optional<LineFile> skipped_;
     size_t listed_ = 0;
+    size_t listed_of_evaluation_ = 0;
     bool balances_routers_;
     std::vector<double> compute_seconds_;  // each rank's, since the last look at them
     int64_t next_look_ = 10;

@@ -78,6 +78,8 @@ public:
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
 
+    bool is_at_end() const { return batches_done_ == options_.batches || queue_.empty(); }  // after a call of next()
+
     // After the end, for another pass. What has been counted or warned of is not again.
     void rewind() { batches_done_ = place_ = next_place_ = 0; }
 

@@ -70,7 +70,7 @@ void Adapter::write(const fs::path& folder, const std::string& base) const {
     write_json(folder / "adapter_config.json",
                {{"peft_type", "LORA"},
                 {"task_type", "CAUSAL_LM"},
-                {"base_model_name_or_path", base},
+                {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
                 {"r", spec_.tuning.rank},
                 {"lora_alpha", static_cast<double>(whole_alpha) == alpha ? Json(whole_alpha) : Json(alpha)},
                 {"lora_dropout", 0.0},

@@ -15,7 +15,7 @@ public:
     // w += s b a, for a chunk of any frozen tensor. Without an adapter it keeps its bits.
     void merge_into(const Chunk& chunk, std::span<float> values) const;
 
-    // `base` is the name or folder of the model that it adapts.
+    // `base` is the name or folder of the model that it adapts, and empty for random weights.
     void write(const fs::path& folder, const std::string& base) const;
 
 private:

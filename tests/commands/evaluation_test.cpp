@@ -141,10 +141,16 @@ TEST_CASE("evaluation: bad flags and bad samples stop a run before it starts, or
     check_refused(train + Words{"--eval-data", mute}, {"mute.jsonl", "no sample has a supervised token"});
     CHECK(!fs::exists(scratch / "run"));
 
-    succeed(train + Words{"--eval-data", bad, "--bad-samples", "skip"});
-    const std::vector<Json> skipped = read_lines(scratch / "run/skipped.jsonl");
-    REQUIRE(skipped.size() == 1);
+    // Two steps are planned, and the first turns out to be the last. The command line replaces the file's way.
+    succeed(Words{"train", "--model", fixture("qwen3/model"), "--out", scratch / "run", "--data", bad, "--eval-data",
+                  bad, "--config", scratch.write("split.toml", "eval-split = 0.5")} +
+            words_of("--bad-samples skip --batch-size 1 --eval-every 100"));
+    const std::vector<Json> skipped = read_lines(scratch / "run/skipped.jsonl"),
+                            steps = read_lines(scratch / "run/metrics.jsonl");
+    REQUIRE(skipped.size() == 2);
     CHECK(skipped[0]["line"] == 2);
+    REQUIRE(steps.size() == 1);
+    CHECK(steps[0].contains("eval_loss"));
 }
 
 TEST_CASE("curves: the events have each step's metrics once, also after a resume, and the summary's command works") {

@@ -118,10 +118,10 @@ TEST_CASE("tuning: a run resumes in another layout, and exports its model and ad
 TEST_CASE("tuning: the adapter's config names just the adapted modules, and the run says what it trains") {
     const Scratch scratch;
     const ReferenceCase reference("vl-dense");
-    const Outcome outcome =
-        succeed(reference.words("train") + Words{"--out", scratch / "run"} +
-                words_of("--steps 1 --lora-rank 4 --lora-targets v_proj,layers.1.mlp.up_proj vision --freeze vision"));
-    check_mentions(outcome.errors, {"LoRA of rank 4 and alpha 8", "lr 0.0001"});
+    const Outcome outcome = succeed(reference.words("train") + Words{"--out", scratch / "run"} +
+                                    words_of("--steps 1 --lora-rank 4 --lora-targets v_proj,layers.1.mlp.up_proj "
+                                             "vision --freeze vision --lr-scale vision=2"));
+    check_mentions(outcome.errors, {"--lr-scale vision=2 does nothing", "LoRA of rank 4 and alpha 8", "lr 0.0001"});
     const Json config = read_json(scratch / "run/adapter/adapter_config.json");
     CHECK(config["target_modules"] == Json{"1.mlp.up_proj", "v_proj"});
     CHECK(config["r"] == 4);
