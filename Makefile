@@ -18,6 +18,7 @@
 # make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.
+# UNITY=0 compiles each file alone, which is quicker while editing.
 # CUDA_HOME, CUDNN_HOME, NCCL_HOME and MPI_HOME say where those are installed. See docs/building.md.
 
 # These are not taken from the environment, where conda and module systems give the names other meanings.
@@ -127,7 +128,15 @@ ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit tests -name '*.cpp' -o -na
 NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
 SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
 LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
-objects = $(patsubst %,$(BUILD)/%.o,$(1))
+# Parsing the libraries' headers is most of the work, so the files of each of these folders are compiled as one unit.
+# UNITY=0 compiles every file alone: three times slower from clean, but quicker after an edit.
+UNITY := 1
+JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
+    $(addprefix tests/,commands core cuda data kernels layouts model runs support))
+files_in = $(filter-out data/fashion_mnist.cpp parallel/nccl.cpp,$(filter $(1)/%.cpp,$(ALL_CODE)))
+unit_of = $(or $(firstword $(foreach folder,$(JOINED),$(if $(filter $(1),$(call files_in,$(folder))),$(folder)/all.cpp))),$(1))
+units = $(sort $(foreach file,$(1),$(call unit_of,$(file))))
+objects = $(patsubst %,$(BUILD)/%.o,$(call units,$(1)))
 
 # Each keeps the compiler's warnings beside the object, for `make lint`.
 define compile
@@ -152,6 +161,13 @@ $(BUILD)/tests/%.o: EXTRA := $(UNOPTIMISED)
 $(BUILD)/kernels/cpu/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
 $(BUILD)/%.o: % $(BUILD)/flags
 	$(call compile,$(COMPILE) $(EXTRA) -x c++)
+
+$(BUILD)/%/all.cpp.o: $(BUILD)/%/all.cpp $(BUILD)/flags
+	$(call compile,$(COMPILE) $(EXTRA) -Wno-subobject-linkage)
+$(BUILD)/%/all.cpp: FORCE
+	@mkdir -p $(@D)
+	@printf '#include "%s"  // NOLINT\n' $(call files_in,$*) > $@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
 
 # Changes when the flags or the processor do, which rebuilds everything.
 $(BUILD)/flags: FORCE
@@ -195,15 +211,13 @@ export LLVM := 22
 TIDY_FLAGS = -idirafter $(shell $(CXX) -print-file-name=include) -w
 
 # A stamp depends on the file's object, and so on every header that it includes. The compiler's warnings fail it too.
-lint-tidy: $(patsubst %,$(BUILD)/%.tidy,$(SOURCES))
-$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy $(BUILD)/common.pch
-	$(call tidy,$(LANGUAGE) -include-pch $(BUILD)/common.pch)
-$(BUILD)/common.pch: scripts/common_headers.h $(BUILD)/flags
-	@clang++-$(LLVM) -x c++-header $(LANGUAGE) $(TIDY_FLAGS) -fpch-instantiate-templates $< -o $@
+lint-tidy: $(patsubst %,$(BUILD)/%.tidy,$(call units,$(SOURCES)))
+$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
+	$(call tidy,$(LANGUAGE))
 define tidy
 	@echo "lint $*"
 	@! grep . $(addsuffix .warnings,$(filter %.o,$^))
-	@clang-tidy-$(LLVM) --quiet $* -- -x c++ $(1) $(TIDY_FLAGS) > $@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy-$(LLVM) --quiet --config-file=.clang-tidy $(if $(filter %/all.cpp,$*),$(BUILD)/)$* -- -x c++ $(1) $(TIDY_FLAGS) > $@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
 endef
 .SECONDARY:

@@ -160,12 +160,12 @@ private:
 // Of the first kernel that is wrong; empty if none is.
 std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
     const int64_t tokens = is_large(device) ? 150 : 19;  // where there is time for it, more than one tile
-    const Workload little{.tokens = tokens,
-                          .longest = tokens - 5,
-                          .most_labels = 7,
-                          .most_inputs = 256,
-                          .most_outputs = 256,
-                          .most_experts = 8};
+    const KernelWorkload little{.tokens = tokens,
+                                .longest = tokens - 5,
+                                .most_labels = 7,
+                                .most_inputs = 256,
+                                .most_outputs = 256,
+                                .most_experts = 8};
     bench::Comparer comparer(device);
     for (bench::Case& chosen : cases_of_model(spec.config, little, {std::nullopt})) {
         chosen.treatment.layouts = {bench::Layout::padded};

@@ -21,7 +21,7 @@ std::vector<bench::Length> cut(int64_t tokens, int64_t longest) {
 
 class ModelCases {
 public:
-    ModelCases(const Workload& workload, const bench::Implementations& attention)
+    ModelCases(const KernelWorkload& workload, const bench::Implementations& attention)
         : workload_(workload), tokens_(workload.tokens), attention_(attention) {}
 
     void decoder(const DecoderConfig& config) {
@@ -140,14 +140,14 @@ private:
         part("experts").combine(tokens_, k, width);
     }
 
-    Workload workload_;
+    KernelWorkload workload_;
     int64_t tokens_;
     const bench::Implementations& attention_;
 };
 
 }  // namespace
 
-std::vector<bench::Case> cases_of_model(const ModelConfig& config, const Workload& workload,
+std::vector<bench::Case> cases_of_model(const ModelConfig& config, const KernelWorkload& workload,
                                         const bench::Implementations& attention) {
     ModelCases model(workload, attention);
     model.decoder(config.decoder);

@@ -8,7 +8,7 @@
 namespace titanite {
 
 // How much of a model's work to take. The limits cut it further, for a reference to be quick.
-struct Workload {
+struct KernelWorkload {
     int64_t tokens;              // and as many patches
     int64_t longest;             // of a sample; an image has up to half as many patches
     int64_t most_labels = 4096;  // as many as the head takes at once
@@ -19,7 +19,7 @@ struct Workload {
 };
 
 // The operations of a training step. Whatever the sizes, they are the same ones in the same order.
-std::vector<bench::Case> cases_of_model(const ModelConfig& config, const Workload& workload,
+std::vector<bench::Case> cases_of_model(const ModelConfig& config, const KernelWorkload& workload,
                                         const bench::Implementations& attention);
 
 // A CPU is not, nor is the emulator with its handful of multiprocessors. Even a slice of a real GPU is.

@@ -22,7 +22,8 @@ constexpr int64_t gibibyte = 1 << 30;
 int choose_threads(const Options& options, const HostShare& share) {
     if (options.threads) return static_cast<int>(*options.threads);
     const char* asked = std::getenv("OMP_NUM_THREADS");
-    return asked != nullptr && std::atoi(asked) > 0 ? std::atoi(asked) : share.threads;
+    const auto count = asked != nullptr ? static_cast<int>(std::strtol(asked, nullptr, 10)) : 0;
+    return count > 0 ? count : share.threads;
 }
 
 // So that all ranks come to the same plan.

@@ -87,7 +87,7 @@ public:
     }
 
 private:
-    std::vector<bench::Case> cases_of(const ModelShapes& model, const Workload& workload) const {
+    std::vector<bench::Case> cases_of(const ModelShapes& model, const KernelWorkload& workload) const {
         return cases_of_model(model.config, workload, attention_to_try(device_));
     }
 
@@ -172,8 +172,8 @@ private:
     Machine machine_;
     Device& device_;
     bench::Comparer comparer_;
-    Workload timed_{};
-    Workload checked_{};
+    KernelWorkload timed_{};
+    KernelWorkload checked_{};
     double bandwidth_ = 0;
     double flops_ = 0;
     std::map<std::string, Result> results_;  // models have some shapes in common

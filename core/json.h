@@ -36,7 +36,7 @@ public:
     T get(const std::string& key) const;
     template <class T>
     T get(const std::string& key, T fallback) const {
-        return has(key) ? get<T>(key) : fallback;
+        return has(key) ? get<T>(key) : std::move(fallback);
     }
 
 private:

@@ -78,7 +78,7 @@ std::optional<std::string> take_fixed_text(std::string& output, std::string_view
         const size_t start = at + opening.size();
         const size_t end = output.find(closing, start);
         if (end == output.npos) break;
-        const std::string text = output.substr(start, end - start);
+        std::string text = output.substr(start, end - start);
         if (text.empty() || text.find(TemplateOutline::value) != text.npos) continue;
         output.erase(start, text.size());
         return text;

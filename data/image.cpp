@@ -23,13 +23,13 @@ struct Format {
     void (*decode)(ImageFile&, Image&);
 };
 
-struct Signature {
+struct ImageSignature {
     size_t offset;
     std::string_view bytes;
     const char* name;
 };
 
-constexpr Signature unsupported_formats[] = {
+constexpr ImageSignature unsupported_formats[] = {
     {0, "GIF8", "GIF"},       {0, "BM", "BMP"},       {0, "II*\0"sv, "TIFF"},     {0, "MM\0*"sv, "TIFF"},
     {4, "ftypavi", "AVIF"},   {4, "ftyphe", "HEIC"},  {4, "ftypmif1", "HEIC"},    {4, "ftyp", "video"},
     {4, "jP  ", "JPEG 2000"}, {4, "JXL ", "JPEG XL"}, {0, "\xff\x0a", "JPEG XL"}, {0, "%PDF", "PDF"},
@@ -48,7 +48,7 @@ Format format_of(ImageFile& file) {
     if (has(0, "version https://git-lfs")) {
         throw InputError("{}: this is a Git LFS pointer, not the image; run `git lfs pull`", file.name());
     }
-    for (const Signature& format : unsupported_formats) {
+    for (const ImageSignature& format : unsupported_formats) {
         if (!has(format.offset, format.bytes)) continue;
         throw InputError("{}: {} files are not supported; convert it to JPEG, PNG or WebP", file.name(), format.name);
     }

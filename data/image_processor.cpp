@@ -11,9 +11,7 @@ namespace titanite {
 namespace {
 
 // transformers 5 nests the settings in the first file, and prefers it. Earlier versions wrote the second.
-constexpr const char* nested_file = "processor_config.json";
-constexpr const char* nested_key = "image_processor";
-constexpr const char* plain_file = "preprocessor_config.json";
+constexpr const char* image_key = "image_processor";
 
 // A limit has two spellings: `key`, or else `edge` inside "size". Despite its name that is an area too.
 struct LimitKeys {
@@ -31,15 +29,6 @@ struct Limit {
     int64_t pixels;
     std::string place;
 };
-
-std::optional<Settings> find_settings(const fs::path& folder) {
-    if (fs::exists(folder / nested_file)) {
-        const Settings processor(folder / nested_file);
-        if (processor.has(nested_key)) return processor.child(nested_key);
-    }
-    if (fs::exists(folder / plain_file)) return Settings(folder / plain_file);
-    return std::nullopt;
-}
 
 // The published models' settings, for patches of this shape.
 Json usual_settings(const ImageProcessor& shape) {
@@ -146,12 +135,24 @@ void write_patch(const uint8_t* corner, int64_t row_bytes, auto side, int64_t fi
 
 }  // namespace
 
+std::optional<Settings> find_processor_settings(const fs::path& folder, const char* nested_key,
+                                                std::initializer_list<const char*> files) {
+    if (fs::exists(folder / nested_file)) {
+        const Settings processor(folder / nested_file);
+        if (processor.has(nested_key)) return processor.child(nested_key);
+    }
+    for (const char* name : files) {
+        if (fs::exists(folder / name)) return Settings(folder / name);
+    }
+    return std::nullopt;
+}
+
 ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLimits& limits,
                                     const std::optional<ImageProcessor>& fallback) {
-    const std::optional<Settings> found = find_settings(model_folder);
+    const std::optional<Settings> found = find_processor_settings(model_folder, image_key, {image_file});
     if (!found && !fallback) {
         throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
-                         model_folder.string(), plain_file, nested_key, nested_file);
+                         model_folder.string(), image_file, image_key, nested_file);
     }
     return read(found ? *found : Settings(usual_settings(*fallback), "the default "), limits);
 }
@@ -181,13 +182,13 @@ ImageProcessor ImageProcessor::read(const Settings& settings, const PixelLimits&
 }
 
 void ImageProcessor::save_limits(const fs::path& model_folder) const {
-    const std::optional<Settings> saved = find_settings(model_folder);
-    if (!saved) return write_json(model_folder / plain_file, usual_settings(*this));
+    const std::optional<Settings> saved = find_processor_settings(model_folder, image_key, {image_file});
+    if (!saved) return write_json(model_folder / image_file, usual_settings(*this));
     if (read_limit(*saved, min_keys).pixels == min_pixels && read_limit(*saved, max_keys).pixels == max_pixels) return;
-    for (const std::string name : {nested_file, plain_file}) {
+    for (const std::string name : {nested_file, image_file}) {
         if (!fs::exists(model_folder / name)) continue;
         Json document = read_json(model_folder / name);
-        Json& settings = name == nested_file ? document[nested_key] : document;
+        Json& settings = name == nested_file ? document[image_key] : document;
         if (!settings.is_object()) continue;
         write_limit(settings, min_keys, min_pixels);
         write_limit(settings, max_keys, max_pixels);

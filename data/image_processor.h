@@ -14,6 +14,12 @@ class Settings;
 
 constexpr int64_t most_elongated = 200;  // one side over the other
 
+// transformers 5 nests each processor's settings in one file. Earlier versions gave each a file of its own.
+constexpr const char* nested_file = "processor_config.json";
+constexpr const char* image_file = "preprocessor_config.json";
+std::optional<Settings> find_processor_settings(const fs::path& folder, const char* nested_key,
+                                                std::initializer_list<const char*> files);
+
 // Areas, from the command line, that replace the checkpoint's.
 struct PixelLimits {
     std::optional<int64_t> min_pixels;

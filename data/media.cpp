@@ -34,13 +34,13 @@ std::string decode_percents(std::string_view text) {
     return plain;
 }
 
-// Takes both the usual alphabet and the one for URLs, with or without padding and line breaks.
+// Takes both the usual base64_digits and the one for URLs, with or without padding and line breaks.
 std::string decode_base64(std::string_view text) {
     static constexpr auto values = [] {
         std::array<int, 256> table{};
         table.fill(-1);
-        constexpr std::string_view alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-        for (int value = 0; value < 64; ++value) table[alphabet[value]] = value;
+        constexpr std::string_view base64_digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+        for (int value = 0; value < 64; ++value) table[base64_digits[value]] = value;
         table['-'] = 62;
         table['_'] = 63;
         return table;

@@ -11,27 +11,27 @@ namespace titanite {
 namespace {
 
 // libpng's state, connected to bytes in memory. `file` only words the errors.
-class Reader {
+class PngReader {
 public:
-    Reader(const ImageFile& file, std::string_view bytes) : file_(file), rest_(bytes) {
+    PngReader(const ImageFile& file, std::string_view bytes) : file_(file), rest_(bytes) {
         png = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail, [](png_structp, png_const_charp) {});
         info = png_create_info_struct(png);
         EXPECT(info != nullptr);
         png_set_read_fn(png, this, read);
     }
-    Reader(const Reader&) = delete;
-    ~Reader() { png_destroy_read_struct(&png, &info, nullptr); }
+    PngReader(const PngReader&) = delete;
+    ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
 
     png_structp png = nullptr;
     png_infop info = nullptr;
 
 private:
     static void fail(png_structp state, png_const_charp message) {
-        throw static_cast<Reader*>(png_get_error_ptr(state))->file_.damaged(message);
+        throw static_cast<PngReader*>(png_get_error_ptr(state))->file_.damaged(message);
     }
 
     static void read(png_structp state, png_bytep out, size_t count) {
-        Reader& self = *static_cast<Reader*>(png_get_io_ptr(state));
+        PngReader& self = *static_cast<PngReader*>(png_get_io_ptr(state));
         if (count > self.rest_.size()) throw self.file_.cut_off();
         std::memcpy(out, self.rest_.data(), count);
         self.rest_.remove_prefix(count);
@@ -94,7 +94,7 @@ void clip_grey(png_structp, png_row_infop row, png_bytep data) {
 ImageHeader read_png_header(ImageFile& file) {
     ImageHeader header;
     const std::string gathered = gather_header(file, header.exif);
-    const Reader reader(file, gathered);
+    const PngReader reader(file, gathered);
     png_set_user_limits(reader.png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // ours has the clearer message
     png_read_info(reader.png, reader.info);
     header.size = {png_get_image_width(reader.png, reader.info), png_get_image_height(reader.png, reader.info)};
@@ -109,7 +109,7 @@ ImageHeader read_png_header(ImageFile& file) {
 }
 
 void decode_png(ImageFile& file, Image& image) {
-    const Reader reader(file, file.read(0, file.size()));
+    const PngReader reader(file, file.read(0, file.size()));
     png_structp png = reader.png;
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);  // skip all that is not pixels,
     png_set_chunk_malloc_max(png, 0);                                       // however long

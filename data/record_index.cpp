@@ -15,7 +15,7 @@ constexpr int64_t chunk_units = 1 << 20;
 constexpr int64_t piece_units = 1 << 16;
 constexpr size_t deepest_brackets = 256;  // a little beyond what the parser takes, so that it gives the error
 
-bool is_blank(int letter) { return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n'; }
+bool is_json_space(int letter) { return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n'; }
 
 class Cursor {
 public:
@@ -51,14 +51,14 @@ public:
             at_.indent = 0;
             at_.in_indent = true;
         } else if (at_.in_indent) {
-            at_.in_indent = is_blank(letter);
+            at_.in_indent = is_json_space(letter);
             at_.indent += at_.in_indent ? 1 : 0;
         }
         return letter;
     }
 
     int peek_past_blanks() {
-        while (is_blank(peek())) take();
+        while (is_json_space(peek())) take();
         return peek();
     }
 
@@ -199,8 +199,8 @@ int64_t end_of_piece(std::string_view text) {
     using Test = bool (*)(uint8_t before, uint8_t after);
     for (const Test is_boundary : std::initializer_list<Test>{
              [](uint8_t before, uint8_t after) { return after == ' ' && std::isalpha(before) != 0; },
-             [](uint8_t before, uint8_t after) { return before == '\n' && !is_blank(after); },
-             [](uint8_t before, uint8_t after) { return after == ' ' && !is_blank(before); },
+             [](uint8_t before, uint8_t after) { return before == '\n' && !is_json_space(after); },
+             [](uint8_t before, uint8_t after) { return after == ' ' && !is_json_space(before); },
              [](uint8_t before, uint8_t after) { return before != '\r' && (after & 0xc0) != 0x80; }}) {
         for (size_t at = text.size() - 1; at > text.size() / 8; at--) {
             if (is_boundary(text[at - 1], text[at])) return static_cast<int64_t>(at);
@@ -220,7 +220,7 @@ RecordIndex index_lines(const TextFile& file) {
         for (std::string_view rest = chunk; !rest.empty();) {
             const std::string_view text = rest.substr(0, rest.find('\n'));
             line.length += std::ssize(text);
-            blank = blank && std::all_of(text.begin(), text.end(), is_blank);
+            blank = blank && std::all_of(text.begin(), text.end(), is_json_space);
             if (text.size() == rest.size()) break;  // the line goes on in the next chunk
             if (!blank) index.spans.push_back(line);
             line = {.offset = line.offset + line.length + 1, .line = line.line + 1};

@@ -14,7 +14,7 @@ namespace {
 
 // The patterns were written for Oniguruma, whose \s is Unicode's white space. PCRE2's also takes in U+180E.
 std::string spell_out_spaces(std::string_view pattern) {
-    const std::string spaces = R"(\t-\r\x{85}\p{Z})";
+    const std::string unicode_spaces = R"(\t-\r\x{85}\p{Z})";
     std::string result;
     bool in_class = false;
     for (size_t at = 0; at < pattern.size();) {
@@ -22,9 +22,9 @@ std::string spell_out_spaces(std::string_view pattern) {
         at += item.size();
         if (item == "[" || item == "]") in_class = item == "[";
         if (item == "\\s") {
-            result += in_class ? spaces : "[" + spaces + "]";
+            result += in_class ? unicode_spaces : "[" + unicode_spaces + "]";
         } else if (item == "\\S" && !in_class) {
-            result += "[^" + spaces + "]";
+            result += "[^" + unicode_spaces + "]";
         } else {
             result += item;
         }
@@ -38,7 +38,7 @@ std::string describe(int error) {
     return reinterpret_cast<const char*>(message.data());
 }
 
-PCRE2_SPTR bytes_of(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+PCRE2_SPTR as_subject(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
 }  // namespace
 
@@ -46,7 +46,7 @@ WordPattern::WordPattern(std::string_view pattern) {
     const std::string source = spell_out_spaces(pattern);
     int error = 0;
     size_t offset = 0;
-    code_.reset(pcre2_compile(bytes_of(source), source.size(), PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr),
+    code_.reset(pcre2_compile(as_subject(source), source.size(), PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr),
                 pcre2_code_free);
     if (!code_) throw InputError("the pattern {} cannot be used: {}", excerpt(pattern), describe(error));
     pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // where the system forbids this, matching is only slower
@@ -64,7 +64,7 @@ std::vector<std::string_view> WordPattern::split(const std::vector<std::string_v
     for (const std::string_view piece : pieces) {
         size_t done = 0;
         while (done < piece.size()) {
-            const int result = pcre2_match(code_.get(), bytes_of(piece), piece.size(), done,
+            const int result = pcre2_match(code_.get(), as_subject(piece), piece.size(), done,
                                            PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
             if (result == PCRE2_ERROR_NOMATCH) break;
             if (result < 0) throw InputError("the tokenizer's pattern fails on this text: {}", describe(result));

@@ -8,23 +8,10 @@
 namespace titanite {
 namespace {
 
-constexpr const char* nested_file = "processor_config.json";
-constexpr const char* nested_key = "video_processor";
-constexpr const char* own_file = "video_preprocessor_config.json";
-constexpr const char* image_file = "preprocessor_config.json";
+constexpr const char* video_key = "video_processor";
+constexpr const char* video_file = "video_preprocessor_config.json";
 
 constexpr int64_t most_frames = 100'000;
-
-std::optional<Settings> find_settings(const fs::path& folder) {
-    if (fs::exists(folder / nested_file)) {
-        const Settings processor(folder / nested_file);
-        if (processor.has(nested_key)) return processor.child(nested_key);
-    }
-    for (const char* name : {own_file, image_file}) {
-        if (fs::exists(folder / name)) return Settings(folder / name);
-    }
-    return std::nullopt;
-}
 
 // Videos have defaults of their own, and their limits have only one spelling.
 ImageProcessor read_patches(const Settings& settings) {
@@ -38,7 +25,7 @@ ImageProcessor read_patches(const Settings& settings) {
     return ImageProcessor::read(Settings(merged, settings.place("")), {});
 }
 
-int64_t read_count(const Settings& settings, const std::string& key, int64_t fallback) {
+int64_t read_frame_count(const Settings& settings, const std::string& key, int64_t fallback) {
     const auto count = settings.get(key, fallback);
     if (count < 1 || count > most_frames)
         throw InputError("{} must be 1 to {}, not {}", settings.place(key), most_frames, count);
@@ -49,18 +36,18 @@ void read_sampling(const Settings& settings, VideoProcessor& processor) {
     processor.fps = settings.get("fps", 2.0);
     if (*processor.fps <= 0) throw InputError("{} must be more than 0", settings.place("fps"));
     if (settings.json().contains("fps") && !settings.has("fps")) processor.fps.reset();
-    processor.min_frames = read_count(settings, "min_frames", 4);
-    processor.max_frames = read_count(settings, "max_frames", 768);
+    processor.min_frames = read_frame_count(settings, "min_frames", 4);
+    processor.max_frames = read_frame_count(settings, "max_frames", 768);
     if (!settings.get("do_sample_frames", true)) {
         processor.fps.reset();
         processor.min_frames = 1;
         processor.max_frames = most_frames;
     } else if (settings.has("num_frames")) {
         processor.fps.reset();
-        processor.min_frames = processor.max_frames = read_count(settings, "num_frames", 0);
+        processor.min_frames = processor.max_frames = read_frame_count(settings, "num_frames", 0);
     }
     if (settings.get("cap_pixels_per_frame", false))
-        processor.max_frame_tokens = read_count(settings, "max_video_tokens", 768);
+        processor.max_frame_tokens = read_frame_count(settings, "max_video_tokens", 768);
 }
 
 // The tower has one way to cut patches and to scale colours.
@@ -79,7 +66,8 @@ VideoProcessor VideoProcessor::load(const fs::path& model_folder, const ImagePro
                                     const VideoFlags& flags) {
     VideoProcessor processor{flags, images};
     try {
-        const std::optional<Settings> settings = find_settings(model_folder);
+        const std::optional<Settings> settings =
+            find_processor_settings(model_folder, video_key, {video_file, image_file});
         read_sampling(settings.value_or(Settings(Json::object(), "")), processor);
         if (settings) {
             processor.patches = read_patches(*settings);
@@ -115,20 +103,20 @@ void VideoProcessor::save_flags(std::map<fs::path, std::string>& files) const {
                         {"max_frames", max_frames}});
     }
     Json nested = parse(nested_file);
-    const bool is_nested = nested[nested_key].is_object();
+    const bool is_nested = nested[video_key].is_object();
     if (is_nested) {
-        nested[nested_key].update(changes);
+        nested[video_key].update(changes);
         files[nested_file] = nested.dump(2) + "\n";
     }
-    if (is_nested && !files.contains(own_file)) return;
-    Json own = parse(files.contains(own_file) ? own_file : image_file);
+    if (is_nested && !files.contains(video_file)) return;
+    Json own = parse(files.contains(video_file) ? video_file : image_file);
     if (own.empty()) {
         own = {{"patch_size", patches.patch}, {"merge_size", patches.merge}, {"temporal_patch_size", patches.frames}};
     }
     own.erase("image_processor_type");
     own["video_processor_type"] = "Qwen3VLVideoProcessor";
     own.update(changes);
-    files[own_file] = own.dump(2) + "\n";
+    files[video_file] = own.dump(2) + "\n";
 }
 
 std::vector<int64_t> VideoProcessor::choose_frames(int64_t frames, double file_fps,

@@ -14,7 +14,7 @@ struct Dispatch {
     Tensor offsets;  // of this rank's experts, in what arrives
 };
 
-struct Saved {
+struct ExpertsSaved {
     RouterForward routing;
     SortByExpert sorting;
     Dispatch dispatch;
@@ -135,14 +135,15 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& saved, 
 
     Tensor y = device.empty_like(x);
     pass.run(CombineForward{y, results, sorting.slots, routing.weights});
-    saved = Saved{routing, sorting, dispatch, pass.unless_recomputed(arrived), gate_up, pass.unless_recomputed(hidden),
-                  results};
+    saved = ExpertsSaved{
+        routing, sorting, dispatch, pass.unless_recomputed(arrived), gate_up, pass.unless_recomputed(hidden), results};
     return y;
 }
 
 Tensor Experts::backward(const Pass& pass, const Split& /*tp*/, const std::any& saved, const Tensor& x,
                          const Tensor& dy) const {
-    const auto& [routing, sorting, dispatch, arrived, gate_up, hidden, results] = std::any_cast<const Saved&>(saved);
+    const auto& [routing, sorting, dispatch, arrived, gate_up, hidden, results] =
+        std::any_cast<const ExpertsSaved&>(saved);
     const auto& [route, offsets] = dispatch;
     const Tensor dresults = pass.device.empty_like(results);
     const Tensor dweights = pass.device.empty_like(routing.weights);

@@ -10,7 +10,7 @@ namespace {
 // Chunks are equal, and so have more than half of this.
 int64_t most_chunk_rows(Backend backend) { return backend == Backend::cuda ? 4096 : 1024; }
 
-struct Saved {
+struct HeadSaved {
     Tensor rows;
     Tensor normed;
 };
@@ -38,7 +38,7 @@ Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) co
     const Tensor rows = gather_rows(pass, inputs[0], batch.target_rows);  // (N, H)
     const Tensor normed = norm_.forward(pass, rows);
     if (pass.training) {
-        saved = Saved{rows, normed};
+        saved = HeadSaved{rows, normed};
     } else if (batch.logits) {
         output_.forward_into(pass, batch.logits, normed);
     } else {
@@ -48,7 +48,7 @@ Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) co
 }
 
 Block::Inputs Head::backward(const Pass& pass, const std::any& saved, Tensor /*dy*/) const {
-    const auto& [rows, normed] = std::any_cast<const Saved&>(saved);
+    const auto& [rows, normed] = std::any_cast<const HeadSaved&>(saved);
     const Tensor drows = norm_.backward(pass, rows, score(pass, normed));
     const Tensor dx = pass.device.zeros(pass.dtype, pass.batch.tokens(), rows.columns());
     pass.run(AddToRows{dx, drows, pass.batch.target_rows});

@@ -3,7 +3,7 @@
 namespace titanite {
 namespace {
 
-struct Saved {
+struct MlpSaved {
     Tensor before;  // the activation function's input
     Tensor after;   // and its output
 };
@@ -33,13 +33,13 @@ Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved,
                           const Tensor& x) const {                    // x: (T / tp, H)
     const Tensor gate_up = gate_up_.forward(pass, tp.all_gather(x));  // (T, 2I / tp)
     const Tensor hidden = swiglu(pass, gate_up);                      // (T, I / tp)
-    saved = Saved{gate_up, pass.unless_recomputed(hidden)};
+    saved = MlpSaved{gate_up, pass.unless_recomputed(hidden)};
     return down_.forward(pass, tp, hidden);
 }
 
 Tensor SwigluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
                            const Tensor& dy) const {
-    const auto& [gate_up, hidden] = std::any_cast<const Saved&>(saved);
+    const auto& [gate_up, hidden] = std::any_cast<const MlpSaved&>(saved);
     const Tensor dhidden = down_.backward(pass, tp, hidden ? hidden : swiglu(pass, gate_up), dy);
     const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
     return tp.reduce_scatter(gate_up_.backward(pass, tp.all_gather(x), dgate_up));  // gathered again, to save memory
@@ -59,13 +59,13 @@ Tensor GeluMlp::gelu(const Pass& pass, const Tensor& x) const {
 Tensor GeluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const {
     const Tensor before = fc1_.forward(pass, tp.all_gather(x));
     const Tensor after = gelu(pass, before);
-    saved = Saved{before, pass.unless_recomputed(after)};
+    saved = MlpSaved{before, pass.unless_recomputed(after)};
     return fc2_.forward(pass, tp, after);
 }
 
 Tensor GeluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
                          const Tensor& dy) const {
-    const auto& [before, after] = std::any_cast<const Saved&>(saved);
+    const auto& [before, after] = std::any_cast<const MlpSaved&>(saved);
     const Tensor dhidden = fc2_.backward(pass, tp, after ? after : gelu(pass, before), dy);
     pass.run(GeluBackward{dhidden, dhidden, before, form_});
     return tp.reduce_scatter(fc1_.backward(pass, tp.all_gather(x), dhidden));

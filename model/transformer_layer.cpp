@@ -5,7 +5,7 @@
 namespace titanite {
 namespace {
 
-struct Saved {
+struct LayerSaved {
     Tensor x;
     Tensor normed1;
     Attention::Saved attention;
@@ -47,7 +47,7 @@ TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, co
                                      config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
 
 Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
-    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<Saved>();
+    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<LayerSaved>();
     x = inputs[0];  // (T, H)
     normed1 = norm1_.forward(pass, x);
     middle = attention_.forward(pass, attention, normed1);
@@ -61,7 +61,7 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
 }
 
 Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
-    const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const Saved&>(saved);
+    const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
     const Split& tp = (pass.batch.*context_).tp;
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
     Tensor dnormed = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);

@@ -18,7 +18,7 @@ constexpr int64_t longest_message = 1 << 30;  // MPI counts in ints
 // -1 if it is not set.
 int environment_number(const char* name) {
     const char* text = std::getenv(name);
-    return text == nullptr ? -1 : std::atoi(text);
+    return text == nullptr ? -1 : static_cast<int>(std::strtol(text, nullptr, 10));
 }
 
 // How many processes the launcher says that it started; -1 if there is no launcher, or it does not say.

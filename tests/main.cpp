@@ -12,7 +12,8 @@ struct Tally : doctest::ConsoleReporter {
     void test_run_end(const doctest::TestRunStats& stats) override {
         ConsoleReporter::test_run_end(stats);
         std::cout << stats.numTestCasesPassingFilters - stats.numTestCasesFailed << " passed, "
-                  << stats.numTestCasesFailed << " failed" << std::endl;
+                  << stats.numTestCasesFailed << " failed\n"
+                  << std::flush;
     }
 };
 REGISTER_REPORTER("tally", 0, Tally);

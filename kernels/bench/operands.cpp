@@ -42,10 +42,10 @@ Bytes encode(const std::vector<float>& values, DType dtype, DType precision) {
     return bytes;
 }
 
-void upload_repeated(Device& device, const Tensor& flat, const Bytes& pattern) {
-    const int64_t length = std::ssize(pattern) / size_of(flat.dtype());
-    for (int64_t first = 0; first < flat.size(); first += length) {
-        const Tensor part = flat.slice_rows(first, std::min(length, flat.size() - first));
+void upload_repeated(Device& device, const Tensor& tensor, const Bytes& pattern) {
+    const int64_t length = std::ssize(pattern) / size_of(tensor.dtype());
+    for (int64_t first = 0; first < tensor.size(); first += length) {
+        const Tensor part = tensor.slice_rows(first, std::min(length, tensor.size() - first));
         device.upload(part, pattern.data(), part.bytes());
     }
 }

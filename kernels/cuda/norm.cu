@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(usual_threads, 4)
     norm_backward_kernel(Matrix<T> dx, Matrix<float> parts, Matrix<const T> dy, Matrix<const T> dskip,
                          Matrix<const T> x, const T* weight, float eps, bool centred, bool parts_fit) {
     const int64_t width = x.columns;
-    float* sums = parts_fit ? static_cast<float*>(dynamic_shared()) + reduce_bytes / sizeof(float) : parts[blockIdx.x];
+    constexpr int reduce_floats = reduce_bytes / sizeof(float);
+    float* sums = parts_fit ? static_cast<float*>(dynamic_shared()) + reduce_floats : parts[blockIdx.x];
     for (int64_t start = 0; start < parts.columns; start += width)
         for_my_packs<n>(width, [&](unsigned column) { store(sums + start + column, Pack<n>{}); });
     const auto add_to_sums = [&](int64_t place, Pack<n> pack) {

@@ -7,7 +7,7 @@ namespace {
 
 using namespace std::string_literals;
 
-void check_refused(const std::string& line, std::initializer_list<std::string> parts) {
+void check_line_refused(const std::string& line, std::initializer_list<std::string> parts) {
     check_mentions(input_error([&] { parse_record(line, ""); }), parts);
 }
 
@@ -86,42 +86,43 @@ TEST_CASE("record: tools are written as Python writes JSON") {
 }
 
 TEST_CASE("record: other shapes say what was found and what is accepted") {
-    check_refused(R"({"dialogue": [{"from": "human"}]})", {"\"dialogue\"", "\"messages\"", "\"text\""});
-    check_refused("3", {"number", "\"messages\""});
-    check_refused(R"({"text": ["a"]})", {"\"text\" must be a string", "array"});
-    check_refused(R"({"messages": "hello"})", {"must be a list"});
-    check_refused(chat_of(""), {"empty"});
-    check_refused(chat_of(R"({"role": "user", "content": "a"}, {"role": "robot", "content": "b"})"),
-                  {"message 2", "\"robot\"", "assistant"});
-    check_refused(chat_of(R"({"role": "user"})"), {"no \"content\""});
-    check_refused(chat_of(R"({"role": "user", "content": 5})"), {"\"content\" must be"});
-    check_refused(user_says(R"({"type": "audio", "audio": "a.wav"})"), {"\"audio\"", "\"image\""});
-    check_refused(user_says(R"({"type": "image"})"), {"no path"});
-    check_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "download it"});
-    check_refused(user_says(R"({"type": "image", "image": "a\u0000.png"})"), {"not a file's path"});
+    check_line_refused(R"({"dialogue": [{"from": "human"}]})", {"\"dialogue\"", "\"messages\"", "\"text\""});
+    check_line_refused("3", {"number", "\"messages\""});
+    check_line_refused(R"({"text": ["a"]})", {"\"text\" must be a string", "array"});
+    check_line_refused(R"({"messages": "hello"})", {"must be a list"});
+    check_line_refused(chat_of(""), {"empty"});
+    check_line_refused(chat_of(R"({"role": "user", "content": "a"}, {"role": "robot", "content": "b"})"),
+                       {"message 2", "\"robot\"", "assistant"});
+    check_line_refused(chat_of(R"({"role": "user"})"), {"no \"content\""});
+    check_line_refused(chat_of(R"({"role": "user", "content": 5})"), {"\"content\" must be"});
+    check_line_refused(user_says(R"({"type": "audio", "audio": "a.wav"})"), {"\"audio\"", "\"image\""});
+    check_line_refused(user_says(R"({"type": "image"})"), {"no path"});
+    check_line_refused(user_says(R"({"type": "image", "url": "https://example.com/a.png"})"), {"URL", "download it"});
+    check_line_refused(user_says(R"({"type": "image", "image": "a\u0000.png"})"), {"not a file's path"});
 }
 
 TEST_CASE("record: keys that change the meaning are not ignored") {
     for (const std::string key : {"rejected", "loss_scale", "audios", "history", "text"}) {
-        check_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
-                      {"\"" + key + "\""});
+        check_line_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
+                           {"\"" + key + "\""});
     }
-    check_refused(R"({"messages": [{"role": "user", "content": "a"}], "images": ["a.png"]})", {"0 <image> markers"});
-    check_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": false})"), {"\"loss\""});
-    check_refused(user_says(R"({"type": "image", "image": "a.png", "max_pixels": 9})"), {"--max-pixels"});
+    check_line_refused(R"({"messages": [{"role": "user", "content": "a"}], "images": ["a.png"]})",
+                       {"0 <image> markers"});
+    check_line_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": false})"), {"\"loss\""});
+    check_line_refused(user_says(R"({"type": "image", "image": "a.png", "max_pixels": 9})"), {"--max-pixels"});
 }
 
 TEST_CASE("record: broken and outsized JSON is refused, and never echoed raw") {
-    check_refused("{\"text\": \"caf\xe9\"}", {"UTF-8"});
-    check_refused("{\"text\": \"a\"}\0{}"s, {"zero byte"});
-    check_refused(R"({"text": "a"}{"text": "b"})", {"at byte 14", "expected end of input"});
-    check_refused(R"({"text": "a", "n": 1e999})", {"too large"});
-    check_refused("{\"a\": " + std::string(1'000'000, '['), {"nested over 200"});
+    check_line_refused("{\"text\": \"caf\xe9\"}", {"UTF-8"});
+    check_line_refused("{\"text\": \"a\"}\0{}"s, {"zero byte"});
+    check_line_refused(R"({"text": "a"}{"text": "b"})", {"at byte 14", "expected end of input"});
+    check_line_refused(R"({"text": "a", "n": 1e999})", {"too large"});
+    check_line_refused("{\"a\": " + std::string(1'000'000, '['), {"nested over 200"});
     std::string keys = "{";
     for (int key = 0; key < 20'000; ++key) keys += "\"" + std::to_string(key) + "\": 0, ";
-    check_refused(keys, {"over 10000 keys"});
+    check_line_refused(keys, {"over 10000 keys"});
     CHECK(parse_record(R"({"text": "\")" + std::string(1000, '[') + "\"}", "").text->size() == 1001);
-    check_refused(chat_of(R"({"role": "\u001b[2J\u009b", "content": ""})"), {R"("\u001b[2J\u009b")"});
+    check_line_refused(chat_of(R"({"role": "\u001b[2J\u009b", "content": ""})"), {R"("\u001b[2J\u009b")"});
 }
 
 }  // namespace titanite::test

@@ -21,14 +21,14 @@ void ffmpeg(const Words& words) {
 }
 
 // Of a user's turn with this content, in a record with these other keys.
-std::string chat(const std::string& content, const std::string& keys = "") {
+std::string chat_line(const std::string& content, const std::string& keys = "") {
     return fmt::format(
                R"({{"messages": [{{"role": "user", "content": {}}}, {{"role": "assistant", "content": "A"}}]{}}})",
                content, keys.empty() ? "" : ", " + keys) +
            "\n";
 }
 
-std::string chat_with(const std::string& video) { return chat(R"([{"type": "video", "video": )" + video + "}]"); }
+std::string chat_with(const std::string& video) { return chat_line(R"([{"type": "video", "video": )" + video + "}]"); }
 
 Words words_for(const std::string& command, const fs::path& data, const fs::path& model = fixture("vl-video/model")) {
     return {command, "--model", model, "--data", data, "--media-root", clip("")};
@@ -76,7 +76,7 @@ TEST_CASE("video: generate answers a question about one") {
 }
 
 TEST_CASE("video: flat markers give the tokens of the chat as one string") {
-    const Json sample = inspect(chat(R"("See: <video>.<video>")", R"("videos": [["two-0.png"], "brief.mp4"])"),
+    const Json sample = inspect(chat_line(R"("See: <video>.<video>")", R"("videos": [["two-0.png"], "brief.mp4"])"),
                                 words_of("--video-markers flat"))[0];
     const Tokenizer tokenizer(fixture("vl-video/model"));
     std::string text;
@@ -99,10 +99,11 @@ TEST_CASE("video: every form of record gives the same tokens") {
     };
     const std::string lists = R"("images": ["six-0.png"], "videos": ["slow.mp4", )" + frames + "]";
     const std::vector<Json> samples = inspect(
-        chat(parts(R"({"type": "video", "video": "slow.mp4"})", R"({"type": "video", "video": )" + frames + "}")) +
-        chat(parts(R"({"type": "video_url", "video_url": {"url": "file:slow.mp4"}})", R"({"video": )" + frames + "}")) +
-        chat(parts(R"({"type": "video", "path": "slow.mp4"})", R"({"type": "video"})"), R"("video": )" + frames) +
-        chat(marked, lists) + R"({"conversations": [{"from": "human", "value": )" + marked +
+        chat_line(parts(R"({"type": "video", "video": "slow.mp4"})", R"({"type": "video", "video": )" + frames + "}")) +
+        chat_line(
+            parts(R"({"type": "video_url", "video_url": {"url": "file:slow.mp4"}})", R"({"video": )" + frames + "}")) +
+        chat_line(parts(R"({"type": "video", "path": "slow.mp4"})", R"({"type": "video"})"), R"("video": )" + frames) +
+        chat_line(marked, lists) + R"({"conversations": [{"from": "human", "value": )" + marked +
         R"(}, {"from": "gpt", "value": "A"}], )" + lists + "}\n" + R"({"output": "A", "instruction": )" + marked +
         ", " + lists + "}");
     REQUIRE(samples.size() == 6);
@@ -222,7 +223,7 @@ TEST_CASE("video: a bad record is refused with its line and the way out") {
     refused(chat_with(R"("https://example.invalid/a.mp4")"), "web address");
     refused(chat_with(R"("slow.mp4", "fps": 0)"), "frames a second");
     refused(chat_with(R"("slow.mp4", "video_start": 3)"), "video_start");
-    refused(chat(R"("<video><video>")", R"("video": "slow.mp4")"), "2 <video> markers");
+    refused(chat_line(R"("<video><video>")", R"("video": "slow.mp4")"), "2 <video> markers");
     refused(chat_with(R"("slow.mp4")"), "only text", {"--model", fixture("qwen3/model")});
     refused(chat_with(R"("slow.mp4")"), "image_mean", {"--model", fixture("vl-odd/model"), "--bad-samples", "skip"});
 }

@@ -1,6 +1,8 @@
 // Towers on ranks of their own take the same steps as transformers, and keep their traffic where it belongs.
 #include "commands/placement.h"
 
+#include <fmt/format.h>
+
 #include <set>
 
 #include "core/random.h"

@@ -6,7 +6,7 @@ namespace {
 
 __attribute__((constructor)) void introduce() {
     const char* rank = std::getenv("PMIX_RANK");
-    if (rank != nullptr && std::atoi(rank) != 0) return;
+    if (rank != nullptr && std::strtol(rank, nullptr, 10) != 0) return;
     std::fputs("This is a test instrument: its GPUs are emulated on the CPU, and their times mean nothing.\n", stderr);
 }
 

@@ -55,7 +55,7 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 // For a peer that is stuck outside NCCL, which cannot be told from a slow one.
 void check_deadline(double start, const std::string& waiting) {
     static const char* const chosen = std::getenv("TITANITE_SIMT_TIMEOUT");
-    const double seconds = chosen != nullptr ? std::atof(chosen) : 600;
+    const double seconds = chosen != nullptr ? std::strtod(chosen, nullptr) : 600;
     require(now() - start < seconds, "NCCL: no answer in {} s (TITANITE_SIMT_TIMEOUT): {}", seconds, waiting);
 }
 

@@ -26,7 +26,8 @@ public:
         cuda::check(cudaMemcpyAsync(host_.get(), data(), bytes_, cudaMemcpyDeviceToHost, stream), "downloading");
         cuda::check(cudaStreamSynchronize(stream), "downloading");
         const auto* values = reinterpret_cast<const float*>(host_.get());
-        return {values, values + bytes_ / sizeof(float)};
+        const size_t count = bytes_ / sizeof(float);
+        return {values, values + count};
     }
 
     void expect(const std::vector<float>& wanted, cudaStream_t stream) const {

@@ -55,7 +55,7 @@ struct Tensor_attributes {
 using Node = std::shared_ptr<Tensor_attributes>;
 
 template <class Self>
-struct CommonOptions {
+struct CommonOptions {  // NOLINT(bugprone-crtp-constructor-accessibility)
     SIMT_OPTION(Self, set_attn_scale, scale, std::optional<float>)
     SIMT_OPTION(Self, set_causal_mask, causal, bool)
     SIMT_OPTION(Self, set_padding_mask, padding_mask, bool)
