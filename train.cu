@@ -76,6 +76,7 @@ public:
         if (log_)
             log::note(summarize_run(options_, source_.spec.config.vision.has_value(), source_.encoder.takes_chats()));
         folder_.mark_finished();
+        watch_.finish_run(source_.spec.dtype);
     }
 
 private:

@@ -316,6 +316,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
     });
     add("Machine", {train}, {
+        {"profile", &o.profile, "", "At the end, print a step's time by kernel, beside the device's limits"},
         {"no-check", &o.no_check, "", "Do not check a GPU's kernels and collectives before training"},
     });
     add("Output", {eval, inspect, check, microbench}, {

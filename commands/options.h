@@ -105,6 +105,7 @@ struct Options {
     std::optional<int64_t> graph_step;
     std::string graph_ranks;
     bool log_collectives = false;
+    bool profile = false;
 
     // Planning
     std::optional<int64_t> ranks;

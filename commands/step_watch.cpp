@@ -34,6 +34,7 @@ StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
         throw InputError("--graph-step chooses the step for --graph DIR; add that");
     if (!options.log_collectives || !is_watched_) return;
     logging_.emplace(*machine.device, log_);
+    if (options.profile) profile_.emplace(*machine.device);
     world.listener = [rank = world.rank()](const char* function, int64_t bytes) {
         log::end_progress();
         fmt::print(stderr, "rank {}: on the host: {}({} bytes)\n", rank, function, bytes);
@@ -53,6 +54,7 @@ void StepWatch::start_run(int64_t step, int64_t last) {
 }
 
 void StepWatch::before_step(int64_t step) {
+    if (profile_) profile_->before_step();
     if (step != graph_step_) return;
     machine_.device->synchronize();
     world_.barrier();  // so that the ranks' clocks start together
@@ -60,6 +62,7 @@ void StepWatch::before_step(int64_t step) {
 }
 
 void StepWatch::after_step(int64_t step) {
+    if (profile_) profile_->after_step();
     if (step != graph_step_) return;
     std::string mine = recording_ ? serialize(recording_->recorder.finish(recording_->timer.finish(), true)) : "";
     recording_.reset();
@@ -76,6 +79,13 @@ void StepWatch::after_step(int64_t step) {
     }
     files_->finish();
     log::note(fmt::format("the graph of step {} is in {}", step, options_.graph));
+}
+
+void StepWatch::finish_run(DType dtype) const {
+    if (!profile_) return;
+    world_.barrier();
+    const std::string report = profile_->report(dtype);
+    if (world_.rank() == 0) fmt::print("{}", report);
 }
 
 }  // namespace titanite

@@ -1,7 +1,8 @@
-// --graph and --log-collectives in a real run.
+// --graph, --log-collectives and --profile in a real run.
 #pragma once
 
 #include "commands/machine.h"
+#include "commands/profile.h"
 #include "parallel/graph_files.h"
 
 namespace titanite {
@@ -19,6 +20,7 @@ public:
 
     void before_step(int64_t step);
     void after_step(int64_t step);  // rank 0 writes the files
+    void finish_run(DType dtype) const;
 
 private:
     struct Recording {
@@ -44,6 +46,7 @@ private:
     std::optional<Watching> logging_;
     std::optional<Recording> recording_;
     std::optional<GraphFiles> files_;
+    std::optional<Profile> profile_;
 };
 
 }  // namespace titanite

@@ -131,11 +131,14 @@ Graph Recorder::finish(const Times& times, bool measured) {
     return std::move(graph_);
 }
 
-Timer::Timer(Device& device) : clock_(std::make_unique<HostClock>()), first_call_(device.calls) {
+std::unique_ptr<Clock> clock_of(Device& device) {
     if constexpr (built_with_cuda) {
-        if (device.gpu() != nullptr) clock_ = gpu_clock(*device.gpu());
+        if (device.gpu() != nullptr) return gpu_clock(*device.gpu());
     }
+    return std::make_unique<HostClock>();
 }
+
+Timer::Timer(Device& device) : clock_(clock_of(device)), first_call_(device.calls) {}
 
 void Timer::before_kernel(const OpInfo& /*info*/) {
     if (!in_call_) kernels_.push_back({clock_->mark(nullptr)});

@@ -101,6 +101,8 @@ private:
     std::unordered_map<int64_t, std::vector<Access>> accesses_;  // that still matter, by allocation
 };
 
+std::unique_ptr<Clock> clock_of(Device& device);
+
 // Measures all that it watches. A call over MPI lasts until it has been waited for, since only then is it known to be
 // done.
 class Timer final : public Watcher {

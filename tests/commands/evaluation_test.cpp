@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include <set>
+#include <sstream>
 
 #include "data/held_out.h"
 #include "tests/support/reference_case.h"
@@ -151,6 +152,24 @@ TEST_CASE("evaluation: bad flags and bad samples stop a run before it starts, or
     CHECK(skipped[0]["line"] == 2);
     REQUIRE(steps.size() == 1);
     CHECK(steps[0].contains("eval_loss"));
+}
+
+TEST_CASE("profile: it lists a step's kernels, whose times and the rest add up to the step") {
+    const Scratch scratch;
+    const Outcome outcome = succeed(ReferenceCase("llama").train_words(scratch / "run") +
+                                    words_of("--profile --steps 3 --batch-size 1 --max-memory 0.1"));
+    check_mentions(outcome.out, {"the mean of 2 steps", "GFLOP/s", "GB/s"});
+    std::map<std::string, std::pair<int64_t, double>> rows;
+    std::istringstream lines(outcome.out.substr(outcome.out.find("of limit\n") + 9));
+    for (std::string line; std::getline(lines, line);) {
+        auto& [calls, milliseconds] = rows[words_of(line)[0]];
+        std::istringstream(line.substr(24)) >> calls >> milliseconds;
+    }
+    CHECK(rows["attention_backward"].first == read_json(fixture("llama/model/config.json"))["num_hidden_layers"]);
+    double sum = 0;
+    for (const auto& row : rows) sum += row.second.second;
+    CHECK(std::abs(sum - 2 * rows["whole"].second) <= 0.005 * static_cast<double>(rows.size() + 1));  // each is rounded
+    CHECK(rows["between"].second >= 0);
 }
 
 TEST_CASE("curves: the events have each step's metrics once, also after a resume, and the summary's command works") {
