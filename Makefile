@@ -129,7 +129,7 @@ NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% 
 SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
 LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
 # Parsing the libraries' headers is most of the work, so the files of each of these folders are compiled as one unit.
-# UNITY=0 compiles every file alone: three times slower from clean, but quicker after an edit.
+# UNITY=0 compiles every file alone: much slower from clean, but quicker after an edit.
 UNITY := 1
 JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
     $(addprefix tests/,commands core cuda data kernels layouts model runs support))
