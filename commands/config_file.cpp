@@ -70,7 +70,10 @@ std::vector<ConfigEntry> read_config_file(const fs::path& path) {
 }
 
 std::string config_file_text(Options options) {
-    options.resume = false;  // it is about one attempt, not about the run
+    // These are about one attempt, not about the run.
+    options.resume = options.log_collectives = options.profile = false;
+    options.graph = options.graph_ranks = "";
+    options.graph_step.reset();
     std::string text = "# To repeat this run: titanite train --config THIS_FILE --out ANOTHER_FOLDER\n";
     for (const Flag& flag : flags_of(options)) {
         std::vector<std::string> values = flag.words();

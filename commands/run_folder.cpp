@@ -136,6 +136,7 @@ std::optional<Manifest> RunFolder::find_checkpoint() {
         log::warning(fmt::format("skipping the damaged checkpoint of step {}: {}", step, damage));
         damaged_.push_back(step);
     }
+    starts_over_ = !damaged_.empty();
     log::note(fmt::format("{} has no whole checkpoint, so the run starts at step 1", out_.string()));
     if (fs::exists(out_ / "model"))
         log::warning(fmt::format("when it ends, it will replace {}", (out_ / "model").string()));
@@ -159,6 +160,8 @@ void RunFolder::open() {
     for (const fs::directory_entry& entry : fs::directory_iterator(out_ / checkpoints_folder, absent)) {
         if (entry.path().filename().string().starts_with(".step-")) fs::remove_all(entry, absent);
     }
+    if (starts_over_)
+        fs::rename(out_ / metrics_file, out_ / fmt::format("metrics-to-damaged-{}.jsonl", damaged_[0]), absent);
     // What can be rescued from them is for the user to say. Under their names, --keep would count them.
     for (const int64_t step : damaged_) {
         const fs::path aside = out_ / checkpoints_folder / fmt::format("damaged-{}", step);
@@ -179,7 +182,7 @@ bool RunFolder::check_all_ranks_see_it() const {
                     out_.string(), blind - seen.begin());
     if (options_.save_every || options_.save_interval > 0 || options_.time_limit || options_.resume)
         throw InputError("{}. Choose a folder that all hosts share", problem);
-    log::warning(problem + ". So this run saves none, and cannot be resumed");
+    log::warning(problem + ". So this run saves none, cannot be resumed, and ignores SIGUSR1");
     return false;
 }
 

@@ -40,6 +40,7 @@ private:
     int lock_ = -1;  // a file descriptor
     bool is_shared_ = false;
     std::vector<int64_t> damaged_;
+    bool starts_over_ = false;  // since all its checkpoints are damaged
 };
 
 }  // namespace titanite

@@ -32,9 +32,9 @@ StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
       log_(machine.mesh, machine.transport) {
     if (options.graph_step && options.graph.empty())
         throw InputError("--graph-step chooses the step for --graph DIR; add that");
+    if (options.profile) profile_.emplace(*machine.device);
     if (!options.log_collectives || !is_watched_) return;
     logging_.emplace(*machine.device, log_);
-    if (options.profile) profile_.emplace(*machine.device);
     world.listener = [rank = world.rank()](const char* function, int64_t bytes) {
         log::end_progress();
         fmt::print(stderr, "rank {}: on the host: {}({} bytes)\n", rank, function, bytes);
@@ -72,12 +72,22 @@ void StepWatch::after_step(int64_t step) {
     };
     if (is_watched_ && !files_) world_.start({parcel(0, mine)}, {})->wait();
     if (!files_) return;
+    // A graph that cannot be written is no reason to lose the run, and the other ranks still send theirs.
+    std::string failure;
+    const auto attempt = [&](const auto& write) {
+        try {
+            if (failure.empty()) write();
+        } catch (const RunError& error) {
+            failure = error.what();
+        }
+    };
     for (const int rank : ranks_) {
         std::string theirs(rank == 0 ? 0 : sizes[rank], '\0');
         if (rank != 0) world_.start({}, {parcel(rank, theirs)})->wait();
-        files_->add(deserialize_graph(rank == 0 ? mine : theirs));
+        attempt([&] { files_->add(deserialize_graph(rank == 0 ? mine : theirs)); });
     }
-    files_->finish();
+    attempt([&] { files_->finish(); });
+    if (!failure.empty()) return log::warning("the run goes on without its graph: " + failure);
     log::note(fmt::format("the graph of step {} is in {}", step, options_.graph));
 }
 

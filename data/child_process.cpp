@@ -57,7 +57,12 @@ ChildProcess::ChildProcess(std::vector<std::string> words, std::string_view inpu
     // In a group of its own it does not get the terminal's Ctrl-C, which would make a good file look damaged.
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    // Nor may the signal to save and stop end it, which Slurm sends to every process of a job.
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGUSR1);
+    posix_spawnattr_setsigmask(&attributes, &blocked);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
 
     std::vector<char*> arguments(words.size() + 1);
     for (size_t i = 0; i < words.size(); i++) arguments[i] = words[i].data();

@@ -54,6 +54,10 @@ std::vector<std::vector<uint8_t>> decode(const VideoFile& file, const std::vecto
     return frames;
 }
 
+TEST_CASE("video: the signal to save and stop does not end a decoder") {
+    CHECK(ChildProcess({"bash", "-c", "kill -USR1 $$"}).finish().succeeded);
+}
+
 TEST_CASE("video: tokens and labels equal transformers', with tool calls") {
     const ReferenceCase reference("vl-video");
     const std::vector<Json> samples = succeed(reference.words("inspect") + Words{"--json"}).json_lines();

@@ -214,6 +214,16 @@ TEST_CASE("graph: two nodes are ordered exactly if one writes elements that the 
     CHECK(invented == 0);
 }
 
+TEST_CASE("graph: one that cannot be written costs only a warning, and config.toml does not ask for it again") {
+    const Scratch scratch;
+    fs::create_directories(scratch / "graph/rank-0.dot");
+    const Words flags{"--steps", "1", "--graph", scratch / "graph"};
+    check_mentions(succeed(ReferenceCase("llama").train_words(scratch / "run") + flags, 2).errors,
+                   {"without its graph"});
+    CHECK(fs::exists(scratch / "run/model"));
+    CHECK(read_file(scratch / "run/config.toml").find("graph =") == std::string::npos);
+}
+
 TEST_CASE("graph: a later step of some ranks, in every format") {
     const Scratch scratch;
     const fs::path folder = scratch / "graph";

@@ -211,6 +211,8 @@ TEST_CASE("plan: it reads a run's config, and refuses wrong flags") {
         check_refused(words_of("plan --model tiny-vl " + flags), {part}, ranks);
     };
     refused("--ranks 3 --tp 2", "pass --ranks 2");
+    check_mentions(succeed({"plan", "--model", fixture("vl-moe/model"), "--ep", "2"}).out, {"2 x h100"});
+    refused("--place vision=0", "needs --ranks");
     refused("--image-size 640", "as in 640x480");
     refused("--images 9 --seq-len 100", "Raise --seq-len");
     refused("--model tiny-text --images 1", "vision tower");

@@ -179,6 +179,12 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a damaged checkpoint is named, skipped and 
     CHECK(numbers_of(out).size() == 7);
     CHECK(names_in(out / "checkpoints") ==
           Names{"step-3", "step-7", "damaged-4", "damaged-5", "damaged-6", "damaged-7", "damaged-8"});
+
+    // With none whole the run starts over, and what it had written is kept.
+    const std::string metrics = read_file(out / "metrics.jsonl");
+    for (const int step : {3, 7}) fs::remove(checkpoint(step) / "tokenizer.json");
+    check_mentions(succeed(words("--steps 1 --resume")).errors, {"starts at step 1"});
+    CHECK(read_file(out / "metrics-to-damaged-7.jsonl") == metrics);
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: refuses another model, data set or batch, and changes nothing") {
@@ -229,7 +235,7 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a finished run stays as it is, or is made l
     REQUIRE(steps.size() == 6);
     CHECK(steps[5]["lr"] > 0);
     CHECK((read_weights(out / "model") != before));
-    CHECK(names_in(out) == Names{".lock", "checkpoints", "config.toml", "metrics.jsonl", "model"});
+    CHECK(names_in(out) == Names{".lock", "checkpoints", "config.toml", "metrics.jsonl", "model", "tensorboard"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: skipped samples are listed once, and a late bad sample can be skipped") {
