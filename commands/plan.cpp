@@ -25,8 +25,8 @@ Cluster choose_cluster(const Options& options, const HostShare& host, DType dtyp
     if (on_cpu && !options.gpu.empty()) throw InputError("--gpu and --device cpu both say what to plan for; give one");
     Cluster cluster;
     if (!options.ranks && !options.place.empty()) throw InputError("with --place, plan needs --ranks N");
-    const double given = 1.0 * options.dp * options.fsdp.value_or(1) * options.cp * options.tp;
-    const auto stage = static_cast<int64_t>(std::min<double>(given, most_planned_ranks));
+    const double degrees = 1.0 * options.dp * options.fsdp.value_or(1) * options.cp * options.tp;
+    const auto stage = static_cast<int64_t>(std::min<double>(degrees, most_planned_ranks));
     const double needed = 1.0 * options.pp * std::lcm(stage, std::lcm(options.ep, options.vision_tp));
     cluster.ranks = static_cast<int>(options.ranks.value_or(std::min<double>(needed, most_planned_ranks)));
     cluster.ranks_per_host = static_cast<int>(options.gpus_per_host.value_or(on_cpu ? cluster.ranks : 8));
