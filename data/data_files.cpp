@@ -8,10 +8,53 @@
 namespace titanite {
 namespace {
 
-RecordIndex index_of(const TextFile& file, FileKind kind, bool text_in_pieces) {
+// The offset of the first line that is not UTF-8, or 0.
+int64_t start_of_bad_line(std::string_view text) {
+    size_t start = 0;
+    try {
+        for (size_t end = 0; start < text.size(); start = end + 1) {
+            end = std::min(text.find('\n', start), text.size());
+            check_utf8(text.substr(start, end - start));
+        }
+        return 0;
+    } catch (const InputError&) {
+        return static_cast<int64_t>(start);
+    }
+}
+
+// A bad piece starts at its first bad line, so that its place is that line.
+RecordIndex index_utf8_pieces(const TextFile& file) {
+    RecordIndex index;
+    for (RecordIndex::Span piece : index_pieces(file).spans) {
+        const std::string text = file.read(piece.offset, piece.length);
+        if (const int64_t good = start_of_bad_line(text); good > 0) {
+            index.spans.push_back({piece.offset, good, piece.line});
+            piece = {piece.offset + good, piece.length - good,
+                     piece.line + std::count(text.begin(), text.begin() + good, '\n')};
+        }
+        index.spans.push_back(piece);
+    }
+    return index;
+}
+
+RecordIndex index_of(File opened, Encoding encoding, FileKind kind, bool text_in_pieces) {
+    const TextFile file(std::move(opened), encoding);
     if (kind == FileKind::json_lines) return index_lines(file);
     if (kind == FileKind::json_values) return index_values(file);
-    return text_in_pieces ? index_pieces(file) : RecordIndex{{{0, file.size()}}};
+    if (!text_in_pieces) return {{{0, file.size()}}};
+    return encoding.unit_bytes == 1 ? index_utf8_pieces(file) : index_pieces(file);
+}
+
+// Where the JSON is broken, the record's end is a guess, so the error says how much counts as this record.
+Record parse_span(std::string_view content, const fs::path& media_folder, int64_t first_line) {
+    try {
+        return parse_record(content, media_folder, first_line);
+    } catch (const InputError& error) {
+        content = content.substr(0, content.find_last_not_of(" \t\r\n") + 1);
+        const int64_t last_line = first_line + std::count(content.begin(), content.end(), '\n');
+        if (last_line == first_line || !std::string_view(error.what()).starts_with("not valid JSON")) throw;
+        throw InputError("{} (lines {} to {} count as this record)", error.what(), first_line, last_line);
+    }
 }
 
 // CRLF becomes LF, as when Python reads a text.
@@ -55,7 +98,7 @@ DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const fs::p
             source.end += source.shard.emplace(file).size() > 0 ? 1 : 0;
         } else {
             source.encoding = Encoding::of(file);
-            source.index = index_of({std::move(file), source.encoding}, source.kind, text_in_pieces);
+            source.index = index_of(std::move(file), source.encoding, source.kind, text_in_pieces);
             source.end += std::ssize(source.index.spans);
         }
         if (source.end == source.first) throw InputError("{}:1: the file is empty; leave it out", path.string());
@@ -126,7 +169,7 @@ Record DataFiles::read(int64_t entry) const {
     Record record = is_text ? Record{.text = plain_text(content, span.line),
                                      .starts_document = entry == source.first,
                                      .ends_document = entry + 1 == source.end}
-                            : parse_record(content, source.media_folder, span.line);
+                            : parse_span(content, source.media_folder, span.line);
     record.bytes_read = bytes;
     return record;
 }

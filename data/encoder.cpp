@@ -165,7 +165,7 @@ Sample Encoder::encode_document(const Record& record) const {
     if (!tokenizer_.eos() && options_.end_tokens.empty()) {
         throw SetupError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
     }
-    Sample sample;
+    Sample sample{.warnings = record.warnings};
     if (record.starts_document) add_tokens(tokenizer_.before_document(), true, sample);
     add_tokens(encode_text(*record.text, plain_in_documents_, sample), true, sample);
     if (!record.ends_document) return sample;
@@ -190,7 +190,8 @@ Sample Encoder::encode_plain_prompt(const Prompt& prompt) const {
 Sample Encoder::encode_chat(const Record& record, ChatEnding ending) const {
     if (std::any_of(record.turns.begin(), record.turns.end(), has_image)) check_takes_images();
     const RenderedChat chat = render_chat(record, format(), ending);
-    Sample sample{.warnings = chat.warnings};
+    Sample sample{.warnings = record.warnings};
+    sample.warnings.insert(sample.warnings.end(), chat.warnings.begin(), chat.warnings.end());
     if (format().bos) add_token(*tokenizer_.bos(), false, sample);
     std::shared_ptr<const Video> video;
     const bool flat = !options_.video.nested_markers;

@@ -96,7 +96,7 @@ Finding examine(const fs::path& path) {
 
     // Only its name can tell plain text from broken JSON, or from a table, which must not be trained on by mistake.
     const bool records = starts_like_records(head) || starts_like_records(next_line(head));
-    const bool prose = !records && has_extension(path, {".txt", ".text", ".md", ".raw"});
+    const bool prose = !starts_like_records(head) && has_extension(path, {".txt", ".text", ".md", ".raw"});
     const bool json = records || head.empty() || head.starts_with('{') || head.starts_with('[') ||
                       outline.find("\n{\"") != outline.npos || has_extension(path, {".json", ".jsonl", ".ndjson"});
     if (!prose && !json) {
@@ -120,9 +120,12 @@ bool is_media(const fs::path& path) {
 // What other programs, and `prepare`, leave beside their data.
 bool describes_data(const fs::path& path) {
     const std::string name = lower_case(path.filename());
-    return name.starts_with("readme") || name.starts_with("license") || name.starts_with("dataset_info") ||
-           name == "skipped.jsonl";
+    const std::string stem = name.substr(0, name.find('.'));
+    return stem == "readme" || stem == "license" || stem == "dataset_info" || stem == "dataset_infos" ||
+           name == "dataset_dict.json" || name == "skipped.jsonl";
 }
+
+bool is_backup(const fs::path& path) { return path.string().ends_with('~') || has_extension(path, {".bak"}); }
 
 // Whether one of the words in the file's name is among these.
 bool name_has(const fs::path& path, std::initializer_list<std::string_view> words) {
@@ -156,7 +159,7 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
     std::vector<fs::path> files;
     std::vector<fs::path> texts;
     for (const fs::path& path : entries) {
-        if (describes_data(path) || fs::is_directory(path, error)) continue;
+        if (describes_data(path) || is_backup(path) || fs::is_directory(path, error)) continue;
         const Finding finding = examine(path);
         if (finding.is_data) (finding.kind == FileKind::plain_text ? texts : files).push_back(path);
     }

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "data/image_formats.h"
+#include "data/media_file.h"
 
 namespace titanite {
 namespace {
@@ -140,7 +141,7 @@ Image turn_upright(const Image& stored, Orientation orientation) {
 
 ImageFile::ImageFile(Media source, int64_t read_ahead, int64_t& bytes_read)
     : source_(std::move(source)),
-      file_(source_.bytes ? std::nullopt : std::optional(File::open(source_.path))),
+      file_(source_.bytes ? std::nullopt : std::optional(open_media_file(source_.path))),
       size_(file_ ? file_->size() : std::ssize(*source_.bytes)),
       read_ahead_(read_ahead),
       bytes_read_(bytes_read) {

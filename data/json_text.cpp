@@ -1,5 +1,7 @@
 #include "data/json_text.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -10,6 +12,8 @@ namespace {
 
 constexpr size_t deepest_nesting = 200;  // copying and printing recurse
 constexpr size_t most_keys = 10'000;     // objects keep their order, so they are searched linearly
+
+constexpr std::string_view python_number = "Python's NaN and Infinity are not JSON";
 
 // One quick pass before parsing. Whether the text is valid is the parser's business. Returns the number of keys.
 size_t scan_brackets(std::string_view text) {
@@ -44,6 +48,8 @@ size_t count_keys(const Json& value) {
 
 InputError syntax_error(std::string_view text, int64_t first_line, size_t byte, std::string_view parser_message) {
     const std::string_view before = text.substr(0, byte - 1);
+    const std::string_view rest = text.substr(before.size());
+    if (rest.starts_with("NaN") || rest.starts_with("Infinity")) parser_message = python_number;
     const int64_t lines = std::count(before.begin(), before.end(), '\n');
     if (lines == 0) return json_error(byte, parser_message);
     return json_error(byte - before.rfind('\n') - 1, parser_message, fmt::format(" of line {}", first_line + lines));
@@ -62,7 +68,17 @@ void check_json_limits(size_t depth, size_t keys_in_object) {
 InputError json_error(size_t byte, std::string_view parser_message, std::string_view of_line) {
     std::string_view cause = parser_message.substr(0, parser_message.find("; last read"));
     if (const size_t dash = cause.find(" - "); dash != cause.npos) cause.remove_prefix(dash + 3);
-    return InputError("not valid JSON at byte {}{}: {:.200}; correct it there", byte, of_line, cause);
+    std::string_view advice = "correct it there";
+    if (cause == python_number) {
+        advice = "write null instead, as pandas' to_json does";
+    } else if (cause.find("surrogate") != cause.npos) {
+        cause = "half of a surrogate pair, as when text is cut inside an emoji";
+        advice = "remove that \\u escape";
+    } else if (cause.find("ill-formed UTF-8") != cause.npos) {
+        cause = "a byte that is not UTF-8";
+        advice = "convert to UTF-8, as with `iconv -f latin1 -t UTF-8`";
+    }
+    return InputError("not valid JSON at byte {}{}: {:.200}; {}", byte, of_line, cause, advice);
 }
 
 Json parse_json(std::string_view text, int64_t first_line) {
@@ -99,8 +115,20 @@ std::string python_json(const Json& value) {
 
 std::string excerpt(std::string_view text) {
     constexpr size_t longest = 80;
-    const std::string quoted = Json(text.substr(0, longest)).dump(-1, ' ', true, Json::error_handler_t::replace);
-    return text.size() > longest ? quoted + "..." : quoted;
+    std::string quoted = "\"";
+    size_t at = 0;
+    while (at < std::min(text.size(), longest)) {
+        int32_t character = 0;
+        const int64_t bytes = utf8proc_iterate(reinterpret_cast<const uint8_t*>(&text[at]),
+                                               static_cast<int64_t>(text.size() - at), &character);
+        const std::string_view letter = text.substr(at, std::max<int64_t>(bytes, 1));
+        const utf8proc_category_t category = bytes < 0 ? UTF8PROC_CATEGORY_CN : utf8proc_category(character);
+        const bool visible = category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_SO;
+        const std::string escaped = Json(letter).dump(-1, ' ', !visible, Json::error_handler_t::replace);
+        quoted.append(escaped, 1, escaped.size() - 2);
+        at += letter.size();
+    }
+    return quoted + (at < text.size() ? "\"..." : "\"");
 }
 
 }  // namespace titanite

@@ -17,7 +17,7 @@ InputError json_error(size_t byte, std::string_view parser_message, std::string_
 // What a chat template's `tojson` gives.
 std::string python_json(const nlohmann::ordered_json& value);
 
-// The start of some text, in quotes, with everything but printable ASCII escaped.
+// The start of some text, in quotes, with what cannot be seen escaped.
 std::string excerpt(std::string_view text);
 
 }  // namespace titanite

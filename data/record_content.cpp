@@ -26,9 +26,16 @@ const Json* find_address(const Json& value, const std::string& noun) {
     return nullptr;
 }
 
+// Settings may stand beside the address, at any level of its wrapping.
+void refuse_settings(const Json& value, Keys keys, std::string_view advice) {
+    if (!value.is_object()) return;
+    refuse_keys(value, keys, advice);
+    for (const Json& inner : value) refuse_settings(inner, keys, advice);
+}
+
 Media read_image(const Json& value, const fs::path& media_folder) {
-    refuse_keys(value, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
-                "remove it, and pass --min-pixels or --max-pixels");
+    refuse_settings(value, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
+                    "remove it, and pass --min-pixels or --max-pixels");
     const Json* address = find_address(value, "image");
     if (address == nullptr) throw InputError("an image has no path; {}", accepted_parts);
     return Media::at(text_of(*address, "an image's path"), media_folder);
@@ -48,14 +55,17 @@ double read_rate(const Json& value) {
 }
 
 Part read_video_part(const Json& value, const fs::path& media_folder) {
-    refuse_keys(value, {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"},
-                "remove it, and pass --video-max-pixels");
-    refuse_keys(value, {"nframes", "num_frames", "min_frames", "max_frames", "raw_fps"},
-                "remove it, and give \"fps\" or pass --video-max-frames");
-    refuse_keys(value, {"video_start", "video_end"}, "cut that stretch into a file of its own");
+    refuse_settings(value, {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"},
+                    "remove it, and pass --video-max-pixels");
+    refuse_settings(value, {"nframes", "num_frames", "min_frames", "max_frames", "raw_fps"},
+                    "remove it, and give \"fps\" or pass --video-max-frames");
+    refuse_settings(value, {"video_start", "video_end"}, "cut that stretch into a file of its own");
     VideoSource video;
-    if (const Json* rate = field(value, field(value, "sample_fps") != nullptr ? "sample_fps" : "fps"))
-        video.fps = read_rate(*rate);
+    for (const Json* holder : {field(value, "video_url"), field(value, "video"), &value}) {
+        if (holder == nullptr) continue;
+        if (const Json* rate = field(*holder, field(*holder, "sample_fps") != nullptr ? "sample_fps" : "fps"))
+            video.fps = read_rate(*rate);
+    }
     const Json* address = find_address(value, "video");
     if (address == nullptr) throw InputError("a video has no path; {}", accepted_parts);
     if (address->is_array()) {
@@ -114,11 +124,11 @@ void refuse_media_lists(const Json& object, std::string_view advice) {
     refuse_other_media(object);
 }
 
-ContentReader::ContentReader(const Json& record, const fs::path& media_folder, bool markers_everywhere)
-    : media_folder_(media_folder), markers_everywhere_(markers_everywhere) {
+ContentReader::ContentReader(const Json& record, const fs::path& media_folder, MarkerRule rule)
+    : media_folder_(media_folder), markers_everywhere_(rule == MarkerRule::everywhere) {
     refuse_other_media(record);
     for (const MediaKind& kind : media_kinds) {
-        List& list = lists_.emplace_back();
+        List& list = lists_.emplace_back(List{.marker = kind.marker});
         const Json* value = any_field(record, {kind.plural, kind.noun});
         if (value == nullptr || is_empty_string(*value)) continue;
         if (!value->is_array() || (kind.has_frames && !value->empty() && is_frame(value->front()))) {
@@ -127,6 +137,8 @@ ContentReader::ContentReader(const Json& record, const fs::path& media_folder, b
         }
         for (const Json& entry : *value) list.entries.push_back(&entry);
     }
+    List &images = lists_[0], &videos = lists_[1];
+    if (rule == MarkerRule::image_for_video && images.entries.empty()) videos.marker = images.marker;
 }
 
 std::vector<Part> ContentReader::read(const Json& content, Role role) {
@@ -152,7 +164,7 @@ std::vector<Part> ContentReader::read(const Json& content, Role role) {
 
 void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& parts) {
     const std::string type = type_of(part);
-    refuse_weights(part);
+    refuse_weights(part, role == Role::assistant);
     if (type == "text") {
         refuse_media_lists(part, "give it a part of its own");
         refuse_keys(part, {"image_url", "video_url"}, "give it a part of its own");
@@ -175,10 +187,10 @@ void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>
     size_t done = 0;
     for (size_t at = text.find('<'); markers_count && at != text.npos; at = text.find('<', at + 1)) {
         for (size_t kind = 0; kind < media_kinds.size(); ++kind) {
-            if (lists_[kind].entries.empty() || !text.substr(at).starts_with(media_kinds[kind].marker)) continue;
+            if (lists_[kind].entries.empty() || !text.substr(at).starts_with(lists_[kind].marker)) continue;
             if (at > done) parts.push_back({.text = std::string(text.substr(done, at - done))});
             parts.push_back(take_from_list(kind, Json::object()));
-            done = at + media_kinds[kind].marker.size();
+            done = at + lists_[kind].marker.size();
         }
     }
     if (done < text.size() || text.empty()) parts.push_back({.text = std::string(text.substr(done))});
@@ -206,7 +218,7 @@ void ContentReader::check_markers_match() const {
         if (list.asked_for == list.entries.size()) continue;
         throw InputError("the record lists {}, but its turns have {}; put one marker where each {} belongs",
                          count_of(std::ssize(list.entries), kind.noun),
-                         count_of(static_cast<int64_t>(list.asked_for), fmt::format("{} marker", kind.marker)),
+                         count_of(static_cast<int64_t>(list.asked_for), fmt::format("{} marker", list.marker)),
                          kind.noun);
     }
 }

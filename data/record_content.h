@@ -8,11 +8,17 @@
 
 namespace titanite {
 
+// Trainers differ in what a marker means, and where.
+enum class MarkerRule {
+    in_questions,     // Qwen's scripts: it counts in user and tool turns
+    image_for_video,  // LLaVA-Video: likewise, but without a list of images <image> stands for a video
+    everywhere,       // ms-swift
+};
+
 // Reads the turns of one record, in order.
 class ContentReader {
 public:
-    // Markers count in user and tool turns, and with `markers_everywhere` in the others too.
-    ContentReader(const nlohmann::ordered_json& record, const fs::path& media_folder, bool markers_everywhere);
+    ContentReader(const nlohmann::ordered_json& record, const fs::path& media_folder, MarkerRule rule);
 
     std::vector<Part> read(const nlohmann::ordered_json& content, Role role);
 
@@ -25,6 +31,7 @@ private:
     struct List {
         std::vector<const nlohmann::ordered_json*> entries;
         size_t asked_for = 0;
+        std::string_view marker;
     };
 
     void add_part(const nlohmann::ordered_json& part, Role role, std::vector<Part>& parts);

@@ -66,11 +66,15 @@ inline void refuse_keys(const Json& object, Keys keys, std::string_view advice) 
     }
 }
 
-inline void refuse_weights(const Json& object) {
+// A key passes if it asks for what happens anyway. A factor of 1 does so on any turn.
+inline void refuse_weights(const Json& object, bool supervised = true) {
     for (const char* key : {"loss", "loss_scale", "loss_weight", "loss_mask", "weight", "train"}) {
         const Json* value = field(object, key);
-        if (value == nullptr || *value == 1 || *value == true) continue;
-        refuse_keys(object, {key}, "all assistant turns are trained on alike, so remove the key");
+        if (value == nullptr) continue;
+        const bool is_factor = std::string_view(key).ends_with("weight") || std::string_view(key).ends_with("scale");
+        if ((*value == 1 || *value == true) && (supervised || is_factor)) continue;
+        if ((*value == 0 || *value == false) && !supervised) continue;
+        refuse_keys(object, {key}, "all assistant turns are trained on alike, and no others, so remove the key");
     }
 }
 

@@ -97,6 +97,41 @@ bool pass_value(Cursor& cursor) {
     return true;
 }
 
+// The start of the first key of the object that opens here, or nothing.
+std::string peek_first_key(Cursor& cursor) {
+    constexpr size_t enough = 32;
+    const Cursor::Position start = cursor.position();
+    std::string key;
+    if (cursor.take() == '{' && cursor.peek_past_blanks() == '"') {
+        do key += static_cast<char>(cursor.take());
+        while (key.size() < enough && cursor.peek() != '"' && cursor.peek() != Cursor::end);
+    }
+    cursor.go_to(start);
+    return key;
+}
+
+// Whether a brace between the cursor, where a broken record starts, and `end` could open another record. Quotes cannot
+// be trusted there, so this goes by indentation, keys and brackets, and errs towards yes.
+bool may_hold_another_record(Cursor& cursor, int64_t end) {
+    const Cursor::Position start = cursor.position();
+    const std::string first_key = peek_first_key(cursor);
+    int64_t open_lists = 0;
+    bool after_record = false;  // after a closing brace that could be the record's
+    while (cursor.position().offset < end) {
+        const Cursor::Position at = cursor.position();
+        const int letter = cursor.peek();
+        if (letter == '{' && at.offset > start.offset) {
+            if (after_record || (at.in_indent && at.indent < start.indent)) return true;
+            if (!first_key.empty() && peek_first_key(cursor) == first_key) return true;
+        }
+        open_lists += letter == '[' ? 1 : letter == ']' ? -1 : 0;
+        if (letter != ',' && !is_json_space(letter))
+            after_record = letter == '}' && at.indent <= start.indent && (at.line > start.line || open_lists <= 0);
+        cursor.take();
+    }
+    return false;
+}
+
 class ValueScanner {
 public:
     explicit ValueScanner(const TextFile& file) : file_(file), cursor_(file) {}
@@ -168,11 +203,15 @@ private:
         const Cursor::Position examined = cursor_.position();
         if (start.in_indent) {
             cursor_.go_to(start);
-            while (cursor_.take() != Cursor::end) {
+            bool found = false;
+            while (!found && cursor_.take() != Cursor::end) {
                 const Cursor::Position& at = cursor_.position();
-                if (at.in_indent && at.indent == start.indent && cursor_.peek() == '{') return;
+                found = at.in_indent && at.indent == start.indent && cursor_.peek() == '{';
             }
-            if (last_indent_ == start.indent) return;  // records start lines, so this one is the last
+            const int64_t end = cursor_.position().offset;
+            cursor_.go_to(start);
+            // If none is found, but records start lines, this one is the last.
+            if ((found || last_indent_ == start.indent) && !may_hold_another_record(cursor_, end)) return;
             cursor_.go_to(examined);
         }
         throw InputError("{}:{}: record {}: {}. It cannot be skipped, since nothing shows where the next record starts",

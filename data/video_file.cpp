@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <charconv>
+#include <limits>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "data/json_text.h"
+#include "data/media_file.h"
 #include "data/setup_error.h"
 
 namespace titanite {
@@ -36,6 +39,18 @@ std::string is_one_of(const char* variable, std::span<const int64_t> values) {
                        is_one_of(variable, values.subspan(half)));
 }
 
+constexpr int64_t untimed_frame = std::numeric_limits<int64_t>::min();
+
+// Drops the frames that come before the key frame at `key`: those stored before it, and those stored right after it but
+// shown earlier. Matroska lacks only the times that would be negative; elsewhere a missing one says nothing.
+std::vector<int64_t> from_key_frame(const std::vector<int64_t>& times, size_t key, bool is_matroska) {
+    const auto is_earlier = [&](int64_t time) { return time < times[key] && (time != untimed_frame || is_matroska); };
+    std::vector<int64_t> kept{times[key]};
+    kept.insert(kept.end(), std::find_if_not(times.begin() + static_cast<int64_t>(key) + 1, times.end(), is_earlier),
+                times.end());
+    return kept;
+}
+
 }  // namespace
 
 // A sample is read once to be measured and again to be loaded, and ffprobe needs a tenth of a second just to start.
@@ -47,7 +62,7 @@ std::shared_ptr<const VideoFile> VideoFile::open(const Media& source, int64_t& b
 
     const fs::path& path = source.path;
     std::error_code ignored;
-    const std::tuple key{path, File::open(path).size(), fs::last_write_time(path, ignored)};
+    const std::tuple key{path, open_media_file(path).size(), fs::last_write_time(path, ignored)};
     if (const std::scoped_lock lock(mutex); known.contains(key)) return known.at(key);
     const auto file = std::make_shared<const VideoFile>(source);
     bytes_read += file->bytes_;
@@ -89,22 +104,23 @@ InputError VideoFile::unreadable(const std::vector<std::string>& complaints) con
 }
 
 VideoFile::VideoFile(Media source)
-    : source_(std::move(source)), bytes_(source_.bytes ? 0 : File::open(source_.path).size()) {
+    : source_(std::move(source)), bytes_(source_.bytes ? 0 : open_media_file(source_.path).size()) {
     constexpr const char* entries =
         "library_version=name,major:packet=pts,flags:stream=width,height,avg_frame_rate,r_frame_rate,time_base:"
         "stream_side_data=rotation:format=format_name";
     const auto probe =
         start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1", "-show_entries", entries});
     std::map<std::string, std::string> latest;  // it prints lines of key=value
-    bool all_timed = true;
+    bool has_key = false;
+    std::optional<size_t> first_key;  // its place in times_
     for (std::string line; probe->read_line(line);) {
         const std::string key = line.substr(0, line.find('='));
         const std::string& value = latest[key] = line.substr(line.find('=') + 1);
         if (key == "major" && latest["name"] == "libavformat") has_fps_mode_ = whole_number(value) >= 60;
-        if (key != "flags" || value.find('D') != value.npos) continue;  // a frame that an edit has cut out
-        const std::optional<int64_t> time = whole_number(latest["pts"]);
-        all_timed &= time.has_value();
-        times_.push_back(time.value_or(0));
+        if (key != "flags") continue;
+        const bool is_shown = value.find('D') == value.npos;  // or an edit has cut it out
+        if (value.starts_with('K') && !std::exchange(has_key, true) && is_shown) first_key = times_.size();
+        if (is_shown) times_.push_back(whole_number(latest["pts"]).value_or(untimed_frame));
         if (frames() > most_frames_in_file)
             throw InputError("{}: over the limit of {} frames; cut it shorter", source_.name(), most_frames_in_file);
     }
@@ -114,6 +130,22 @@ VideoFile::VideoFile(Media source)
     std::erase_if(ending.complaints,
                   [&](const auto& line) { return !line.starts_with("[" + latest["format_name"] + " @"); });
     if (!ending.complaints.empty()) throw unreadable(ending.complaints);
+
+    // In a clip that was cut without encoding it anew, the frames before the first key frame may need pictures that are
+    // gone. Only the decoder can tell: it then starts with the key frame.
+    const bool is_matroska = latest["format_name"].starts_with("matroska");
+    std::vector<int64_t> kept = first_key ? from_key_frame(times_, *first_key, is_matroska) : times_;
+    if (kept.size() < times_.size()) {
+        constexpr size_t decoder_delay = 32;  // in packets, at most
+        const std::string packets = fmt::format("%+#{}", times_.size() - kept.size() + decoder_delay);
+        const auto decoder = start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1",
+                                                 "-read_intervals", packets, "-show_entries", "frame=key_frame"});
+        std::string first;
+        for (std::string line; decoder->read_line(line);) {
+            if (first.empty() && line.starts_with("key_frame=")) first = line;
+        }
+        if (decoder->finish().succeeded && first == "key_frame=1") times_ = std::move(kept);
+    }
 
     size_ = {whole_number(latest["width"]).value_or(0), whole_number(latest["height"]).value_or(0)};
     if (std::abs(whole_number(latest["rotation"]).value_or(0)) % 180 == 90) std::swap(size_.width, size_.height);
@@ -128,8 +160,9 @@ VideoFile::VideoFile(Media source)
 
     std::sort(times_.begin(), times_.end());  // frames are stored in the order of decoding
     tick_ = fraction(latest["time_base"]);
-    const bool indexed = latest["format_name"].starts_with("mov") || latest["format_name"].starts_with("matroska");
-    seekable_ = indexed && all_timed && std::adjacent_find(times_.begin(), times_.end()) == times_.end();
+    const bool indexed = latest["format_name"].starts_with("mov") || is_matroska;
+    seekable_ =
+        indexed && times_[0] != untimed_frame && std::adjacent_find(times_.begin(), times_.end()) == times_.end();
 }
 
 void VideoFile::decode(std::span<const int64_t> numbers, const Take& take, int64_t& bytes_read) const {

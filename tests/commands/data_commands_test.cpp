@@ -144,6 +144,7 @@ TEST_CASE_FIXTURE(DataCommands, "seq-len: a text file gives the tokens of one do
         check_windows(samples(model, {scratch.write("b.txt", windows), "--seq-len", "4096"}), whole, 4096);
     }
     check_refused(on("inspect", "llama", {scratch.write("c.txt", "one\ncaf\xe9")}), {"c.txt:1: line 2", "UTF-8"});
+    check_refused(on("inspect", "llama", {scratch / "c.txt", "--seq-len", "8"}), {"c.txt:2: ", "UTF-8"});
     check_refused(on("inspect", "llama", {scratch.write("d.csv", "question,answer\n")}), {"d.csv:1: ", ".txt", "JSON"});
 }
 

@@ -102,7 +102,7 @@ TEST_CASE("record: other shapes say what was found and what is accepted") {
 }
 
 TEST_CASE("record: keys that change the meaning are not ignored") {
-    for (const std::string key : {"rejected", "loss_scale", "audios", "history", "text"}) {
+    for (const std::string key : {"rejected", "loss_scale", "audios", "history"}) {
         check_line_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
                            {"\"" + key + "\""});
     }

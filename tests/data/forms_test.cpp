@@ -350,6 +350,102 @@ TEST_CASE("forms: what could be read in two ways, or would be lost, is refused")
     CHECK(shown(image("file://photos/a%20b.png")) == "user:(photos/a b.png)|assistant:A|");
 }
 
+TEST_CASE("forms: a field that is left out gets a warning, which reaches the user") {
+    const std::string chat =
+        R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}], )";
+    const std::vector<std::pair<std::string, std::string>> losses{
+        {R"({"text": "Q", "response": "four"})", "response"},
+        {R"({"instruction": "Q", "output": "", "text": "foo"})", "instruction"},
+        {R"({"system": "S", "text": "doc"})", "system"},
+        {R"({"messages": [{"role": "user", "content": "Q"}], "response": "A"})", "response"},
+        {chat + R"("text": "other"})", "text"},
+        {chat + R"("image_url": "a.png"})", "image_url"},
+        {chat + R"("label": 0})", "label"}};
+    std::string lines;
+    for (const auto& loss : losses) lines += loss.first + "\n";
+    const Scratch scratch;
+    const Words inspect{"inspect", "--json", "--model", fixture("qwen3/model"), "--data"};
+    const Records samples = succeed(inspect + Words{scratch.write("a.jsonl", lines)}).json_lines();
+    REQUIRE(samples.size() == losses.size());
+    for (size_t i = 0; i < samples.size(); i++)
+        check_mentions(samples[i].at("warnings").at(0).get<std::string>(),
+                       {"\"" + losses[i].second + "\" is left out"});
+    check_mentions(succeed(inspect + Words{scratch.write("b.jsonl", losses[0].first), "--seq-len", "2"}).out,
+                   {"is left out"});
+    check_mentions(parse_record(R"({"query": "<video>", "response": "A", "video": "a", "fps": 1})", "").warnings.at(0),
+                   {"\"fps\""});
+    for (const char* harmless : {R"("text": "<user>Q<bot>A"})", R"("response": "A", "label": 1, "fps": 30})"})
+        CHECK(parse_record(chat + harmless, "").warnings.empty());
+}
+
+TEST_CASE("forms: keys inside a chat are read or refused, unless they change nothing") {
+    const auto pair = [](const std::string& more) {
+        return R"({"conversation": [{"human": "Q", "assistant": "A", )" + more + "}]}";
+    };
+    const auto turn = [](const std::string& role, const std::string& more) {
+        return R"({"messages": [{"content": "C", "role": ")" + role + "\", " + more + "}]}";
+    };
+    CHECK(shown(pair(R"("system": "S"}, {"system": "S", "human": "R", "assistant": "B")")) ==
+          "system:S|user:Q|assistant:A|user:R|assistant:B|");
+    check_bad(pair(R"("tool_calls": [{"name": "f"}])"), {"\"tool_calls\""});
+    check_bad(pair(R"("reasoning_content": "R")"), {"\"reasoning_content\""});
+    check_bad(turn("system", R"("tools": [{"name": "f"}])"), {"\"tools\"", "to the record"});
+    check_bad(turn("user", R"("loss": true)"), {"\"loss\""});
+    check_bad(turn("assistant", R"("weight": 0)"), {"\"weight\""});
+    CHECK(shown(turn("user", R"("weight": 0, "loss": false, "loss_scale": 1)")) == "user:C|");
+    CHECK(shown(turn("developer", R"("id": 1)")) == "system:C|");
+    check_bad(R"({"instruction": "Q", "output": "A", "image_url": "a.png"})", {"\"image_url\"", "\"images\""});
+    check_bad(R"({"messages": [{"role": "user", "content": [{"image_url": {"url": "a", "max_pixels": 9}}]}]})",
+              {"--max-pixels"});
+    check_bad(R"({"query": "<video>", "response": "A", "video": "a", "video_start": 3})", {"\"video_start\""});
+
+    const Record llava = parse_record(R"({"query": "<image>Q", "response": "A", "video": "a.mp4"})", "");
+    CHECK(llava.turns[0].parts.at(0).kind == Part::Kind::video);
+    CHECK(llava.turns[0].parts.at(1).text == "Q");
+    CHECK(llava.stray_marker.empty());
+    const Json call{{"from", "function_call"},
+                    {"value", "<think>\nT\n</think>\n\n{\"name\": \"f\", \"arguments\": {}}"}};
+    CHECK(shown(Json{{"conversations", Json::array({call})}}.dump()) == "assistant:<think>\nT\n</think>f{}|");
+}
+
+TEST_CASE("forms: errors name the cause and the way out") {
+    check_bad(R"({"text": "a", "score": NaN})", {"NaN", "write null"});
+    check_bad(R"({"text": "a", "score": -Infinity})", {"Infinity", "write null"});
+    check_bad(R"({"text": "a\ud83d"})", {"half of a surrogate pair"});
+    check_bad("{\"text\": \"caf\xe9\"}", {"convert to UTF-8"});
+    check_bad(R"({"问题\u200b": 1})", {"\"问题\\u200b\""});
+    const Scratch scratch;
+    const fs::path data = scratch.write("a.jsonl", R"({"query": "<image>", "response": "A", "image": "absent.png"})");
+    check_refused({"inspect", "--model", fixture("vl-dense/model"), "--data", data},
+                  {"absent.png", "data file's folder", "--media-root"});
+}
+
+TEST_CASE("forms: a folder's backups are not data, and a text is told by its first line") {
+    const Scratch scratch;
+    for (const char* name : {"a.jsonl~", "a.jsonl.bak", "dataset_dict.json", "LICENSE", "license_plates.jsonl"})
+        scratch.write(fs::path("set") / name, Json{{"text", name}}.dump());
+    const Dataset folder({scratch / "set"}, "");
+    REQUIRE(folder.size() == 1);
+    CHECK(folder.read(0).text == "license_plates.jsonl");
+    const std::string prose = "An example:\n{\"text\": \"a\"}\n";
+    CHECK(Dataset({scratch.write("a.md", prose)}, "").read(0).text == prose);
+}
+
+TEST_CASE("forms: a broken record of an array is skipped only if no other can go with it") {
+    const Scratch scratch;
+    const std::string start = "[\n  {\"text\": \"a\"},\n  ";
+    for (const char* rest : {"{\"text\": \"b},\n{\"id\": 1, \"text\": \"c\"}\n]",
+                             "{\"text\": \"b},\n    {\"id\": 1, \"text\": \"c\"},\n  {\"text\": \"d\"}]",
+                             "{\"text\": \"b[},{\"text\": \"c\"},\n  {\"text\": \"d\"}]",
+                             "{\n    \"text\": \"b\"[\n  },{\n    \"id\": 1, \"text\": \"c\"\n  }\n]"}) {
+        check_mentions(input_error([&] { read_all(scratch, start + rest); }), {"a:3: record 2: ", "cannot be skipped"});
+    }
+    const Words found =
+        read_all(scratch, start + "{\"messages\": [{\"role\": \"user},\n    {\"role\": 1}]},\n  {\"text\": \"c\"}]");
+    REQUIRE(found.size() == 3);
+    check_mentions(found[1], {"lines 3 to 4"});
+}
+
 TEST_CASE("forms: an array's faults have their line and their record's number") {
     const Scratch scratch;
     const std::string a = R"({"text": "a]\"}"})";

@@ -173,6 +173,19 @@ TEST_CASE("video: a jump into a file finds the same frames as a walk from its st
     }
 }
 
+TEST_CASE("video: a clip that was cut from an open group of pictures has the frames that can be decoded") {
+    const Scratch scratch;
+    const fs::path whole = scratch / "whole.mkv", cut = scratch / "cut.mkv";
+    ffmpeg(Words{"-i", clip("tv.mp4")} +
+           words_of("-c:v libx264 -x264-params open-gop=1:keyint=10:bframes=3:b-adapt=0:scenecut=0") + Words{whole});
+    ffmpeg({"-ss", "1", "-i", whole, "-c", "copy", cut});
+    const VideoFile before(whole), after(cut);
+    const int64_t lost = before.frames() - after.frames();
+    CHECK(lost == 20);
+    CHECK(decode(after, {0, after.frames() - 1}) == decode(before, {lost, before.frames() - 1}));
+    CHECK(decode(after, {15}) == decode(before, {lost + 15}));
+}
+
 TEST_CASE("video: a phone's rotation is applied") {
     const Scratch scratch;
     std::string bytes = read_file(clip("slow.mp4"));
@@ -214,7 +227,7 @@ TEST_CASE("video: files that name other files, and broken ones, are refused") {
     }
     const std::string whole = read_file(scratch / "whole.mp4");
     check_mentions(error_of(scratch.write("cut.mp4", whole.substr(0, whole.size() / 2))), {"cut.mp4", "cannot decode"});
-    check_mentions(error_of(scratch / "absent.mp4"), {"absent.mp4", "cannot open"});
+    check_mentions(error_of(scratch / "absent.mp4"), {"absent.mp4", "cannot open", "--media-root"});
 }
 
 TEST_CASE("video: a bad record is refused with its line and the way out") {
