@@ -121,6 +121,8 @@ bool is_media(const fs::path& path) {
 bool describes_data(const fs::path& path) {
     const std::string name = lower_case(path.filename());
     const std::string stem = name.substr(0, name.find('.'));
+    if ((stem.starts_with("readme_") || stem.starts_with("license-")) && has_extension(path, {".md", ".txt"}))
+        return true;
     return stem == "readme" || stem == "license" || stem == "dataset_info" || stem == "dataset_infos" ||
            name == "dataset_dict.json" || name == "skipped.jsonl";
 }

@@ -422,7 +422,8 @@ TEST_CASE("forms: errors name the cause and the way out") {
 
 TEST_CASE("forms: a folder's backups are not data, and a text is told by its first line") {
     const Scratch scratch;
-    for (const char* name : {"a.jsonl~", "a.jsonl.bak", "dataset_dict.json", "LICENSE", "license_plates.jsonl"})
+    for (const char* name : {"a.jsonl~", "a.jsonl.bak", "dataset_dict.json", "LICENSE", "README_zh.md",
+                             "LICENSE-MIT.txt", "license_plates.jsonl"})
         scratch.write(fs::path("set") / name, Json{{"text", name}}.dump());
     const Dataset folder({scratch / "set"}, "");
     REQUIRE(folder.size() == 1);
