@@ -159,6 +159,8 @@ Tuning choose_tuning(const Options& options, const ModelSpec& spec) {
 
 std::string describe_tuning(const ModelSpec& spec) {
     const Tuning& tuning = spec.tuning;
+    const Tuning plain;
+    if (tuning.adapted.empty() && tuning.frozen == plain.frozen && tuning.lr_scales == plain.lr_scales) return "";
     std::map<ModelPart, int64_t> trained;
     std::set<ModelPart> frozen;
     for (const Piece& tensor : all_tensors(spec, true)) {
@@ -169,14 +171,11 @@ std::string describe_tuning(const ModelSpec& spec) {
         return part == ModelPart::embedding && spec.config.decoder.tied ? "embedding and head" : name_of(part);
     };
     Names learning;
-    bool alike = frozen.empty();
     for (const auto& [part, count] : trained) {
         const double scale = tuning.lr_scales[static_cast<int>(part)];
         learning.push_back(fmt::format("{} ({}{})", called(part), format_count(count),
                                        scale != 1 ? fmt::format(", lr x {}", scale) : ""));
-        alike = alike && scale == 1;
     }
-    if (alike) return "";
     if (!tuning.adapted.empty()) {
         return fmt::format("LoRA of rank {} and alpha {} on {}: {}", tuning.rank, tuning.alpha,
                            count_of(std::ssize(tuning.adapted), "product"), fmt::join(learning, ", "));

@@ -38,18 +38,19 @@ void add_ranks(std::vector<int>& list, std::string text, int ranks) {
     std::istringstream items(text + ",");
     for (std::string item; std::getline(items, item, ',');) {
         std::istringstream in(item);
+        const auto malformed = [&] {
+            return InputError("\"{:.40}\" is not a rank or a range; write 0,4,8,12 or 0-3 or 0-15:4", item);
+        };
         const auto number = [&] {
             int value = 0;
-            if (std::isdigit(in.peek()) == 0 || !(in >> value))
-                throw InputError("\"{:.40}\" is not a rank or a range; write 0,4,8,12 or 0-3 or 0-15:4", item);
+            if (std::isdigit(in.peek()) == 0 || !(in >> value)) throw malformed();
             return value;
         };
         const auto follows = [&](char mark) { return !in.eof() && in.peek() == mark && in.ignore(); };
         const int first = number();
         const int last = follows('-') ? number() : first;
         const int stride = follows(':') ? number() : 1;
-        if (!in.eof() || stride == 0)
-            throw InputError("\"{:.40}\" is not a rank or a range; write 0,4,8,12 or 0-3 or 0-15:4", item);
+        if (!in.eof() || stride == 0) throw malformed();
         for (int64_t step = 0; step <= std::abs(last - first); step += stride) {
             const auto rank = static_cast<int>(first <= last ? first + step : first - step);
             if (rank >= ranks)

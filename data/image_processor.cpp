@@ -10,7 +10,6 @@
 namespace titanite {
 namespace {
 
-// transformers 5 nests the settings in the first file, and prefers it. Earlier versions wrote the second.
 constexpr const char* image_key = "image_processor";
 
 // A limit has two spellings: `key`, or else `edge` inside "size". Despite its name that is an area too.

@@ -34,7 +34,7 @@ std::string decode_percents(std::string_view text) {
     return plain;
 }
 
-// Takes both the usual base64_digits and the one for URLs, with or without padding and line breaks.
+// Takes both the usual alphabet and the one for URLs, with or without padding and line breaks.
 std::string decode_base64(std::string_view text) {
     static constexpr auto values = [] {
         std::array<int, 256> table{};
