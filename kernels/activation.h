@@ -18,7 +18,9 @@ struct SwigluForward {
     void cuda(Gpu& gpu) const;
 };
 
-// With s = sigmoid(gate):  dgate = dy * up * s * (1 + gate * (1 - s)),  dup = dy * gate * s
+// With s = sigmoid(gate), the output is gate * s * up. The sigmoid's slope is s * (1 - s), so by the product rule
+// that of gate * s is s + gate * s * (1 - s):
+//     dgate = dy * up * s * (1 + gate * (1 - s))        dup = dy * gate * s
 struct SwigluBackward {
     Tensor dgate_up;  // (T, 2I)
     Tensor dy;        // (T, I)
@@ -51,7 +53,10 @@ struct GeluForward {
     void cuda(Gpu& gpu) const;
 };
 
-// dx = dy * (cdf(x) + x * cdf'(x))
+// By the product rule, dx = dy * (cdf(x) + x * cdf'(x)).
+//     erf:   cdf' is the normal density, exp(-x² / 2) / sqrt(2 pi).
+//     tanh:  with u the argument of tanh, cdf = sigmoid(2 u). So cdf' = cdf * (1 - cdf) * 2 u', where
+//            u' = sqrt(2 / pi) * (1 + 3 * 0.044715 x²).
 struct GeluBackward {
     Tensor dx;  // (T, I); may be dy
     Tensor dy;  // (T, I)

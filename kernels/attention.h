@@ -47,9 +47,14 @@ struct AttentionForward {
     void cuda(Gpu& gpu) const;
 };
 
-//     dv = pᵀ dout        dp = dout vᵀ        ds = p * (dp - rowsum(p * dp))
-//     dq = ds k / sqrt(d)        dk = dsᵀ q / sqrt(d)
-// rowsum(p * dp) equals rowsum(dout * out), so it is known before any score is.
+// The three forward formulas, taken backwards. The first and last are matrix products, as in matmul.h.
+//     out = p v:             dv = pᵀ dout,  dp = dout vᵀ
+//     p = softmax(s):        in a row, ∂p[i]/∂s[j] = p[i] * ([i = j] - p[j]),  so  ds = p * (dp - rowsum(p * dp))
+//     s = q kᵀ / sqrt(d):    dq = ds k / sqrt(d),  dk = dsᵀ q / sqrt(d)
+// Neither p nor dp is needed whole. A tile of p is exp(s - lse), with s computed again. And
+//     rowsum(p * dp) = rowsum(p * (dout vᵀ)) = rowsum(dout * (p v)) = rowsum(dout * out)
+// is known before any score is. Where the mask hides a key, p is 0 and so is ds. A key and value head gets the sum of
+// the gradients from all the query heads that use it.
 struct AttentionBackward {
     Tensor dq;
     Tensor dk;

@@ -21,8 +21,10 @@ struct CountChoices {
 };
 
 // With p = softmax(logits[t]), s the token's sample, n = sum(counts[s]) / per_token its length, and f = counts[s] / n:
-// losses[t] = E * sum(f * p)
-// dlogits[t] += gradient_scale * p * (E * f - losses[t]), which takes f as a constant
+//     losses[t] = E * sum(f * p)
+// Counts have no slope, so f is a constant and dp = E * f. The softmax's backward (derived in attention.h) is
+// p * (dp - sum(p * dp)), and here that sum is the loss itself:
+//     dlogits[t] += gradient_scale * p * (E * f - losses[t])
 struct BalanceLoss {
     Tensor losses;      // (T, 1) fp32
     Tensor dlogits;     // optional (T, E), fp32 or bf16

@@ -7,8 +7,10 @@ namespace titanite {
 
 constexpr int64_t most_words = 1 << 24;  // so that fp32 holds every id
 
-// loss = log(sum(exp(logits))) - logits[target]
-// dlogits = gradient_scale * (softmax(logits) - onehot(target))
+//     loss = -log(softmax(logits)[target]) = log(sum(exp(logits))) - logits[target]
+// The first term's slope in logits[j] is exp(logits[j]) / sum(exp(logits)), which is the softmax. The second's is 1 at
+// the target and 0 elsewhere. The step's loss is a mean, so this row's dy is a known number, gradient_scale:
+//     dlogits = gradient_scale * (softmax(logits) - onehot(target))
 struct CrossEntropy {
     Tensor scores;   // (N, 2) fp32: the loss; then 1 if the target is the first of the largest logits, else 0
     Tensor logits;   // (N, V); replaced by dlogits, unless gradient_scale is 0
@@ -48,6 +50,7 @@ struct SummarizeLogits {
 };
 
 // With top the largest logit of all parts:  sum(exp(logits - top)) = the sum over parts of sum * exp(largest - top)
+// That sum is all that the softmax needs from other parts, so each part writes its own columns of dlogits.
 struct SplitCrossEntropy {
     Tensor scores;     // (N, 2) fp32: those of CrossEntropy on the whole rows
     Tensor logits;     // this part's; replaced by dlogits, unless gradient_scale is 0

@@ -59,7 +59,8 @@ struct SumParts {
     void cuda(Gpu& gpu) const;
 };
 
-// out += the sum of the rows of x, which is the gradient of a bias
+// out += the sum of the rows of x
+// This is a bias's backward: y[t] = ... + bias has slope 1 in the bias for every t, so dbias = the sum over t of dy[t].
 struct AddRowSum {
     Tensor out;  // (C) fp32
     Tensor x;    // (T, C)

@@ -2,6 +2,8 @@
 //
 // A linear layer with weight w: (out, in) needs three, which differ only in what is transposed:
 //     y = x wᵀ        dx = dy w        dw += dyᵀ x
+// Since y[t, o] = the sum over i of x[t, i] w[o, i], x[t, i] reaches each y[t, o] with slope w[o, i], which gives dx,
+// and w[o, i] reaches each y[t, o] with slope x[t, i], which gives dw.
 #pragma once
 
 #include "kernels/op.h"

@@ -25,8 +25,12 @@ struct NormForward {
     void cuda(Gpu& gpu) const;
 };
 
-// With g = dy * weight, every element of a row moves the mean and the variance too, which gives the last two terms:
-//     dx = (g - mean(g) - n * mean(g * n)) / sqrt(variance + eps)         (RMSNorm has no mean(g))
+// out = n * weight + bias gives dweight and dbias at once, and g = dy * weight as the gradient of n.
+// In a row, write n = c * r, with c = x - mean and r = 1 / sqrt(mean(c²) + eps). Every element of c moves r too:
+//     ∂r/∂c[j] = -r³ c[j] / C,  so  ∂n[i]/∂c[j] = r * ([i = j] - n[i] n[j] / C),  and  dc = r * (g - n * mean(g * n))
+// For RMSNorm c is x, and that is all. LayerNorm subtracts the mean, whose backward is dx = dc - mean(dc). As n has a
+// mean of 0, that leaves
+//     dx = r * (g - mean(g) - n * mean(g * n))
 // The row's statistics are computed again, which costs less than keeping them.
 struct NormBackward {
     Tensor dx;       // (T, C)

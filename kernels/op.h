@@ -4,6 +4,9 @@
 // is read and written; `cpu()` computes, and `cuda()` puts the same computation on a GPU's stream. Activations and
 // weights are all fp32 or all bf16, arithmetic is fp32, and weight gradients are fp32 and are added to. Any tensor may
 // have no rows. T counts tokens.
+//
+// In the formulas, dx is the gradient of the loss with respect to x, dy is that of the forward operation's output, and
+// `*` is elementwise. Every backward operation is the chain rule: dx[j] = the sum over i of dy[i] * ∂y[i]/∂x[j].
 #pragma once
 
 #include <array>

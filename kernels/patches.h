@@ -35,7 +35,9 @@ struct AddPositions {
     void cuda(Gpu& gpu) const;
 };
 
-// Each patch gives its gradient to the four table rows that it read, with the same weights.
+// The forward is x[p] += the sum over four table rows r of w[p, r] * table[r], where w depends only on the places.
+// So ∂x[p]/∂table[r] = w[p, r], and each patch gives its gradient to the rows that it read, with the same weights:
+//     dtable[r] += the sum over patches p of w[p, r] * dy[p]
 struct PositionsBackward {
     Tensor dtable;  // (side², D) fp32
     Tensor dy;      // (P, D)

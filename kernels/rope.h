@@ -43,7 +43,10 @@ struct RopeForward {
     void cuda(Gpu& gpu) const;
 };
 
-// A rotation's transpose is the opposite rotation. After that, the norm's backward is as in norm.h.
+// A pair (a, b) became (u, v) = (a cos - b sin, b cos + a sin). The angles depend only on positions, so
+//     da = du cos + dv sin        db = dv cos - du sin
+// which is the opposite rotation. That is the gradient of n, and so the dy of RMSNorm's backward (derived in norm.h),
+// with a head as its row. All query heads share q_weight, so dq_weight sums over tokens and heads; dk_weight likewise.
 struct RopeBackward {
     Tensor dqk;        // (T, (Hq + Hk) d): the gradient of `out`, replaced by that of `qk`
     Tensor dq_weight;  // optional (d)

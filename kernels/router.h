@@ -23,8 +23,11 @@ struct RouterForward {
     void cuda(Gpu& gpu) const;
 };
 
-// Normalized weights are a softmax over the chosen logits alone. Either way, with p that softmax and dp zero for the
-// experts not chosen:  dlogits = p * (dp - sum(p * dp))
+// A small change to the logits leaves the choice as it is, so only the weights have a slope: dp is dweights at the
+// chosen experts and 0 at the others. The softmax's backward (derived in attention.h) is then
+//     dlogits = p * (dp - sum(p * dp)),  where  sum(p * dp) = sum(weights * dweights)
+// Dividing by the chosen weights' sum cancels the softmax's denominator, and leaves a softmax over the chosen logits
+// alone. So with `normalize` the formula is the same, with p the weights at the chosen experts and 0 at the others.
 struct RouterBackward {
     Tensor dlogits;   // (T, E)
     Tensor dweights;  // (T, k) fp32
@@ -72,7 +75,9 @@ struct CombineForward {
     void cuda(Gpu& gpu) const;
 };
 
-// With s = slots[t, j]:  dsorted[s] = weights[t, j] * dy[t],  dweights[t, j] = dy[t] . sorted[s]
+// With s = slots[t, j], weights[t, j] and sorted[s] occur in just one term of the output, as a product in out[t].
+// So each one's gradient is dy[t] times the other, summed over the columns for the weight, which is one number:
+//     dsorted[s] = weights[t, j] * dy[t]        dweights[t, j] = sum(dy[t] * sorted[s])
 struct CombineBackward {
     Tensor dsorted;   // (T k, H)
     Tensor dweights;  // (T, k) fp32

@@ -19,7 +19,9 @@ struct GatherRows {
     void cuda(Gpu& gpu) const;
 };
 
-// table[rows[i]] += x[i], where no row is named twice. This and GatherRows are each other's backward.
+// table[rows[i]] += x[i], where no row is named twice.
+// With S the matrix that has a 1 at each (i, rows[i]), GatherRows is S table and this adds Sᵀ x. The backward of a
+// product with S is a product with Sᵀ, so the two are each other's backward.
 struct AddToRows {
     Tensor table;  // (R, C)
     Tensor x;      // (N, C)
@@ -33,7 +35,10 @@ struct AddToRows {
     void cuda(Gpu& gpu) const;
 };
 
-// dtable[ids[t]] += dy[t], in order of t, since ids repeat. Negative ids and the padding id are left out.
+// The forward is GatherRows, y[t] = table[ids[t]]. A row of the table reaches the loss through every token that has its
+// id, with slope 1, so its gradient is the sum of theirs:
+//     dtable[ids[t]] += dy[t]
+// Ids repeat, so the sum runs in order of t. Negative ids and the padding id are left out.
 struct EmbeddingBackward {
     Tensor dtable;  // (V, C) fp32
     Tensor dy;      // (T, C)
