@@ -8,7 +8,7 @@
 
 #include "commands/commands.h"
 #include "commands/kernel_cases.h"
-#include "commands/machine.h"
+#include "commands/setup/machine.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"

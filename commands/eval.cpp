@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "commands/commands.h"
-#include "commands/evaluation.h"
+#include "commands/train/evaluation.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"

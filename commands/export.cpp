@@ -1,8 +1,8 @@
 // titanite export: a training checkpoint as a Hugging Face folder. The weights pass through in small chunks.
 #include "commands/commands.h"
-#include "commands/resume.h"
-#include "commands/run_folder.h"
-#include "commands/run_log.h"
+#include "commands/train/resume.h"
+#include "commands/train/run_folder.h"
+#include "commands/train/run_log.h"
 #include "core/log.h"
 #include "core/publish.h"
 #include "model/shards.h"

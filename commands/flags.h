@@ -1,37 +1,9 @@
 // The table of flags. The command line, config files and --help are all made from it.
 #pragma once
 
-#include <variant>
-
-#include "commands/options.h"
+#include "commands/flag.h"
 
 namespace titanite {
-
-struct Flag {
-    using Field = std::variant<bool*, int64_t*, double*, std::string*, std::optional<int64_t>*, std::optional<double>*,
-                               std::optional<std::string>*, std::vector<std::string>*>;
-    struct Range {
-        double least = 0;
-        double most = 0;
-    };
-
-    std::string name;  // without the dashes
-    Field field;
-    std::string value_name;  // in the help. FILE and DIR are made absolute when a config is written
-    std::string help;
-    Range range;                       // for numbers
-    std::vector<std::string> choices;  // for words, if they are limited
-    std::string group;
-    std::vector<Command> commands;
-
-    bool is_switch() const { return std::holds_alternative<bool*>(field); }
-    bool is_list() const { return std::holds_alternative<std::vector<std::string>*>(field); }
-    bool belongs_to(Command command) const;
-
-    // `place` names the flag, or the line of a config file, in errors.
-    void set(const std::vector<std::string>& words, const std::string& place) const;
-    std::vector<std::string> words() const;  // none if it has no value
-};
 
 // They point into `options`.
 std::vector<Flag> flags_of(Options& options);

@@ -5,7 +5,8 @@
 #include <cstdio>
 
 #include "commands/commands.h"
-#include "commands/setup.h"
+#include "commands/setup/machine.h"
+#include "commands/setup/model_source.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/random.h"

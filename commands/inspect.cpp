@@ -5,12 +5,13 @@
 
 #include "commands/commands.h"
 #include "commands/data_summary.h"
-#include "commands/open_data.h"
-#include "commands/setup.h"
+#include "commands/setup/model_source.h"
+#include "commands/setup/open_data.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "data/loader.h"
 #include "data/video.h"
 #include "data/workers.h"
 

@@ -6,8 +6,8 @@
 
 #include <set>
 
-#include "commands/choose_layout.h"
 #include "commands/flags.h"
+#include "commands/setup/choose_layout.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "data/workers.h"

@@ -148,6 +148,7 @@ struct Options {
 
     bool json = false;
 
+    bool trains() const { return command == Command::train || command == Command::plan; }  // `plan` stands for `train`
     bool evaluates() const { return eval_split || !eval_data.empty(); }
     bool from_scratch() const { return init == "scratch"; }
 };

@@ -6,7 +6,7 @@
 #include "commands/commands.h"
 #include "commands/layout_search.h"
 #include "commands/plan_report.h"
-#include "commands/step_watch.h"
+#include "commands/train/step_watch.h"
 #include "core/log.h"
 #include "core/text.h"
 

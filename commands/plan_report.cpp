@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "commands/choose_layout.h"
+#include "commands/setup/choose_layout.h"
 #include "core/json.h"
 #include "core/text.h"
 

@@ -2,10 +2,10 @@
 
 #include <charconv>
 
-#include "commands/choose_layout.h"
-#include "commands/memory_check.h"
-#include "commands/setup.h"
-#include "commands/training_defaults.h"
+#include "commands/setup/choose_layout.h"
+#include "commands/setup/data_feed.h"
+#include "commands/setup/memory_check.h"
+#include "commands/setup/training_defaults.h"
 #include "core/text.h"
 #include "data/workers.h"
 

@@ -4,12 +4,13 @@
 #include <omp.h>
 
 #include "commands/commands.h"
-#include "commands/open_data.h"
-#include "commands/run_log.h"
-#include "commands/setup.h"
+#include "commands/setup/model_source.h"
+#include "commands/setup/open_data.h"
+#include "commands/train/run_log.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "data/loader.h"
 #include "data/workers.h"
 #include "model/folder.h"
 

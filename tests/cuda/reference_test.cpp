@@ -3,7 +3,7 @@
 
 #include <sstream>
 
-#include "commands/placement.h"
+#include "commands/setup/placement.h"
 #include "tests/cuda/emulated.h"
 #include "tests/runs/live_run.h"
 

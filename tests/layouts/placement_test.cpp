@@ -1,5 +1,5 @@
 // Towers on ranks of their own take the same steps as transformers, and keep their traffic where it belongs.
-#include "commands/placement.h"
+#include "commands/setup/placement.h"
 
 #include <fmt/format.h>
 

@@ -1,5 +1,5 @@
 // Freezing and LoRA take the same steps as transformers and PEFT, and cost only what they must.
-#include "commands/choose_tuning.h"
+#include "commands/setup/choose_tuning.h"
 #include "model/step.h"
 #include "parallel/optimizer.h"
 #include "tests/support/reference_case.h"

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "commands/flags.h"
-#include "commands/run_folder.h"
+#include "commands/train/run_folder.h"
 #include "core/checksum.h"
 #include "core/random.h"
 #include "parallel/watchdog.h"

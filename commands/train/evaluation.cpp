@@ -1,8 +1,8 @@
-#include "commands/evaluation.h"
+#include "commands/train/evaluation.h"
 
 #include <cmath>
 
-#include "commands/open_data.h"
+#include "commands/setup/open_data.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 

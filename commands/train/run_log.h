@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "commands/options.h"
-#include "commands/tensorboard.h"
+#include "commands/train/tensorboard.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"
 #include "model/step.h"

@@ -1,11 +1,11 @@
-#include "commands/summary.h"
+#include "commands/train/summary.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
 #include <fstream>
 
-#include "commands/run_log.h"
+#include "commands/train/run_log.h"
 #include "core/json.h"
 #include "core/text.h"
 

@@ -1,11 +1,10 @@
-// What the commands build from their options before they start: the model and the data.
+// From --model to a model: its spec, its tokenizer and its first weights.
 #pragma once
 
 #include <memory>
 
-#include "commands/machine.h"
 #include "commands/options.h"
-#include "data/loader.h"
+#include "data/encoder.h"
 #include "model/checkpoint.h"
 #include "model/model.h"
 #include "model/presets.h"
@@ -19,6 +18,8 @@ namespace titanite {
 // spec alone, so a flag that changes what is allocated or computed belongs in it.
 struct ModelFolder {
     explicit ModelFolder(const Options& options);
+
+    Encoder make_encoder(const Options& options) const;
 
     std::optional<PresetFolder> preset;  // for `plan`
     fs::path folder;
@@ -39,24 +40,5 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
 // Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
 SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
                           const World& world);
-
-// The batch of a step of `train`, for one process that decodes no images. Each sample is a micro-batch.
-Batch read_batch(const Options& options, const ModelFolder& model, int64_t step);
-
-// The data set as batches that fit this model in this machine's memory. Every rank must make one.
-struct DataFeed {
-    DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world);
-
-    // One pass over other samples, in batches like those of training.
-    DataFeed(Dataset other, const ModelSource& source, const DataFeed& training);
-
-    // Tells the user what was cut, skipped or without labels.
-    void report() const;
-
-    Dataset dataset;
-    MemoryLimit limit;
-    SampleReader reader;
-    Loader loader;
-};
 
 }  // namespace titanite

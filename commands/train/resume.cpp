@@ -1,11 +1,11 @@
-#include "commands/resume.h"
+#include "commands/train/resume.h"
 
 #include <fmt/format.h>
 
 #include <set>
 
 #include "commands/flags.h"
-#include "commands/training_defaults.h"
+#include "commands/setup/training_defaults.h"
 #include "core/checksum.h"
 #include "core/log.h"
 

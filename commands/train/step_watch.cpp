@@ -1,8 +1,8 @@
-#include "commands/step_watch.h"
+#include "commands/train/step_watch.h"
 
 #include <numeric>
 
-#include "commands/placement.h"
+#include "commands/setup/placement.h"
 #include "core/log.h"
 #include "core/text.h"
 

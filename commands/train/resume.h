@@ -1,7 +1,7 @@
 // What makes a run the same run, and what a resumed one takes over from its checkpoint.
 #pragma once
 
-#include "commands/setup.h"
+#include "commands/setup/data_feed.h"
 #include "model/manifest.h"
 
 namespace titanite {

@@ -1,7 +1,7 @@
 // A pass over some data with no gradients: for `titanite eval`, and between the steps of a run.
 #pragma once
 
-#include "commands/setup.h"
+#include "commands/setup/data_feed.h"
 #include "model/step.h"
 
 namespace titanite {

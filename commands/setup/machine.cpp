@@ -1,13 +1,13 @@
-#include "commands/machine.h"
+#include "commands/setup/machine.h"
 
 #include <omp.h>
 
 #include <cstdlib>
 
 #include "commands/check.h"
-#include "commands/choose_layout.h"
-#include "commands/find_gpu.h"
-#include "commands/placement.h"
+#include "commands/setup/choose_layout.h"
+#include "commands/setup/find_gpu.h"
+#include "commands/setup/placement.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/cpu/gemm.h"

@@ -1,4 +1,4 @@
-#include "commands/stop.h"
+#include "commands/train/stop.h"
 
 #include <unistd.h>
 

@@ -1,11 +1,11 @@
-#include "commands/choose_layout.h"
+#include "commands/setup/choose_layout.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
 #include <regex>
 
-#include "commands/placement.h"
+#include "commands/setup/placement.h"
 #include "core/text.h"
 #include "model/pieces.h"
 #include "model/stages.h"

@@ -1,7 +1,7 @@
-#include "commands/checkpoints.h"
+#include "commands/train/checkpoints.h"
 
-#include "commands/run_log.h"
-#include "commands/stop.h"
+#include "commands/train/run_log.h"
+#include "commands/train/stop.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"

@@ -1,4 +1,4 @@
-#include "commands/run_folder.h"
+#include "commands/train/run_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "commands/run_log.h"
+#include "commands/train/run_log.h"
 #include "core/log.h"
 #include "core/publish.h"
 #include "core/stopwatch.h"

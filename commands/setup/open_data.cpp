@@ -1,4 +1,4 @@
-#include "commands/open_data.h"
+#include "commands/setup/open_data.h"
 
 #include <omp.h>
 

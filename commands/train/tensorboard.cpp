@@ -1,4 +1,4 @@
-#include "commands/tensorboard.h"
+#include "commands/train/tensorboard.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "commands/choose_tuning.h"
+#include "commands/setup/choose_tuning.h"
 
 #include <fmt/format.h>
 

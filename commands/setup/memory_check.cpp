@@ -1,4 +1,4 @@
-#include "commands/memory_check.h"
+#include "commands/setup/memory_check.h"
 
 #include "commands/layout_search.h"
 #include "core/log.h"

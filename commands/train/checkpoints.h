@@ -7,8 +7,8 @@
 
 #include <future>
 
-#include "commands/run_folder.h"
-#include "commands/setup.h"
+#include "commands/setup/data_feed.h"
+#include "commands/train/run_folder.h"
 #include "core/stopwatch.h"
 #include "model/shards.h"
 

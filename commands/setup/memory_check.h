@@ -1,7 +1,7 @@
 // What train and eval find out by dry runs before they start. `plan` goes by the same rules.
 #pragma once
 
-#include "commands/machine.h"
+#include "commands/setup/machine.h"
 #include "data/loader.h"
 
 namespace titanite {

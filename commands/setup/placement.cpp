@@ -1,4 +1,4 @@
-#include "commands/placement.h"
+#include "commands/setup/placement.h"
 
 #include <fmt/format.h>
 

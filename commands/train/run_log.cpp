@@ -1,11 +1,11 @@
-#include "commands/run_log.h"
+#include "commands/train/run_log.h"
 
 #include <fstream>
 #include <numeric>
 #include <span>
 
 #include "commands/config_file.h"
-#include "commands/open_data.h"
+#include "commands/setup/open_data.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"

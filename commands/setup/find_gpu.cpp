@@ -1,4 +1,4 @@
-#include "commands/find_gpu.h"
+#include "commands/setup/find_gpu.h"
 
 #include <dlfcn.h>
 

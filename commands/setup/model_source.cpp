@@ -1,0 +1,127 @@
+#include "commands/setup/model_source.h"
+
+#include "commands/setup/choose_tuning.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "model/folder.h"
+#include "model/weights.h"
+
+namespace titanite {
+namespace {
+
+ImageProcessor read_image_processor(const Options& options, const fs::path& folder, const VisionConfig& vision) {
+    // From scratch a config is enough. The limits are then the published ones: 64 to 16,384 tokens an image.
+    const int64_t token_area = vision.patch * vision.merge * vision.patch * vision.merge;
+    const ImageProcessor usual{vision.patch, vision.merge, vision.frames, 64 * token_area, 16384 * token_area};
+    const bool optional = options.from_scratch() || options.command == Command::plan;
+    const ImageProcessor images = ImageProcessor::load(folder, {options.min_pixels, options.max_pixels},
+                                                       optional ? std::optional(usual) : std::nullopt);
+    if (images.patch != vision.patch || images.merge != vision.merge || images.frames != vision.frames) {
+        throw InputError(
+            "{}: patch_size, merge_size and temporal_patch_size are {}, {} and {} in the image processor's file, but "
+            "{}, {} and {} in config.json; make them agree",
+            folder.string(), images.patch, images.merge, images.frames, vision.patch, vision.merge, vision.frames);
+    }
+    return images;
+}
+
+ModelSpec read_spec(const Options& options, const fs::path& folder) {
+    const bool training = options.trains();
+    ModelSpec spec{
+        .config = ModelConfig::load(folder, training), .trained = training, .balance_weight = options.moe_balance_loss};
+    if (spec.balance_weight > 0 && !spec.config.decoder.experts)
+        throw InputError("--moe-balance-loss is for a model with experts, and this one has none");
+    spec.expert_layout = usual_expert_layout(spec.config);
+    if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
+    spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
+    spec.tuning = choose_tuning(options, spec);
+    return spec;
+}
+
+// "Qwen/Qwen3-VL-8B-Instruct" gives "qwen3-vl-8b".
+std::string preset_like(std::string name) {
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    for (const std::string_view owner : {"qwen/", "meta-llama/"}) {
+        if (name.starts_with(owner)) name.erase(0, owner.size());
+    }
+    for (const std::string_view kind : {"-instruct", "-thinking"}) {
+        if (name.ends_with(kind)) name.resize(name.size() - kind.size());
+    }
+    return name;
+}
+
+}  // namespace
+
+ModelFolder::ModelFolder(const Options& options) {
+    const bool planning = options.command == Command::plan;
+    try {
+        folder = find_model_folder(options.model);
+    } catch (const InputError&) {
+        // A published model need not be downloaded for a plan, unless its tokenizer is to read data.
+        const std::string name = options.data.empty() ? preset_like(options.model) : options.model;
+        if (!planning || !is_preset(name)) throw;
+        folder = preset.emplace(name).path();
+    }
+    spec = read_spec(options, folder);
+    if (!planning || !spec.config.decoder.experts || options.from_scratch()) return;
+    try {  // how the experts are stored decides which tensors --replicate and --replicate-below take
+        spec.expert_layout = Checkpoint(folder).expert_layout(spec.config);
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a plan needs no weights
+    }
+}
+
+Encoder ModelFolder::make_encoder(const Options& options) const {
+    EncoderOptions encoder{
+        .chat_format = options.chat_format.empty() ? remembered_chat_format(folder) : options.chat_format,
+        .max_tokens = options.max_tokens.value_or(0),
+        .vocabulary = spec.config.decoder.vocabulary,
+        .images = spec.images,
+        .video = {options.video_fps, options.video_max_frames, options.video_max_pixels,
+                  options.video_markers == "nested"},
+        .end_tokens = spec.config.end_tokens};
+    if (const auto& vision = spec.config.vision) {
+        encoder.image_token = vision->image_token;
+        encoder.vision_start_token = vision->start_token;
+        encoder.vision_end_token = vision->end_token;
+    }
+    return {folder, std::move(encoder)};
+}
+
+ModelSource::ModelSource(const Options& options) : ModelFolder(options), encoder(make_encoder(options)) {
+    if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
+    checkpoint = std::make_unique<Checkpoint>(folder);
+    spec.expert_layout = checkpoint->expert_layout(spec.config);
+    check_tensors(spec, *checkpoint);
+    if (spec.expert_layout == ExpertLayout::fused_transposed && !transformers_can_transpose(spec.config.decoder)) {
+        log::warning("this checkpoint stores square expert matrices as (in, out), which transformers 5 misreads");
+    }
+}
+
+std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {
+    auto model = std::make_unique<Model>(source.spec, mesh);
+    load_weights(*model, {source.checkpoint.get(), static_cast<uint64_t>(options.seed)});
+    return model;
+}
+
+SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
+                          const World& world) {
+    SaveSource saving{{}, source.checkpoint ? source.checkpoint->types() : TensorTypes(), options.save_dtype};
+    saving.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
+    if (world.rank() != 0) return saving;
+    saving.files = read_model_files(source.folder);
+    if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);
+    if (!options.chat_format.empty()) {
+        remember_chat_format(saving.files, options.chat_format);
+        log::warning("titanite will remember --chat-format, but other programs go by the saved model's chat template");
+    }
+    // Adam moves a weight by about lr a step, and near a typical weight bf16's values are 1e-4 or more apart.
+    const bool rounds =
+        source.checkpoint && options.save_dtype.empty() && source.spec.config.stored_dtype == "bfloat16";
+    if (rounds && schedule.peak * static_cast<double>(schedule.steps) < 1e-3) {
+        log::warning(
+            "saving in bf16, like the input, will round away much of so small an update; pass --save-dtype fp32");
+    }
+    return saving;
+}
+
+}  // namespace titanite
