@@ -132,7 +132,7 @@ LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCE
 # UNITY=0 compiles every file alone: much slower from clean, but quicker after an edit.
 UNITY := 1
 JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
-    $(addprefix tests/,commands core cuda data kernels layouts model runs support))
+    $(addprefix tests/,commands core cuda data docs kernels layouts model runs support))
 files_in = $(filter-out data/fashion_mnist.cpp parallel/nccl.cpp,$(filter $(1)/%.cpp,$(ALL_CODE)))
 unit_of = $(or $(firstword $(foreach folder,$(JOINED),$(if $(filter $(1),$(call files_in,$(folder))),$(folder)/all.cpp))),$(1))
 units = $(sort $(foreach file,$(1),$(call unit_of,$(file))))
