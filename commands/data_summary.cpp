@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "commands/setup/memory_check.h"
 #include "core/text.h"
 #include "data/sample_order.h"
 #include "data/video.h"
@@ -13,7 +14,6 @@ namespace {
 
 constexpr size_t places_named = 5;
 constexpr int64_t bar_width = 40;
-constexpr int64_t usual_micro_tokens = 2048;
 constexpr int64_t samples_packed = 100'000;
 
 int64_t area(const SampleImage& image) { return image.size.width * image.size.height; }
@@ -132,9 +132,9 @@ std::string DataSummary::videos_text() const {
                        largest_video_.source.name());
 }
 
-// Plans the first steps as training on one rank would.
+// Plans the first steps as training on one CPU would.
 std::string DataSummary::packing_text() const {
-    const int64_t budget = options_.micro_tokens.value_or(usual_micro_tokens);
+    const int64_t budget = wanted_micro_tokens(options_, Layout(), Backend::cpu);
     SampleOrder order(samples(), options_.seed);
     int64_t steps = 0;
     int64_t tokens = 0;

@@ -2,7 +2,6 @@
 #include "commands/commands.h"
 #include "commands/train/resume.h"
 #include "commands/train/run_folder.h"
-#include "commands/train/run_log.h"
 #include "core/log.h"
 #include "core/publish.h"
 #include "model/shards.h"

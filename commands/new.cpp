@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include "commands/commands.h"
-#include "commands/train/run_log.h"
+#include "commands/train/run_folder.h"
 #include "core/log.h"
 #include "data/byte_tokenizer.h"
 #include "data/chat.h"

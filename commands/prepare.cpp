@@ -6,7 +6,7 @@
 #include "commands/commands.h"
 #include "commands/setup/model_source.h"
 #include "commands/setup/open_data.h"
-#include "commands/train/run_log.h"
+#include "commands/train/run_folder.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "core/text.h"

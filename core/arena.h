@@ -10,10 +10,9 @@
 #include <memory>
 #include <memory_resource>
 
-namespace titanite {
+#include "core/extent.h"
 
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+namespace titanite {
 
 class Arena {
 public:

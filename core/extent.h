@@ -7,6 +7,9 @@
 
 namespace titanite {
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
 // [first, first + count)
 struct Extent {
     int64_t first = 0;

@@ -25,6 +25,7 @@ public:
     int64_t size() const;
     void read(int64_t offset, void* data, int64_t bytes) const;  // all of them, or an error
     void write(int64_t offset, const void* data, int64_t bytes) const;
+    void append(std::string_view bytes) const { write(size(), bytes.data(), std::ssize(bytes)); }  // one thread only
     void sync() const;
 
 private:

@@ -84,6 +84,24 @@ T Settings::get(const std::string& key) const {
     return value.get<T>();
 }
 
+int64_t Settings::count(const std::string& key, int64_t most, std::optional<int64_t> fallback) const {
+    const auto value = fallback ? get<int64_t>(key, *fallback) : get<int64_t>(key);
+    if (value < 1 || value > most) throw InputError("{} is {}, and must be from 1 to {}", place(key), value, most);
+    return value;
+}
+
+double Settings::positive(const std::string& key, std::optional<double> fallback) const {
+    const double value = fallback ? get<double>(key, *fallback) : get<double>(key);
+    if (value <= 0) throw InputError("{} is {}, and must be above 0", place(key), value);
+    return value;
+}
+
+void Settings::allow_only(const std::string& key, const std::vector<Json>& values) const {
+    if (!has(key) || std::find(values.begin(), values.end(), at(key)) != values.end()) return;
+    throw InputError("{} is {:.80}, which is not implemented; {}", place(key), at(key).dump(),
+                     values.empty() ? "use a checkpoint without it" : "titanite has " + Json(values).dump());
+}
+
 template bool Settings::get(const std::string&) const;
 template int64_t Settings::get(const std::string&) const;
 template double Settings::get(const std::string&) const;

@@ -39,6 +39,13 @@ public:
         return has(key) ? get<T>(key) : std::move(fallback);
     }
 
+    // A whole number from 1 to `most`, and a number above 0. Without a fallback, the key is needed.
+    int64_t count(const std::string& key, int64_t most, std::optional<int64_t> fallback = {}) const;
+    double positive(const std::string& key, std::optional<double> fallback = {}) const;
+
+    // For an option that is not implemented in full: the key must be missing, or have one of these values.
+    void allow_only(const std::string& key, const std::vector<Json>& values) const;
+
 private:
     const Json& at(const std::string& key) const;
 

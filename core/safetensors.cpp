@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "core/arena.h"
 #include "core/dtype.h"
 #include "core/error.h"
+#include "core/extent.h"
 
 namespace titanite {
 namespace {

@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include <array>
+#include <cctype>
 #include <cmath>
 
 namespace titanite {
@@ -30,6 +31,12 @@ std::string format_duration(double seconds) {
 
 std::string count_of(int64_t count, std::string_view noun) {
     return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::string lower_case(std::string_view text) {
+    std::string lower(text);
+    for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    return lower;
 }
 
 std::string printable(std::string_view text) {

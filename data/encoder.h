@@ -61,9 +61,6 @@ public:
     // The tokens that end an answer.
     std::vector<int32_t> stop_tokens() const;
 
-    // The flags under which the sample's images and videos take at most `room` tokens. Empty if there are none.
-    std::string flags_to_shrink(const Sample& sample, int64_t room) const;
-
 private:
     void check_vision_tokens(const fs::path& model_folder) const;
     void choose_format(const fs::path& model_folder);
@@ -80,7 +77,6 @@ private:
     std::shared_ptr<const Video> open_video(std::shared_ptr<const VideoSource> source, Sample& sample) const;
     void add_video(const std::shared_ptr<const Video>& video, bool first_time_written, Sample& sample) const;
     void add_placeholders(SampleImage image, int32_t token, Sample& sample) const;
-    void cut(Sample& sample) const;
     void check_ids(const Sample& sample) const;
 
     Tokenizer tokenizer_;

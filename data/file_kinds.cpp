@@ -48,13 +48,8 @@ constexpr Signature foreign_kinds[] = {
     {"version https://git-lfs", "a Git LFS pointer, not the data; run `git lfs pull`"},
 };
 
-std::string lower_case(std::string text) {
-    for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-    return text;
-}
-
 bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
-    return std::find(extensions.begin(), extensions.end(), lower_case(path.extension())) != extensions.end();
+    return std::find(extensions.begin(), extensions.end(), lower_case(path.extension().string())) != extensions.end();
 }
 
 std::string_view past_blanks(std::string_view text) {
@@ -119,7 +114,7 @@ bool is_media(const fs::path& path) {
 
 // What other programs, and `prepare`, leave beside their data.
 bool describes_data(const fs::path& path) {
-    const std::string name = lower_case(path.filename());
+    const std::string name = lower_case(path.filename().string());
     const std::string stem = name.substr(0, name.find('.'));
     if ((stem.starts_with("readme_") || stem.starts_with("license-")) && has_extension(path, {".md", ".txt"}))
         return true;
@@ -131,7 +126,7 @@ bool is_backup(const fs::path& path) { return path.string().ends_with('~') || ha
 
 // Whether one of the words in the file's name is among these.
 bool name_has(const fs::path& path, std::initializer_list<std::string_view> words) {
-    std::string name = " " + lower_case(path.filename()) + " ";
+    std::string name = " " + lower_case(path.filename().string()) + " ";
     std::replace_if(
         name.begin(), name.end(), [](uint8_t letter) { return std::isalpha(letter) == 0; }, ' ');
     return std::any_of(words.begin(), words.end(),

@@ -56,12 +56,6 @@ void refuse_unimplemented(const Settings& settings) {
     }
 }
 
-int64_t read_count(const Settings& settings, const std::string& key, int64_t fallback, int64_t most) {
-    const auto count = settings.get<int64_t>(key, fallback);
-    if (count < 1 || count > most) throw InputError("{} must be 1 to {}, not {}", settings.place(key), most, count);
-    return count;
-}
-
 Limit read_limit(const Settings& settings, const LimitKeys& keys) {
     if (settings.has(keys.key) || !settings.has("size")) {
         return {settings.get<int64_t>(keys.key, keys.fallback), settings.place(keys.key)};
@@ -171,9 +165,9 @@ ImageProcessor ImageProcessor::read(const Settings& settings, const PixelLimits&
         throw InputError("{} is {}, more than {}, which is {}; add --min-pixels {} or raise --max-pixels", least.place,
                          least.pixels, most.place, most.pixels, most.pixels);
     }
-    ImageProcessor processor{.patch = read_count(settings, "patch_size", 14, 256),
-                             .merge = read_count(settings, "merge_size", 2, 16),
-                             .frames = read_count(settings, "temporal_patch_size", 2, 16),
+    ImageProcessor processor{.patch = settings.count("patch_size", 256, 14),
+                             .merge = settings.count("merge_size", 16, 2),
+                             .frames = settings.count("temporal_patch_size", 16, 2),
                              .min_pixels = least.pixels,
                              .max_pixels = most.pixels};
     read_normalisation(settings, processor);
@@ -200,20 +194,25 @@ Grid ImageProcessor::grid_for(ImageSize size) const {
         throw InputError("the image is {} x {}, and one side may be at most {} times the other; crop or pad it",
                          size.width, size.height, most_elongated);
     }
-    // Counted in tokens. The arithmetic is in transformers' order, since a last bit can decide a row.
-    const double side = patch * merge, height = size.height, width = size.width;
+    return smart_resize(size.height, size.width, min_pixels, max_pixels);
+}
+
+// Rows and columns are counted in tokens. The arithmetic is in transformers' order, since a last bit can decide a row.
+Grid ImageProcessor::smart_resize(double height, double width, double least, double most, double count,
+                                  double rounded_count) const {
+    const double side = patch * merge;
     double rows = std::nearbyint(height / side), columns = std::nearbyint(width / side);  // ties go to even
-    const double area = rows * columns * side * side;
-    if (area > max_pixels) {
-        const double shrink = std::sqrt(height * width / max_pixels);
-        rows = std::max(1.0, std::floor(height / shrink / side));
-        columns = std::max(1.0, std::floor(width / shrink / side));
-    } else if (area < min_pixels) {
-        const double grow = std::sqrt(min_pixels / (height * width));
+    const double area = rounded_count * rows * columns * side * side;
+    if (area > most) {
+        const double shrink = std::sqrt(count * height * width / most);
+        rows = std::floor(height / shrink / side);
+        columns = std::floor(width / shrink / side);
+    } else if (area < least) {
+        const double grow = std::sqrt(least / (count * height * width));
         rows = std::ceil(height * grow / side);
         columns = std::ceil(width * grow / side);
     }
-    return {static_cast<int64_t>(rows) * merge, static_cast<int64_t>(columns) * merge};
+    return {std::max<int64_t>(rows, 1) * merge, std::max<int64_t>(columns, 1) * merge};
 }
 
 void ImageProcessor::write_patches(const Image& image, Grid grid, std::span<uint8_t> out, int64_t first_frame) const {

@@ -48,8 +48,13 @@ struct ImageProcessor {
     int64_t patch_bytes() const { return 3 * frames * patch * patch; }
     int64_t tokens(Grid grid) const { return grid.patches() / (merge * merge); }
 
-    // transformers' smart_resize. An image that cannot be used is an InputError.
+    // An image that cannot be used is an InputError.
     Grid grid_for(ImageSize size) const;
+
+    // transformers' function of that name: the grid of whole tokens that is nearest to this size, and keeps the area of
+    // `count` frames within the limits. A video's count is also given rounded to whole patches.
+    Grid smart_resize(double height, double width, double least, double most, double count = 1,
+                      double rounded_count = 1) const;
 
     // Resizes to `grid` and fills `out`: (patches, patch_bytes). Patches come block by block, merge x merge at a time.
     // The image becomes each patch's frames from `first_frame` on.

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 
+#include "core/text.h"
 #include "data/json_text.h"
 
 namespace titanite {
@@ -15,9 +16,7 @@ constexpr size_t longest_path = 4096;
 std::string scheme_of(std::string_view address) {
     const auto end = std::find_if_not(address.begin(), address.end(), [](uint8_t byte) { return std::isalnum(byte); });
     if (end == address.end() || *end != ':') return "";
-    std::string scheme(address.begin(), end);
-    for (char& letter : scheme) letter = static_cast<char>(std::tolower(letter));
-    return scheme;
+    return lower_case({address.begin(), end});
 }
 
 // A % that starts no escape stays, since many programs write file: URIs without escaping them.

@@ -6,7 +6,7 @@
 namespace titanite {
 namespace {
 
-// An image that starts at position p gives the token in row r and column c the positions (p, p + r, p + c).
+// M-RoPE: an image that starts at position p gives the token in row r and column c the positions (p, p + r, p + c).
 void append_image_tokens(PackedSamples& pack, int32_t position, int32_t rows, int32_t columns) {
     for (int32_t row = 0; row < rows; row++) {
         for (int32_t column = 0; column < columns; column++) {
@@ -54,6 +54,36 @@ void append_images(PackedSamples& pack, const std::vector<const SampleImage*>& i
     }
 }
 
+// Positions start from 0 in each sample. A text token has the same one three times.
+void append_tokens(PackedSamples& pack, const Sample& sample, const ImageProcessor* processor) {
+    int32_t position = 0;
+    auto image = sample.images.begin();
+    for (int64_t token = 0; token < std::ssize(sample.input_ids);) {
+        if (image == sample.images.end() || image->first_token != token) {
+            pack.ids.push_back(sample.input_ids[token++]);
+            pack.positions.insert(pack.positions.end(), 3, position++);
+            continue;
+        }
+        const auto rows = static_cast<int32_t>(image->grid.rows / processor->merge);
+        const auto columns = static_cast<int32_t>(image->grid.columns / processor->merge);
+        append_image_tokens(pack, position, rows, columns);
+        token += rows * columns;
+        position += std::max(rows, columns);
+        ++image;
+    }
+    pack.sample_offsets.push_back(static_cast<int32_t>(pack.ids.size()));
+}
+
+// This is the shift of the labels: a token is predicted from the row before it. The sample's tokens must come next.
+void append_labels(PackedSamples& pack, const Sample& sample) {
+    const int32_t start = pack.sample_offsets.back();
+    for (int32_t token = 1; token < std::ssize(sample.labels); token++) {
+        if (sample.labels[token] == no_label) continue;
+        pack.target_rows.push_back(start + token - 1);
+        pack.targets.push_back(sample.labels[token]);
+    }
+}
+
 }  // namespace
 
 void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
@@ -70,29 +100,8 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
             std::fill_n(first + image.first_token, processor->tokens(image.grid), -1);
     }
     if (!parts.tokens) return;
-    const int32_t start = sample_offsets.back();
-    int32_t position = 0;
-    auto image = sample.images.begin();
-    for (int64_t token = 0; token < std::ssize(sample.input_ids); token = std::ssize(ids) - start) {
-        if (image == sample.images.end() || image->first_token != token) {
-            ids.push_back(sample.input_ids[token]);
-            positions.insert(positions.end(), 3, position++);
-            continue;
-        }
-        const auto merge = static_cast<int32_t>(processor->merge);
-        const auto rows = static_cast<int32_t>(image->grid.rows / merge);
-        const auto columns = static_cast<int32_t>(image->grid.columns / merge);
-        append_image_tokens(*this, position, rows, columns);
-        position += std::max(rows, columns);
-        ++image;
-    }
-    sample_offsets.push_back(static_cast<int32_t>(ids.size()));
-
-    for (int32_t token = 1; token < std::ssize(sample.labels); token++) {
-        if (sample.labels[token] == no_label) continue;
-        target_rows.push_back(start + token - 1);
-        targets.push_back(sample.labels[token]);
-    }
+    append_labels(*this, sample);
+    append_tokens(*this, sample, processor);
 }
 
 }  // namespace titanite

@@ -81,8 +81,7 @@ Part read_video_part(const Json& value, const fs::path& media_folder) {
 bool is_frame(const Json& entry) {
     if (!entry.is_string()) return false;
     const std::string_view address = entry.get_ref<const std::string&>();
-    std::string ending(address.substr(address.size() - std::min<size_t>(address.size(), 5)));
-    for (char& letter : ending) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+    const std::string ending = lower_case(address.substr(address.size() - std::min<size_t>(address.size(), 5)));
     return address.starts_with("data:image/") || ending.ends_with(".jpg") || ending.ends_with(".png") ||
            ending == ".jpeg" || ending == ".webp";
 }

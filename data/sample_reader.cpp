@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "data/truncation.h"
 
 namespace titanite {
 
@@ -58,7 +59,7 @@ void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) co
     if (in_images > 0) {  // the text keeps up to half the room, and the images share the rest
         const int64_t text = std::min(shape.tokens - in_images, limit_.tokens / 2);
         const double room = static_cast<double>(limit_.tokens - text) / (1 + limit_.image_weight);
-        advice = encoder_.flags_to_shrink(sample, static_cast<int64_t>(room));
+        advice = flags_to_shrink(sample, static_cast<int64_t>(room), encoder_);
         if (advice.empty()) advice = "fewer images or frames";
         if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
     }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/extent.h"
 #include "core/files.h"
 
 namespace titanite {
@@ -46,7 +47,7 @@ public:
     int64_t token_bytes() const { return token_bytes_; }
 
 private:
-    int64_t shards() const { return (written_ + shard_tokens_ - 1) / shard_tokens_; }
+    int64_t shards() const { return divide_up(written_, shard_tokens_); }
     fs::path path_of(int64_t shard, bool hidden) const;
     void close_shard();
 

@@ -28,7 +28,7 @@ TokenStream::TokenStream(const DataFiles& files, const Joining& joining)
     }
     const int readers = joining.readers;
     const std::vector<int32_t> mine =
-        map_on_threads((files.size() - joining.reader + readers - 1) / readers, joining.threads,
+        map_on_threads(divide_up(files.size() - joining.reader, readers), joining.threads,
                        [&](int64_t turn) { return count_tokens(turn * readers + joining.reader); });
     const std::string_view bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(int32_t));
     const std::vector<std::string> parts = joining.exchange ? joining.exchange(bytes) : std::vector{std::string(bytes)};

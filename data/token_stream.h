@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 
+#include "core/extent.h"
 #include "data/data_files.h"
 #include "data/encoder.h"
 
@@ -47,7 +48,7 @@ private:
         std::optional<int64_t> token;  // in the stream; none for an entry that stands apart
     };
 
-    int64_t windows_before(int64_t token) const { return (token + seq_len_ - 1) / seq_len_; }
+    int64_t windows_before(int64_t token) const { return divide_up(token, seq_len_); }
     int32_t count_tokens(int64_t entry) const;
     Start start_of(int64_t sample) const;
     std::shared_ptr<const Record> tokenized(int64_t entry, int64_t& bytes_read) const;

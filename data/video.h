@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "core/extent.h"
 #include "data/video_file.h"
 #include "data/video_processor.h"
 
@@ -17,7 +18,7 @@ public:
     ImageSize size() const { return size_; }  // upright, before resizing
     Grid grid() const { return grid_; }
     int64_t frames() const { return std::ssize(numbers_); }
-    int64_t pairs() const { return (frames() + pair_frames_ - 1) / pair_frames_; }
+    int64_t pairs() const { return divide_up(frames(), pair_frames_); }
     bool is_file() const { return file_ != nullptr; }
     bool fps_is_guessed() const { return fps_is_guessed_; }
 

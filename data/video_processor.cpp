@@ -25,29 +25,21 @@ ImageProcessor read_patches(const Settings& settings) {
     return ImageProcessor::read(Settings(merged, settings.place("")), {});
 }
 
-int64_t read_frame_count(const Settings& settings, const std::string& key, int64_t fallback) {
-    const auto count = settings.get(key, fallback);
-    if (count < 1 || count > most_frames)
-        throw InputError("{} must be 1 to {}, not {}", settings.place(key), most_frames, count);
-    return count;
-}
-
 void read_sampling(const Settings& settings, VideoProcessor& processor) {
-    processor.fps = settings.get("fps", 2.0);
-    if (*processor.fps <= 0) throw InputError("{} must be more than 0", settings.place("fps"));
+    processor.fps = settings.positive("fps", 2);
     if (settings.json().contains("fps") && !settings.has("fps")) processor.fps.reset();
-    processor.min_frames = read_frame_count(settings, "min_frames", 4);
-    processor.max_frames = read_frame_count(settings, "max_frames", 768);
+    processor.min_frames = settings.count("min_frames", most_frames, 4);
+    processor.max_frames = settings.count("max_frames", most_frames, 768);
     if (!settings.get("do_sample_frames", true)) {
         processor.fps.reset();
         processor.min_frames = 1;
         processor.max_frames = most_frames;
     } else if (settings.has("num_frames")) {
         processor.fps.reset();
-        processor.min_frames = processor.max_frames = read_frame_count(settings, "num_frames", 0);
+        processor.min_frames = processor.max_frames = settings.count("num_frames", most_frames);
     }
     if (settings.get("cap_pixels_per_frame", false))
-        processor.max_frame_tokens = read_frame_count(settings, "max_video_tokens", 768);
+        processor.max_frame_tokens = settings.count("max_video_tokens", most_frames, 768);
 }
 
 // The tower has one way to cut patches and to scale colours.
@@ -131,9 +123,10 @@ std::vector<int64_t> VideoProcessor::choose_frames(int64_t frames, double file_f
     return numbers;
 }
 
-// As for an image, the arithmetic is in transformers' order.
+// The arithmetic is in transformers' order.
 Grid VideoProcessor::grid_for(ImageSize size, int64_t frames) const {
-    const double side = patches.patch * patches.merge, count = std::max(frames, patches.frames);
+    const double side = patches.patch * patches.merge;
+    const double count = std::max(frames, patches.frames);
     double height = size.height, width = size.width;
     if (height < side || width < side) {
         const double grow = std::max(side / height, side / width);
@@ -150,18 +143,8 @@ Grid VideoProcessor::grid_for(ImageSize size, int64_t frames) const {
         const double share = std::min(max_frame_tokens * side * side, std::floor(most / count));
         most = count * std::max(share, std::floor(least * 1.05));
     }
-    double rows = std::nearbyint(height / side), columns = std::nearbyint(width / side);
-    const double area = std::nearbyint(count / patches.frames) * patches.frames * rows * columns * side * side;
-    if (area > most) {
-        const double shrink = std::sqrt(count * height * width / most);
-        rows = std::max(1.0, std::floor(height / shrink / side));
-        columns = std::max(1.0, std::floor(width / shrink / side));
-    } else if (area < least) {
-        const double grow = std::sqrt(least / (count * height * width));
-        rows = std::ceil(height * grow / side);
-        columns = std::ceil(width * grow / side);
-    }
-    return {std::max<int64_t>(rows, 1) * patches.merge, std::max<int64_t>(columns, 1) * patches.merge};
+    return patches.smart_resize(height, width, least, most, count,
+                                std::nearbyint(count / patches.frames) * patches.frames);
 }
 
 }  // namespace titanite

@@ -28,7 +28,11 @@ ImageShares::ImageShares(const BatchPlan& plan, int micro_batch, const Layout& l
         }
     }
     if (vision_place_ < 0 && !on_first_stage_) return;
-    layout.is_placed(Tower::vision) ? share_by_cost(config) : share_among_neighbours();
+    if (layout.is_placed(Tower::vision)) {
+        share_by_cost(config);
+    } else {
+        share_among_neighbours();
+    }
     std::fill(team_tokens_.begin(), team_tokens_.end(), 0);
     for (Image& image : images_) {
         image.first_in_team = team_tokens_[image.team];

@@ -72,13 +72,15 @@ std::vector<PlacedBlock> make_blocks(Parameters& parameters, const ModelSpec& sp
     const Scope::Site site = model.site(parameters.mesh().tp(), decoder.init_deviation);
     if (config.vision) last = model.add<ImageInput>(last, features.main, decoder.width);
     const std::vector<int64_t> layers = layers_in_chunks(config, parameters.mesh().layout());
-    for (int64_t index = 0, end = layers[0]; index < decoder.layers; index++) {
-        while (index == end) end += layers[++model.chunk];
-        last = model.add<TransformerLayer>(site, fmt::format("{}.layers.{}", config.decoder_prefix(), index),
-                                           Block::Sources{last, features.deepstack[index]}, decoder, index,
-                                           spec.expert_layout);
+    int64_t index = 0;
+    for (int chunk = 0; chunk < std::ssize(layers); chunk++) {  // without a pipeline there is one
+        model.chunk = chunk;
+        for (const int64_t end = index + layers[chunk]; index < end; index++) {
+            const std::string name = fmt::format("{}.layers.{}", config.decoder_prefix(), index);
+            const Block::Sources sources{last, features.deepstack[index]};
+            last = model.add<TransformerLayer>(site, name, sources, decoder, index, spec.expert_layout);
+        }
     }
-    model.chunk = static_cast<int>(layers.size()) - 1;
     model.add<Head>(site, last, config, decoder.tied ? table : nullptr);
     return std::move(model.blocks);
 }

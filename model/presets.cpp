@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/arena.h"
+#include "core/extent.h"
 #include "core/json.h"
 #include "data/byte_tokenizer.h"
 #include "data/chat.h"

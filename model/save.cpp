@@ -145,7 +145,8 @@ void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::pat
     fs::create_directories(folder);
     const WeightFiles files(spec, source, folder);
     trained([&](const Chunk& chunk, std::span<float> values) {
-        is_adapter(chunk.piece.name) ? adapter.store(chunk, values) : files.write(chunk, values);
+        if (is_adapter(chunk.piece.name)) return adapter.store(chunk, values);
+        files.write(chunk, values);
     });
     for_each_chunk_to_save(spec, {}, 0, false, [&](const Chunk& chunk, std::span<float> values) {
         source.first.fill(chunk, spec.config, values);

@@ -223,24 +223,19 @@ void GraphFiles::add(const Graph& graph) {
     write_file(folder_ / fmt::format("rank-{}.json", graph.rank), as_json(graph));
     write_file(folder_ / fmt::format("rank-{}.dot", graph.rank), draw(graph));
     write_file(folder_ / fmt::format("chakra.{}.et", graph.rank), as_chakra(graph, numbers));
-    append_to_timeline(timeline_end_ > 0 ? ",\n"
-                                         : fmt::format(R"({{"otherData":{{"times":"{}"}},"traceEvents":[)"
-                                                       "\n",
-                                                       graph.measured ? "measured" : "estimated"));
-    append_to_timeline(RankTimeline(graph).text);
+    timeline_.append(timeline_.size() > 0 ? ",\n"
+                                          : fmt::format(R"({{"otherData":{{"times":"{}"}},"traceEvents":[)"
+                                                        "\n",
+                                                        graph.measured ? "measured" : "estimated"));
+    timeline_.append(RankTimeline(graph).text);
 }
 
 void GraphFiles::finish() {
-    append_to_timeline("\n]}\n");
+    timeline_.append("\n]}\n");
     std::vector<std::string> lines(group_numbers_.size());
     for (const auto& [ranks, number] : group_numbers_)
         lines[number - 1] = fmt::format("\n\"{}\": [{}]", number, fmt::join(ranks, ", "));
     write_file(folder_ / "groups.json", fmt::format("{{{}\n}}\n", fmt::join(lines, ",")));
-}
-
-void GraphFiles::append_to_timeline(const std::string& text) {
-    timeline_.write(timeline_end_, text.data(), std::ssize(text));
-    timeline_end_ += std::ssize(text);
 }
 
 std::string serialize(const Graph& graph) { return nlohmann::json(graph).dump(); }

@@ -19,11 +19,8 @@ public:
     void finish();
 
 private:
-    void append_to_timeline(const std::string& text);
-
     fs::path folder_;
     File timeline_;
-    int64_t timeline_end_ = 0;
     std::map<std::vector<int>, int> group_numbers_;  // from 1, over all ranks
 };
 

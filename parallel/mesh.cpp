@@ -4,6 +4,14 @@
 #include <numeric>
 
 namespace titanite {
+namespace {
+
+// Of a tower's ranks, or in the decoder a stage's, every `parts`-th holds the same part of a parameter.
+int count_holders(const Layout& layout, Tower tower, int parts) {
+    return (tower == Tower::decoder ? layout.stage_ranks() : layout.size_of(tower)) / parts;
+}
+
+}  // namespace
 
 // Connecting takes all the members and some of a GPU's memory, so all the groups are made now.
 Mesh::Mesh(Device& device, Layout layout, int rank, Connect connect)
@@ -32,15 +40,14 @@ Group& Mesh::table() {
     return layout_.is_placed(Tower::embedding) ? along(Tower::embedding, 1, layout_.size_of(Tower::embedding)) : tp();
 }
 
-// Of a tower's ranks, or a stage's, every `parts`-th holds the same part. They form dp replicas, or as many as divide
-// both.
+// The holders form dp replicas, or as many as divide both their number and dp.
 int Mesh::shards(Tower tower, int parts) const {
-    const int count = (tower == Tower::decoder ? layout_.stage_ranks() : layout_.size_of(tower)) / parts;
+    const int count = count_holders(layout_, tower, parts);
     return count / std::gcd(layout_.dp, count);
 }
 
 Holders Mesh::holders(Tower tower, int parts) {
-    const int count = (tower == Tower::decoder ? layout_.stage_ranks() : layout_.size_of(tower)) / parts;
+    const int count = count_holders(layout_, tower, parts);
     const int each = shards(tower, parts);
     return {along(tower, parts, each), along(tower, parts * each, count / each)};
 }
@@ -57,8 +64,9 @@ Group& Mesh::along(Tower tower, int stride, int count) {
     if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
     const int place = std::max(layout_.place_of(home, rank_), 0);
     std::vector<int> ranks(count);
+    const int my_index = place / stride % count;
     for (int member = 0; member < count; member++)
-        ranks[member] = layout_.rank_at(home, place + (member - place / stride % count) * stride);
+        ranks[member] = layout_.rank_at(home, place + (member - my_index) * stride);
     return add(key, std::move(ranks));
 }
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/json.h"
+#include "parallel/calls.h"
 
 namespace titanite {
 namespace {
@@ -27,12 +28,7 @@ RankState parse_state(const std::string& text) {
 
 // "rank 3", "ranks 0-3,8"
 std::string name_ranks(const std::vector<int>& ranks) {
-    std::vector<std::string> runs;
-    for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-        while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) last++;
-        runs.push_back(first == last ? fmt::to_string(ranks[first]) : fmt::format("{}-{}", ranks[first], ranks[last]));
-    }
-    return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(runs, ","));
+    return (ranks.size() == 1 ? "rank " : "ranks ") + list_ranks(ranks);
 }
 
 }  // namespace

@@ -172,10 +172,13 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, s
     check_globs("replicate", options.replicate, *spec);
     check_globs("shard", options.shard, *spec);
 
-    const auto small = [](int64_t degree) { return static_cast<int>(degree); };
-    std::tie(layout.dp, layout.fsdp, layout.cp, layout.tp, layout.ep, layout.vision_tp) =
-        std::tuple(d.dp, d.fsdp, d.cp, d.tp, d.ep, d.vision_tp);
-    layout.pipeline = {small(d.pp), small(chunks), schedule};
+    layout.dp = d.dp;
+    layout.fsdp = d.fsdp;
+    layout.cp = d.cp;
+    layout.tp = d.tp;
+    layout.ep = d.ep;
+    layout.vision_tp = d.vision_tp;
+    layout.pipeline = {static_cast<int>(d.pp), static_cast<int>(chunks), schedule};
     if (options.recompute != "none")
         layout.recompute = options.recompute == "full" ? Recompute::full : Recompute::selective;
     layout.keep_weights = options.fsdp_weights == "keep";

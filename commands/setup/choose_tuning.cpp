@@ -164,8 +164,11 @@ std::string describe_tuning(const ModelSpec& spec) {
     std::map<ModelPart, int64_t> trained;
     std::set<ModelPart> frozen;
     for (const Piece& tensor : all_tensors(spec, true)) {
-        if (tuning.trains(tensor.name)) trained[part_of(tensor.name)] += tensor.whole_size();
-        if (!tuning.trains(tensor.name)) frozen.insert(part_of(tensor.name));
+        if (tuning.trains(tensor.name)) {
+            trained[part_of(tensor.name)] += tensor.whole_size();
+        } else {
+            frozen.insert(part_of(tensor.name));
+        }
     }
     const auto called = [&](ModelPart part) {
         return part == ModelPart::embedding && spec.config.decoder.tied ? "embedding and head" : name_of(part);

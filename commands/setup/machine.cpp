@@ -27,10 +27,7 @@ int choose_threads(const Options& options, const HostShare& share) {
 }
 
 // So that all ranks come to the same plan.
-int64_t least_of_all(const World& world, int64_t mine) {
-    const std::vector<int64_t> values = world.all_gather_values(mine);
-    return *std::min_element(values.begin(), values.end());
-}
+int64_t least_of_all(const World& world, int64_t mine) { return std::ranges::min(world.all_gather_values(mine)); }
 
 int64_t asked_memory(const Options& options) { return static_cast<int64_t>(*options.max_memory * gibibyte); }
 
@@ -71,7 +68,7 @@ int64_t count_users(const World& world, const Gpu& gpu) {
 }
 
 bool choose_nccl(const Options& options, const World& world, const Gpu& gpu) {
-    const bool shared = -least_of_all(world, -count_users(world, gpu)) > 1;
+    const bool shared = std::ranges::max(world.all_gather_values(count_users(world, gpu))) > 1;
     if (options.transport == "mpi") return false;
     if (!shared) return true;
     if (options.transport == "auto") {

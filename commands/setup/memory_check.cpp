@@ -60,8 +60,7 @@ void check_batch_fits(const Options& options, const ModelSpec& spec, const Machi
                       const Batch& batch) {
     const Device& device = *machine.device;
     DryRun run(spec, machine.layout, world.rank(), {device.backend(), machine.transport, 1});
-    const std::vector<int64_t> peaks = world.all_gather_values(run.step(batch.plan, batch.packs).peak);
-    const int64_t peak = *std::max_element(peaks.begin(), peaks.end());
+    const int64_t peak = std::ranges::max(world.all_gather_values(run.step(batch.plan, batch.packs).peak));
     if (peak > device.arena().capacity()) refuse("the first step", peak, options, spec, machine, world);
 }
 

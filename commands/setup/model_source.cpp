@@ -39,8 +39,8 @@ ModelSpec read_spec(const Options& options, const fs::path& folder) {
 }
 
 // "Qwen/Qwen3-VL-8B-Instruct" gives "qwen3-vl-8b".
-std::string preset_like(std::string name) {
-    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+std::string preset_like(const std::string& model) {
+    std::string name = lower_case(model);
     for (const std::string_view owner : {"qwen/", "meta-llama/"}) {
         if (name.starts_with(owner)) name.erase(0, owner.size());
     }

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "commands/options.h"
-#include "core/arena.h"
 #include "core/error.h"
+#include "core/extent.h"
 #include "parallel/lr_schedule.h"
 
 namespace titanite {

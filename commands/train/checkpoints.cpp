@@ -1,6 +1,5 @@
 #include "commands/train/checkpoints.h"
 
-#include "commands/train/run_log.h"
 #include "commands/train/stop.h"
 #include "core/json.h"
 #include "core/log.h"

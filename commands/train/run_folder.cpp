@@ -6,7 +6,6 @@
 
 #include <thread>
 
-#include "commands/train/run_log.h"
 #include "core/log.h"
 #include "core/publish.h"
 #include "core/stopwatch.h"
@@ -60,6 +59,13 @@ std::string find_damage(const fs::path& folder, int64_t step, const World& world
 }
 
 }  // namespace
+
+fs::path create_out_folder(const fs::path& folder) {
+    std::error_code error;
+    fs::create_directories(folder, error);
+    if (error) throw InputError("--out {}: cannot create it: {}", folder.string(), error.message());
+    return folder;
+}
 
 fs::path checkpoint_path(const fs::path& out, int64_t step) {
     return out / checkpoints_folder / fmt::format("step-{}", step);

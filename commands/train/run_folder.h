@@ -7,6 +7,11 @@
 
 namespace titanite {
 
+inline const std::string metrics_file = "metrics.jsonl";
+
+// For any command's --out. Returns `folder`.
+fs::path create_out_folder(const fs::path& folder);
+
 // OUT/checkpoints/step-N
 fs::path checkpoint_path(const fs::path& out, int64_t step);
 std::vector<int64_t> checkpoint_steps(const fs::path& out);  // the newest first

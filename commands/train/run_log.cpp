@@ -6,6 +6,7 @@
 
 #include "commands/config_file.h"
 #include "commands/setup/open_data.h"
+#include "commands/train/run_folder.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"
@@ -101,28 +102,16 @@ std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& 
     return std::pair(static_cast<int>(slowest - seconds.begin()), *slowest / mean);
 }
 
-fs::path create_out_folder(const fs::path& folder) {
-    std::error_code error;
-    fs::create_directories(folder, error);
-    if (error) throw InputError("--out {}: cannot create it: {}", folder.string(), error.message());
-    return folder;
-}
-
-void RunLog::LineFile::append(const std::string& line) {
-    file_.write(end_, line.data(), std::ssize(line));
-    end_ += std::ssize(line);
-}
-
 RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
     : folder_(options.out),
       steps_done_(steps_done),
       steps_(steps),
       last_step_(steps_done),
-      metrics_(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done)),
+      metrics_(File::create(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done))),
       events_(folder_ / "tensorboard", steps_done + 1),
       balances_routers_(options.moe_balance_loss > 0) {
     write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
-    if (options.bad_samples == "skip") skipped_.emplace(folder_ / "skipped.jsonl");
+    if (options.bad_samples == "skip") skipped_ = File::create(folder_ / "skipped.jsonl");
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {

@@ -42,11 +42,6 @@ struct StepMetrics {
 // Given each rank's seconds of computing: the slowest and its ratio to the mean, if that is worth a warning.
 std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& seconds);
 
-inline const std::string metrics_file = "metrics.jsonl";
-
-// Returns `folder`.
-fs::path create_out_folder(const fs::path& folder);
-
 // Only one rank has one.
 class RunLog {
 public:
@@ -57,17 +52,6 @@ public:
     void finish(const DataTally& tally);
 
 private:
-    class LineFile {
-    public:
-        explicit LineFile(const fs::path& path, int64_t kept_bytes = 0)
-            : file_(File::create(path, kept_bytes)), end_(kept_bytes) {}
-        void append(const std::string& line);
-
-    private:
-        File file_;
-        int64_t end_;
-    };
-
     void list_skipped(const DataTally& tally, size_t& listed);  // those that are new
     void watch_balance(const StepMetrics& metrics);
     void show_progress(const StepMetrics& metrics);
@@ -76,9 +60,9 @@ private:
     int64_t steps_done_;  // before this process
     int64_t steps_;
     int64_t last_step_;
-    LineFile metrics_;
+    File metrics_;
     EventFile events_;
-    std::optional<LineFile> skipped_;
+    std::optional<File> skipped_;
     size_t listed_ = 0;
     size_t listed_of_evaluation_ = 0;
     bool balances_routers_;

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <fstream>
 
-#include "commands/train/run_log.h"
+#include "commands/train/run_folder.h"
 #include "core/json.h"
 #include "core/text.h"
 

@@ -50,9 +50,7 @@ void EventFile::add(int64_t step, const std::vector<std::pair<std::string, doubl
 void EventFile::append(int64_t step, int field, const std::string& content) {
     const std::string event =
         Protobuf().real(event_time, seconds_since_1970()).integer(event_step, step).text(field, content).bytes();
-    const std::string record = with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event);
-    file_.write(end_, record.data(), std::ssize(record));
-    end_ += std::ssize(record);
+    file_.append(with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event));
 }
 
 }  // namespace titanite

@@ -21,7 +21,6 @@ private:
     void append(int64_t step, int field, const std::string& content);
 
     File file_;
-    int64_t end_ = 0;
 };
 
 }  // namespace titanite
