@@ -7,7 +7,7 @@
 
 namespace titanite {
 
-// An image after resizing, counted in patches.
+// An image after resizing, counted in patches: the h and w of transformers' image_grid_thw.
 struct Grid {
     int64_t rows = 0;
     int64_t columns = 0;
@@ -31,7 +31,7 @@ struct SampleShape {
     bool operator==(const SampleShape&) const = default;
 };
 
-// Samples that are packed end to end and run together. It may be empty.
+// One rank's micro-batch: samples that are packed end to end and run together. It may be empty.
 struct Pack {
     std::vector<int> samples;  // places in BatchPlan::samples, ascending
     int64_t tokens = 0;
@@ -49,7 +49,7 @@ struct BatchPlan {
 
 // Shares the samples evenly among `ranks`, in few micro-batches of at most `micro_tokens` tokens each.
 // A longer sample gets a micro-batch to itself. As far as there are samples for it, each rank gets at least
-// `least_rounds`.
+// `least_rounds` micro-batches.
 BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds = 1);
 
 }  // namespace titanite

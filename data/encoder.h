@@ -1,4 +1,4 @@
-// From a record, or a prompt, to the tokens and labels that the model sees.
+// From a record, or a prompt, to the tokens and labels that the model sees: the job of transformers' processor.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Turns the data set into batches, ahead of the step that needs them.
+// Turns the data set into batches, ahead of the step that needs them, as PyTorch's DataLoader does.
 //
 // Each batch takes two rounds, both on background threads. First the ranks share out the samples and measure them.
 // They exchange the shapes, so all make the same plan. Then each rank loads what it needs of the samples that the plan

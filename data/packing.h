@@ -20,21 +20,21 @@ struct SampleParts {
 struct PackedSamples {
     // One entry for each token.
     std::vector<int32_t> ids;        // -1 for an image token, whose row comes from the vision tower
-    std::vector<int32_t> positions;  // three each: time, row and column
-    // One for each sample, and one more.
+    std::vector<int32_t> positions;  // M-RoPE's position_ids, three each: time, row and column
+    // One for each sample, and one more: FlashAttention's cu_seqlens.
     std::vector<int32_t> sample_offsets{0};
     // One for each label.
     std::vector<int32_t> target_rows;  // the token before it, whose output must predict it
     std::vector<int32_t> targets;
     // One for each image token.
     std::vector<int32_t> image_rows;
-    // One for each image, and one more.
+    // One for each image, and one more: the ViT's cu_seqlens.
     std::vector<int32_t> image_offsets{0};
     // One for each patch.
     std::vector<int32_t> patch_places;  // four each: its row and column, then its image's rows and columns
     std::vector<uint8_t> pixels;        // patch_bytes each
 
-    // Like `ids`, but of the samples whose words this rank looks up for others.
+    // Like `ids`, but of the samples whose rows of the embedding this rank looks up for others.
     std::vector<int32_t> lookup_ids;
 
     // Decodes the sample's images, and adds what it reads to `bytes_read`. After an InputError the arrays are not

@@ -11,7 +11,7 @@
 
 namespace titanite {
 
-constexpr int32_t no_label = -100;
+constexpr int32_t no_label = -100;  // PyTorch's ignore_index
 
 class Video;
 
@@ -40,7 +40,7 @@ struct Sample {
         return shape;
     }
 
-    // Of that shape, but with no words, labels or files: enough to give every token its position.
+    // Of that shape, but with no ids, labels or files: enough to give every token its position.
     static Sample blank(const SampleShape& shape) {
         Sample sample{std::vector<int32_t>(shape.tokens)};
         for (const ImageShape& image : shape.images) sample.images.push_back({{}, image, image.first_token});

@@ -1,4 +1,4 @@
-// A tokenizer's regular expression, which splits text into the words that are merged one by one.
+// The pre-tokenizer: a regular expression, which splits text into the words that are merged one by one.
 #pragma once
 
 #include <memory>

@@ -5,6 +5,94 @@
 #include "kernels/rope.h"
 
 namespace titanite {
+
+Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const {  // x: (T / cp tp, H)
+    const AttentionContext& context = pass.batch.*context_;
+    saved.qkv = project(pass, context.tp.all_gather(x));  // (T / cp, (Hq + 2 Hk) d / tp)
+    const Tensor qk = queries_and_keys(saved.qkv);
+    const Tensor rotated = pass.device.empty_like(qk);
+    pass.run(RopeForward{rotated, qk, context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
+    saved.mixed = attend(pass, saved, split(rotated, saved.qkv));  // (T / cp, Hq d / tp)
+    return out_.forward(pass, context.tp, saved.mixed);
+}
+
+Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
+    const AttentionContext& context = pass.batch.*context_;
+    const Tensor dqkv = attend_backward(pass, saved, out_.backward(pass, context.tp, saved.mixed, dy));
+    const Tensor dqk = queries_and_keys(dqkv);  // changed in place; v is not rotated, so dv is final
+    pass.run(RopeBackward{dqk, gradient_of(pass, q_norm_), gradient_of(pass, k_norm_), queries_and_keys(saved.qkv),
+                          context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
+    return context.tp.reduce_scatter(project_backward(pass, context.tp.all_gather(x), dqkv));
+}
+
+Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
+    const AttentionContext& context = pass.batch.*context_;
+    if (context.cache != nullptr) heads = extend_cache(pass, *context.cache, heads);
+    if (regrouping_) heads = split_regrouped(regrouping_->inputs.to_heads(pass, context.cp, heads));
+
+    const auto& [q, k, v] = heads;  // q: (T, Hq d / cp tp)
+    const Tensor lse = pass.device.empty(DType::fp32, q.rows(), q.columns() / head_size_);
+    saved.attention = {pass.device.empty_like(q), lse, q, k, v, context.sequences};
+    pass.run(saved.attention);
+    if (!regrouping_) return saved.attention.out;
+
+    Tensor mixed = pass.device.zeros(pass.dtype, saved.qkv.rows(), heads_ * head_size_);
+    regrouping_->output.add_to_tokens(pass, context.cp, saved.attention.out, {&mixed, 1});
+    return mixed;
+}
+
+// Returns the gradient of q, k and v after RoPE, side by side. Each of the forward's exchanges becomes the other one.
+Tensor Attention::attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const {
+    if (!regrouping_) {
+        Tensor dqkv = pass.device.empty_like(saved.qkv);
+        const auto [dq, dk, dv] = split(dqkv, dqkv);
+        pass.run(AttentionBackward{dq, dk, dv, dmixed, saved.attention});
+        return dqkv;
+    }
+    const Split& cp = (pass.batch.*context_).cp;
+    const Tensor dregrouped =
+        pass.empty(cp.cuts.total(), (regrouping_->heads + 2 * regrouping_->key_heads) * head_size_);
+    const auto [dq, dk, dv] = split_regrouped(dregrouped);
+    pass.run(AttentionBackward{dq, dk, dv, regrouping_->output.to_heads(pass, cp, {&dmixed, 1}), saved.attention});
+    Tensor dqkv = pass.device.zeros(pass.dtype, saved.qkv.rows(), saved.qkv.columns());
+    regrouping_->inputs.add_to_tokens(pass, cp, dregrouped, split(dqkv, dqkv));
+    return dqkv;
+}
+
+Tensor Attention::project(const Pass& pass, const Tensor& x) const {
+    Tensor qkv = pass.empty(x.rows(), (heads_ + 2 * key_heads_) * head_size_);
+    qkv_.forward_into(pass, qkv.slice_columns(0, qkv_.outputs()), x);
+    if (kv_) kv_->forward_into(pass, qkv.slice_columns(qkv_.outputs(), kv_->outputs()), x);
+    return qkv;
+}
+
+// Where two products read x, its gradient is the sum of theirs.
+Tensor Attention::project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const {
+    Tensor dx = qkv_.backward(pass, x, dqkv.slice_columns(0, qkv_.outputs()));
+    if (kv_) pass.run(Add{dx, dx, kv_->backward(pass, x, dqkv.slice_columns(qkv_.outputs(), kv_->outputs()))});
+    return dx;
+}
+
+// q and k are columns of the first tensor, and v of the second.
+Attention::Heads Attention::split(const Tensor& qk, const Tensor& qkv, int64_t heads, int64_t key_heads) const {
+    const int64_t q_width = heads * head_size_;
+    const int64_t k_width = key_heads * head_size_;
+    return {qk.slice_columns(0, q_width), qk.slice_columns(q_width, k_width),
+            qkv.slice_columns(q_width + k_width, k_width)};
+}
+
+// Appends the new keys and values, and returns the new queries with all the keys and values so far.
+Attention::Heads Attention::extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const {
+    const int64_t count = fresh[1].rows();
+    const int64_t width = fresh[1].columns();
+    const Tensor filled = cache.layers[layer_].slice_rows(0, cache.length + count);
+    Heads all{fresh[0], filled.slice_columns(0, width), filled.slice_columns(width, width)};
+    for (const int i : {1, 2}) pass.run(Copy{all[i].slice_rows(cache.length, count), fresh[i]});
+    return all;
+}
+
+// --- The parameters, and which heads each rank has
+
 namespace {
 
 // This rank's rows of a matrix that makes `heads` heads.
@@ -85,85 +173,6 @@ Attention::Regrouping Attention::plan_regrouping(const Scope& scope, const Decod
         }
     }
     return plan;
-}
-
-Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const {  // x: (T / cp tp, H)
-    const AttentionContext& context = pass.batch.*context_;
-    saved.qkv = project(pass, context.tp.all_gather(x));  // (T / cp, (Hq + 2 Hk) d / tp)
-
-    const Tensor qk = queries_and_keys(saved.qkv);
-    const Tensor rotated = pass.device.empty_like(qk);
-    pass.run(RopeForward{rotated, qk, context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
-    Heads heads = split(rotated, saved.qkv);
-    if (context.cache != nullptr) heads = extend_cache(pass, *context.cache, heads);
-    if (regrouping_) heads = split_regrouped(regrouping_->inputs.to_heads(pass, context.cp, heads));
-
-    const auto& [q, k, v] = heads;  // q: (T, Hq d / cp tp)
-    const Tensor lse = pass.device.empty(DType::fp32, q.rows(), q.columns() / head_size_);
-    saved.attention = {pass.device.empty_like(q), lse, q, k, v, context.sequences};
-    pass.run(saved.attention);
-
-    saved.mixed = regrouping_ ? pass.device.zeros(pass.dtype, qk.rows(), heads_ * head_size_) : saved.attention.out;
-    if (regrouping_) regrouping_->output.add_to_tokens(pass, context.cp, saved.attention.out, {&saved.mixed, 1});
-    return out_.forward(pass, context.tp, saved.mixed);
-}
-
-Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
-    const AttentionContext& context = pass.batch.*context_;
-    const Tensor dqkv = attend_backward(pass, saved, out_.backward(pass, context.tp, saved.mixed, dy));
-    pass.run(RopeBackward{queries_and_keys(dqkv), gradient_of(pass, q_norm_), gradient_of(pass, k_norm_),
-                          queries_and_keys(saved.qkv), context.rope_table, weight_of(q_norm_), weight_of(k_norm_),
-                          heads_, norm_eps_});
-    return context.tp.reduce_scatter(project_backward(pass, context.tp.all_gather(x), dqkv));
-}
-
-// The gradient of q, k and v after RoPE, side by side.
-Tensor Attention::attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const {
-    if (!regrouping_) {
-        Tensor dqkv = pass.device.empty_like(saved.qkv);
-        const auto [dq, dk, dv] = split(dqkv, dqkv);
-        pass.run(AttentionBackward{dq, dk, dv, dmixed, saved.attention});
-        return dqkv;
-    }
-    const Split& cp = (pass.batch.*context_).cp;
-    const Tensor dregrouped =
-        pass.empty(cp.cuts.total(), (regrouping_->heads + 2 * regrouping_->key_heads) * head_size_);
-    const auto [dq, dk, dv] = split_regrouped(dregrouped);
-    pass.run(AttentionBackward{dq, dk, dv, regrouping_->output.to_heads(pass, cp, {&dmixed, 1}), saved.attention});
-    Tensor dqkv = pass.device.zeros(pass.dtype, saved.qkv.rows(), saved.qkv.columns());
-    regrouping_->inputs.add_to_tokens(pass, cp, dregrouped, split(dqkv, dqkv));
-    return dqkv;
-}
-
-Tensor Attention::project(const Pass& pass, const Tensor& x) const {
-    Tensor qkv = pass.empty(x.rows(), (heads_ + 2 * key_heads_) * head_size_);
-    qkv_.forward_into(pass, qkv.slice_columns(0, qkv_.outputs()), x);
-    if (kv_) kv_->forward_into(pass, qkv.slice_columns(qkv_.outputs(), kv_->outputs()), x);
-    return qkv;
-}
-
-Tensor Attention::project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const {
-    Tensor dx = qkv_.backward(pass, x, dqkv.slice_columns(0, qkv_.outputs()));
-    if (kv_) pass.run(Add{dx, dx, kv_->backward(pass, x, dqkv.slice_columns(qkv_.outputs(), kv_->outputs()))});
-    return dx;
-}
-
-// q and k are columns of the first tensor, and v of the second.
-Attention::Heads Attention::split(const Tensor& qk, const Tensor& qkv, int64_t heads, int64_t key_heads) const {
-    const int64_t q_width = heads * head_size_;
-    const int64_t k_width = key_heads * head_size_;
-    return {qk.slice_columns(0, q_width), qk.slice_columns(q_width, k_width),
-            qkv.slice_columns(q_width + k_width, k_width)};
-}
-
-// Appends the new keys and values, and returns the new queries with all the keys and values so far.
-Attention::Heads Attention::extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const {
-    const int64_t count = fresh[1].rows();
-    const int64_t width = fresh[1].columns();
-    const Tensor filled = cache.layers[layer_].slice_rows(0, cache.length + count);
-    Heads all{fresh[0], filled.slice_columns(0, width), filled.slice_columns(width, width)};
-    for (const int i : {1, 2}) pass.run(Copy{all[i].slice_rows(cache.length, count), fresh[i]});
-    return all;
 }
 
 }  // namespace titanite

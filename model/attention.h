@@ -1,7 +1,15 @@
-// Self-attention, for the decoder and the ViT alike: one product for q, k and v, RoPE, attention, and a product out.
+// Self-attention, for the decoder and the ViT alike. The decoder's is causal, with grouped queries (GQA).
+//
+//     qkv = x w_qkvᵀ                       dx = dqkv w_qkv
+//     q, k = rope(norm(q, k))              dq, dk = norm'(rope'(dq, dk))          kernels/rope.h
+//     mixed = softmax(q kᵀ / sqrt(d)) v    dq, dk, dv = attention'(dmixed)        kernels/attention.h
+//     y = mixed w_outᵀ                     dmixed = dy w_out
+//
+// The right column is the backward pass, read from the bottom up. Each product also gives its matrix a gradient.
 //
 // Under tensor parallelism a rank has some of the heads. If the key heads do not divide among the ranks, each makes
-// them all, in a product of their own, and picks those that its queries use.
+// them all, in a product of their own, and picks those that its queries use. Context parallelism then shares out a
+// rank's heads further, for the third line only: see head_exchange.h.
 #pragma once
 
 #include <optional>
@@ -19,9 +27,9 @@ public:
     Attention(const Scope& scope, const VisionConfig& config);
 
     struct Saved {
-        Tensor qkv;  // before the norm and RoPE
-        AttentionForward attention;
-        Tensor mixed;  // its result, by tokens again
+        Tensor qkv;                  // before the norm and RoPE
+        AttentionForward attention;  // with its q, k, v, result and logsumexp
+        Tensor mixed;                // that result, by tokens again
     };
     Tensor forward(const Pass& pass, Saved& saved, const Tensor& x) const;
     Tensor backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const;
@@ -29,7 +37,7 @@ public:
 private:
     using Heads = std::array<Tensor, 3>;  // q, k and v
 
-    // How many heads attention itself runs on, after an exchange, and the two exchanges.
+    // Under context parallelism, or with whole keys, attention itself runs on other heads than the products make.
     struct Regrouping {
         int64_t heads;
         int64_t key_heads;
@@ -50,12 +58,13 @@ private:
 
     Tensor project(const Pass& pass, const Tensor& x) const;
     Tensor project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const;
+    Tensor attend(const Pass& pass, Saved& saved, Heads heads) const;
     Tensor attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const;
 
-    AttentionContext MicroBatch::*context_;
+    AttentionContext MicroBatch::*context_;  // the decoder's or the ViT's
     int64_t layer_ = 0;
-    bool whole_keys_ = false;
-    int64_t heads_;  // that this rank's products make
+    bool whole_keys_ = false;  // every rank of tp makes all the keys and values
+    int64_t heads_;            // that this rank's products make
     int64_t key_heads_;
     int64_t head_size_;
     Linear qkv_;  // with whole keys, only q

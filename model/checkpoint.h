@@ -1,4 +1,5 @@
-// The weights in a Hugging Face folder: one safetensors file, or several and their index.
+// The weights in a Hugging Face folder: one safetensors file, or several and their index. What a run saves in order
+// to resume is in shards.h and manifest.h.
 #pragma once
 
 #include <map>

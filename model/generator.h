@@ -1,4 +1,4 @@
-// Runs one sequence through the training layers a piece at a time, keeping its keys and values in a cache.
+// Runs one sequence through the training layers a piece at a time, keeping its keys and values in a KV cache.
 #pragma once
 
 #include "data/sample.h"

@@ -1,8 +1,11 @@
-// Context parallelism: round attention, ranks trade tokens for heads.
+// Context parallelism, in the manner of DeepSpeed's Ulysses: round attention, ranks trade tokens for heads.
+//
+//     (T / cp, all its heads)  --- to_heads --->  (T, its heads / cp)  --- add_to_tokens --->  (T / cp, all its heads)
 //
 // Elsewhere a rank has some tokens of all its heads. Attention needs every token, so each rank takes all the tokens of
-// a few heads instead. A key head that several ranks need goes to each of them, and their gradients add up on the way
-// back.
+// a few heads instead. Each trade is an all-to-all, which only moves numbers, so its backward moves their gradients
+// back: the two are each other's backward. A key head that several ranks need goes to each of them, and the backward
+// of copying is a sum. That is why the second adds.
 #pragma once
 
 #include <span>

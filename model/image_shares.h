@@ -1,6 +1,7 @@
 // Which of the ViT's ranks encode which images of a micro-batch, and how the features find their tokens.
 //
-// The ViT works in teams of --vision-tp ranks. On ranks of their own, the teams share out all the images by cost.
+// The ViT works in teams, which are its tensor-parallel groups of --vision-tp ranks. On ranks of their own, the teams
+// share out all the images by cost.
 // Otherwise an image goes to the least busy team that has a rank in common with those that hold its sample, and so by
 // default stays where it is. All this follows from the plan alone.
 #pragma once

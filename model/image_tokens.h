@@ -11,7 +11,7 @@ inline void add_at_image_tokens(const Pass& pass, const Tensor& x, const Tensor&
     pass.run(AddToRows{x, features, pass.batch.image_rows});
 }
 
-// The features' gradient.
+// The features' gradient. Each was added to one row, so it gets that row's gradient.
 inline Tensor take_image_tokens(const Pass& pass, const Tensor& dx) {
     return gather_rows(pass, dx, pass.batch.image_rows);
 }

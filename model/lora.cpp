@@ -30,7 +30,7 @@ Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
         }
         output = outputs.end();
         if (!tuning.adapted.contains(module)) continue;
-        adapters_.push_back({holder(SplitBy::outputs).zeros(b), outputs, Extent{std::ssize(a), 1}.times(tuning.rank)});
+        modules_.push_back({holder(SplitBy::outputs).zeros(b), outputs, Extent{std::ssize(a), 1}.times(tuning.rank)});
         a.push_back(Piece(lora_a(module), {tuning.rank, first.shape[1]}).only_columns(first.columns));
     }
     if (a.empty()) return;
@@ -47,7 +47,7 @@ Tensor Lora::project(const Pass& pass, const Tensor& x) const {
 void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
     if (a_ == nullptr) return;
     const Tensor u = project(pass, x);
-    for (const auto& [b, outputs, inner] : adapters_) {
+    for (const auto& [b, outputs, inner] : modules_) {
         pass.run(Matmul{.out = columns(y, outputs),
                         .a = columns(u, inner),
                         .b = b.weight(),
@@ -61,7 +61,7 @@ void Lora::backward(const Pass& pass, const Tensor& dx, const Tensor& x, const T
     if (a_ == nullptr) return;
     const Tensor u = project(pass, x);
     const Tensor du = pass.device.empty_like(u);
-    for (const auto& [b, outputs, inner] : adapters_) {
+    for (const auto& [b, outputs, inner] : modules_) {
         const Tensor its_dy = columns(dy, outputs);
         pass.run(
             Matmul{.out = columns(du, inner), .a = its_dy, .b = b.weight(), .product = Product::a_b, .scale = scale_});

@@ -3,6 +3,8 @@
 //     u = s x aᵀ        y += u bᵀ                              s = alpha / r
 //     du = s dy b       dx += du a       db += dyᵀ u       da += duᵀ x
 //
+// The second line is a linear layer's backward twice over, with s moved into du so that it is applied once.
+//
 // Tensor parallelism needs no collective of its own. Where w is split by outputs, so is b; where by inputs, so is a.
 // The other matrix is whole on every rank, which makes one term of its gradient, as it does of a norm's.
 #pragma once
@@ -23,7 +25,7 @@ public:
     void backward(const Pass& pass, const Tensor& dx, const Tensor& x, const Tensor& dy) const;
 
 private:
-    struct Adapter {
+    struct Module {
         const Param& b;
         Extent outputs;  // of the product
         Extent inner;    // of u
@@ -31,8 +33,8 @@ private:
 
     Tensor project(const Pass& pass, const Tensor& x) const;
 
-    const Param* a_ = nullptr;  // all the adapters', one below the other, so that x is read once
-    std::vector<Adapter> adapters_;
+    const Param* a_ = nullptr;     // all the adapters', one below the other, so that x is read once
+    std::vector<Module> modules_;  // those that have an adapter
     float scale_ = 0;
 };
 

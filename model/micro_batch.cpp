@@ -101,10 +101,9 @@ private:
     }
 
     void add_ids() {
-        const Extent words = share_of(spec_.config.decoder.vocabulary, mesh_.tp());
+        const Extent mine = share_of(spec_.config.decoder.vocabulary, mesh_.tp());
         std::vector<int32_t> ids = samples_.ids;
-        for (int32_t& id : ids)
-            id = id >= words.first && id < words.end() ? static_cast<int32_t>(id - words.first) : -1;
+        for (int32_t& id : ids) id = id >= mine.first && id < mine.end() ? static_cast<int32_t>(id - mine.first) : -1;
         batch.ids = upload_rows(device_, ids, batch.decoder.cp.mine());
     }
 

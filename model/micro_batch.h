@@ -1,5 +1,8 @@
 // Everything that the blocks need to know about one micro-batch, on the device.
-// T counts tokens, N labels and P patches. A rank has its own rows of each, and only what its blocks need.
+//
+// There is no batch dimension and no padding: samples lie end to end, as for FlashAttention's varlen functions.
+// T counts tokens, N labels and P patches, and model/config.h has the other letters. A rank has its own rows of each,
+// and only what its blocks need.
 #pragma once
 
 #include "data/packing.h"
@@ -21,29 +24,30 @@ struct KvCache {
 
 // Which tokens attend to which, and where each one stands. The decoder has one of these, and the ViT another.
 struct AttentionContext {
-    Sequences sequences;
-    Split cp;           // all the tokens
-    Split tp;           // this rank's share of those
-    Tensor rope_table;  // for that share
+    Sequences sequences;  // where each sample, or each image, starts: cu_seqlens
+    Split cp;             // all the tokens, cut among the ranks of context parallelism
+    Split tp;             // this rank's share of those, cut again by sequence parallelism
+    Tensor rope_table;    // cosines and sines, for the share that cp gives it
     const KvCache* cache = nullptr;
 };
 
 struct MicroBatch {
     int64_t tokens() const { return decoder.tp.mine().count; }  // that this rank has between blocks
 
-    // (T / cp), within this rank's vocabulary; -1 for other words, and for image tokens. For a placed embedding it has
-    // room for all the tower's lookups, and holds this rank's.
+    // (T / cp), within this rank's vocabulary; -1 for ids outside it, and for image tokens. For a placed embedding it
+    // has room for all the tower's lookups, and holds this rank's.
     Tensor ids;
-    Split lookups;
+    Split lookups;     // those ids, cut among the tower's ranks
     Route word_route;  // from this rank's lookups to the decoder's tokens
 
     Tensor image_rows;  // which of this rank's tokens are those of images
     AttentionContext decoder;
 
+    // The labels, cut as their tokens are.
     Split cp_labels;
     Split tp_labels;
-    Tensor target_rows;  // (N / cp tp), among this rank's tokens
-    Tensor targets;      // (N / cp)
+    Tensor target_rows;  // (N / cp tp): which of this rank's tokens must predict one
+    Tensor targets;      // (N / cp): the ids that they must predict
 
     // Of the images that this rank's team of the ViT encodes.
     Tensor patches;       // (P / tp, patch_values)

@@ -29,12 +29,11 @@ SwigluMlp::SwigluMlp(const Scope& scope, int64_t width, int64_t inner)
                SplitBy::outputs),
       down_(scope / "down_proj", width, inner, share_of(inner, scope.tp()), false) {}
 
-Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved,
-                          const Tensor& x) const {                    // x: (T / tp, H)
+Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const {
     const Tensor gate_up = gate_up_.forward(pass, tp.all_gather(x));  // (T, 2I / tp)
     const Tensor hidden = swiglu(pass, gate_up);                      // (T, I / tp)
     saved = MlpSaved{gate_up, pass.unless_recomputed(hidden)};
-    return down_.forward(pass, tp, hidden);
+    return down_.forward(pass, tp, hidden);  // (T / tp, H), like x
 }
 
 Tensor SwigluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
@@ -66,9 +65,10 @@ Tensor GeluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, cons
 Tensor GeluMlp::backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
                          const Tensor& dy) const {
     const auto& [before, after] = std::any_cast<const MlpSaved&>(saved);
-    const Tensor dhidden = fc2_.backward(pass, tp, after ? after : gelu(pass, before), dy);
-    pass.run(GeluBackward{dhidden, dhidden, before, form_});
-    return tp.reduce_scatter(fc1_.backward(pass, tp.all_gather(x), dhidden));
+    const Tensor dafter = fc2_.backward(pass, tp, after ? after : gelu(pass, before), dy);
+    const Tensor& dbefore = dafter;  // in place
+    pass.run(GeluBackward{dbefore, dafter, before, form_});
+    return tp.reduce_scatter(fc1_.backward(pass, tp.all_gather(x), dbefore));
 }
 
 }  // namespace titanite

@@ -1,4 +1,12 @@
 // The part of a layer that works on each token alone.
+//
+//     before = x w1ᵀ        dx = dbefore w1
+//     after = f(before)     dbefore = f'(dafter)        kernels/activation.h
+//     y = after w2ᵀ         dafter = dy w2
+//
+// The right column is the backward pass, read from the bottom up. Tensor parallelism is Megatron's: w1 is split by its
+// outputs and w2 by its inputs, so a rank has its own columns of `before` and `after`, and f needs no other rank's.
+// It makes one term of y, and likewise one of dx. parallel/split.h gathers the tokens and sums the terms.
 #pragma once
 
 #include "kernels/activation.h"
@@ -15,7 +23,7 @@ public:
                             const Tensor& dy) const = 0;
 };
 
-// down(silu(gate(x)) * up(x)), in the decoder
+// SwiGLU, in the decoder: down(silu(gate(x)) * up(x)). gate and up are one product.
 class SwigluMlp final : public FeedForward {
 public:
     SwigluMlp(const Scope& scope, int64_t width, int64_t inner);

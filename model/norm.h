@@ -1,4 +1,4 @@
-// The decoder's RMSNorm and the ViT's LayerNorm.
+// The decoder's RMSNorm and the ViT's LayerNorm. kernels/norm.h derives their backward.
 #pragma once
 
 #include "kernels/norm.h"
@@ -22,7 +22,7 @@ public:
         return y;
     }
 
-    // `dskip` is the gradient that reaches x along the residual stream.
+    // `dskip` is the gradient that reaches x along the residual stream. It is added to the result.
     Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& dskip = {}) const {
         Tensor dx = pass.empty(x.rows(), x.columns());
         pass.run(NormBackward{dx, gradient_of(pass, &weight_), gradient_of(pass, bias_), dy, dskip, x, weight_.weight(),

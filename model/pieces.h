@@ -9,7 +9,7 @@
 namespace titanite {
 
 // Some consecutive elements of a piece, few enough to pass through the host. In a transposed piece they lie in one
-// matrix.
+// matrix. (A pipeline's chunks are another thing.)
 struct Chunk {
     ParamBuffer& buffer;
     const Param& param;

@@ -1,4 +1,5 @@
-// Where a layer declares its parameters: under a name in the checkpoint, on behalf of a block.
+// Where a layer declares its parameters: under a name in the checkpoint, on behalf of a block. It does the job
+// of nn.Module's registering of parameters, and gives them the names of transformers' state_dict.
 #pragma once
 
 #include <string>
@@ -47,7 +48,7 @@ public:
     Group& tp() const { return site_.tp; }
     const Tuning& tuning() const { return site_.tuning; }
 
-    // For declaring a parameter of which each member of the group has its own part. Others are whole on every rank.
+    // For declaring a parameter that tensor or expert parallelism splits: each member of the group has its own part.
     Scope split() const { return split(tp()); }
     Scope split(const Group& group) const {
         Scope scope = *this;
@@ -55,6 +56,7 @@ public:
         return scope;
     }
 
+    // Each declares a parameter, and is named for the values that it starts with from scratch.
     const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, site_.deviation}); }
     const Param& uniform(std::vector<Piece> pieces, float bound) const {
         return add(std::move(pieces), {.bound = bound});

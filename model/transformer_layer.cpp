@@ -47,27 +47,33 @@ TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, co
                                      config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
 
 Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
-    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<LayerSaved>();
+    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<LayerSaved>();  // all kept for backward
+    const Split& tp = (pass.batch.*context_).tp;
     x = inputs[0];  // (T, H)
+
     normed1 = norm1_.forward(pass, x);
     middle = attention_.forward(pass, attention, normed1);
-    normed2 = norm2_.add_and_forward(pass, middle, x);
-    Tensor y = mlp_->forward(pass, (pass.batch.*context_).tp, mlp, normed2);
-    normed1 = pass.unless_recomputed(normed1);
-    normed2 = pass.unless_recomputed(normed2);
+    normed2 = norm2_.add_and_forward(pass, middle, x);  // first middle += x, in the same kernel
+    Tensor y = mlp_->forward(pass, tp, mlp, normed2);
     pass.run(Add{y, y, middle});
     if (inputs[1]) add_at_image_tokens(pass, y, inputs[1]);
+
+    normed1 = pass.unless_recomputed(normed1);
+    normed2 = pass.unless_recomputed(normed2);
     return y;
 }
 
 Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
     const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
     const Split& tp = (pass.batch.*context_).tp;
+
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
-    Tensor dnormed = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
-    const Tensor dmiddle = norm2_.backward(pass, middle, std::exchange(dnormed, {}), dy);
-    dnormed = attention_.backward(pass, attention, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
-    return {norm1_.backward(pass, x, dnormed, dmiddle), dfeatures};
+    Tensor dnormed2 = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
+    const Tensor dmiddle = norm2_.backward(pass, middle, dnormed2, /*dskip=*/dy);
+    dnormed2 = {};  // frees it
+    const Tensor dnormed1 = attention_.backward(pass, attention, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
+    const Tensor dx = norm1_.backward(pass, x, dnormed1, /*dskip=*/dmiddle);
+    return {dx, dfeatures};
 }
 
 }  // namespace titanite

@@ -3,6 +3,12 @@
 //     middle = x + attention(norm1(x))
 //     y = middle + mlp(norm2(middle))
 //
+// A sum hands its gradient to both its terms, and a tensor that is used twice gets the sum of two gradients. So, with
+// f' for the backward of f:
+//
+//     dmiddle = dy + norm2'(mlp'(dy))
+//     dx = dmiddle + norm1'(attention'(dmiddle))
+//
 // The first few decoder layers have a second input, DeepStack's image features, which they add to y at image tokens.
 #pragma once
 
@@ -24,7 +30,7 @@ public:
     Crossing crossing(const MicroBatch& batch) const override { return {batch.tokens(), width_}; }
 
 private:
-    AttentionContext MicroBatch::*context_;
+    AttentionContext MicroBatch::*context_;  // the decoder's or the ViT's
     int64_t width_;
     Scope scope_;
     Norm norm1_;

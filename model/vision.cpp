@@ -12,6 +12,7 @@ struct MergerSaved {
     std::any mlp;
 };
 
+// A view of the same numbers, so its backward is the view back.
 Tensor with_width(const Tensor& x, int64_t width) { return x.reshape(x.size() / width, width); }
 
 Linear patch_projection(const Scope& scope, const VisionConfig& config) {
@@ -35,6 +36,7 @@ Tensor PatchEmbedding::forward(const Pass& pass, std::any& /*saved*/, const Inpu
     return x;
 }
 
+// x is a sum, so both its terms get dy.
 Block::Inputs PatchEmbedding::backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const {
     pass.run(PositionsBackward{positions_.gradient(), dy, pass.batch.patch_places, table_side_});
     projection_.add_gradients(pass, pass.batch.patches, dy);  // pixels need no gradient
@@ -57,15 +59,15 @@ Tensor Merger::forward(const Pass& pass, std::any& saved, const Inputs& inputs) 
     return mlp_.forward(pass, pass.batch.merged, mlp, normed);  // (P / 4, H)
 }
 
-Block::Crossing Merger::crossing(const MicroBatch& batch) const {
-    return {batch.image_rows.size(), output_width_, &batch.image_route};
-}
-
 Block::Inputs Merger::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
     const auto& [x, normed, mlp] = std::any_cast<const MergerSaved&>(saved);
     const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, dy);
     const Tensor dx = norm_.backward(pass, with_width(x, norm_width_), with_width(dnormed, norm_width_));
     return {with_width(dx, x.columns())};
+}
+
+Block::Crossing Merger::crossing(const MicroBatch& batch) const {
+    return {batch.image_rows.size(), output_width_, &batch.image_route};
 }
 
 }  // namespace titanite

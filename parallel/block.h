@@ -1,5 +1,8 @@
 // The unit that the runner schedules: the embedding, a ViT block, a merger, a decoder layer or the head.
 //
+// There is no autograd. A block is like a torch.autograd.Function, with `saved` for its ctx: backward is given dy, the
+// gradient of the loss with respect to the output, returns those of the inputs, and adds to those of the parameters.
+//
 // A block says which blocks feed it and which parameters it uses. It knows nothing of FSDP or pipelines: when it is
 // called its weights are there, and in the backward pass so is a place for their gradients.
 #pragma once
@@ -24,7 +27,7 @@ struct Pass {
     bool training;  // a backward pass will follow
     Recompute recompute;
     const MicroBatch& batch;
-    Jobs* put_off = nullptr;
+    Jobs* put_off = nullptr;  // a zero-bubble schedule collects the weights' gradients here
 
     // For a product that only a weight's gradient needs. Some schedules run it later, so its tensors must not change.
     void now_or_later(std::function<void()> job) const {
@@ -56,7 +59,7 @@ public:
     virtual Tensor forward(const Pass& pass, std::any& saved, const Inputs& inputs) const = 0;
     virtual Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const = 0;
 
-    // For a block whose output can cross to other ranks.
+    // For a block whose output can cross to other ranks: its shape, which the receiver must know beforehand.
     struct Crossing {
         int64_t rows;  // on a rank of the decoder
         int64_t columns;

@@ -18,7 +18,7 @@ const char* name_of(Tower tower);
 
 enum class Schedule { gpipe, one_f_one_b, interleaved, zero_bubble_v };
 
-// The model is cut into stages * chunks_per_stage chunks.
+// The model is cut into stages * chunks_per_stage chunks, which Megatron calls virtual stages.
 struct Pipeline {
     int stages = 1;
     int chunks_per_stage = 1;
@@ -32,6 +32,7 @@ struct Pipeline {
     }
 };
 
+// Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.
 enum class Recompute { none, selective, full };
 
 // Which parameters stay whole on every rank that holds them.
@@ -42,15 +43,15 @@ struct Replication {
 };
 
 struct Layout {
-    int dp = 1;
-    int fsdp = 1;
-    int cp = 1;
-    int tp = 1;
-    int ep = 1;
-    int vision_tp = 1;
-    Pipeline pipeline;
+    int dp = 1;         // data parallelism with whole copies, as in DDP
+    int fsdp = 1;       // data parallelism with sharded parameters, gradients and moments (ZeRO-3). With dp, HSDP
+    int cp = 1;         // context parallelism: model/head_exchange.h
+    int tp = 1;         // tensor and sequence parallelism: parallel/split.h
+    int ep = 1;         // expert parallelism, among a stage's ranks: model/experts.h
+    int vision_tp = 1;  // tp for the ViT, among its own ranks
+    Pipeline pipeline;  // pp: parallel/schedule.h
     Recompute recompute = Recompute::none;
-    bool keep_weights = false;  // gathered for the whole step, instead of for each use
+    bool keep_weights = false;  // gathered for the whole step, not for each use: reshard_after_forward=False
     Replication replication;
 
     // Without a list, the decoder has ranks 0, 1, 2 and so on, and another tower has the decoder's first stage.

@@ -15,7 +15,7 @@ struct LrSchedule {
     double floor;  // where the decay would end, one step after the last
     int64_t steps;
     int64_t warmup_steps;
-    int64_t decay_steps;  // wsd holds the peak until this many steps are left, then follows a cosine
+    int64_t decay_steps;  // wsd (warm-up, stable, decay) holds the peak until this many are left; then a cosine
 
     // `step` counts from 1. The rate goes by the steps already done, so a warm-up starts at exactly 0.
     double at(int64_t step) const {

@@ -1,4 +1,4 @@
-// One rank's places in a layout, and the groups that it belongs to.
+// One rank's places in a layout, and the groups that it belongs to, as in PyTorch's DeviceMesh.
 //
 // Every rank describes the whole model, also the towers that it has no part in. For those it gets the groups of the
 // tower's first rank, joined to nothing.

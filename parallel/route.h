@@ -1,5 +1,8 @@
-// Which rows of a tensor go from which ranks to which. Every row goes to one place, so the backward is the reverse.
-// It carries tokens to their experts, and a tower's results to the decoder.
+// Which rows of a tensor go from which ranks to which. It carries tokens to their experts (the dispatch and combine of
+// expert parallelism), and a tower's results to the decoder.
+//
+// Every row goes to exactly one place, so a route is a permutation of all the ranks' rows: y = P x. Then dx = Pᵀ dy,
+// and a permutation's transpose is its inverse. So the backward sends each row back the way it came.
 #pragma once
 
 #include <algorithm>

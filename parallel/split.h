@@ -1,7 +1,13 @@
 // The rows of a tensor, shared out among the members of a group.
 //
-// Tensor parallelism is these two collectives, each the other's backward: between its products a layer has all the
-// rows and some of the columns, and elsewhere some of the rows.
+// Tensor parallelism, with Megatron's sequence parallelism, is two collectives. Between its products a layer has all
+// the rows (tokens) and some of the columns, and elsewhere some of the rows. With i and j for members:
+//
+//     all_gather        whole_j[rows of i] = part_i, for every j
+//     reduce_scatter    part_i = the sum over j of whole_j[rows of i]
+//
+// Each is the other's backward. In a gather, part_i is used once on every member, so its gradient is the sum over j of
+// dwhole_j[rows of i]. In a reduce-scatter, each whole_j[rows of i] is one term of part_i, so its gradient is dpart_i.
 #pragma once
 
 #include "core/extent.h"

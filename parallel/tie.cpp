@@ -14,15 +14,15 @@ Tie::Tie(Mesh& mesh, ParamBuffer& table, ParamBuffer& copy) : mesh_(mesh), table
         int replica;
         Rectangle share;
     };
-    // In the decoder, tp splits the words and FSDP cuts each part between rows.
+    // In the decoder, tp splits the vocabulary and FSDP cuts each part between rows.
     const auto in_stage = [&](int stage, int place) {
         const int shards = mesh.shards(Tower::decoder, layout.tp);
-        const Extent words = share_of(shape[0], layout.tp, place % layout.tp);
+        const Extent ids = share_of(shape[0], layout.tp, place % layout.tp);
         const Extent rows =
-            Extent{place / layout.tp % shards, 1}.times(divide_up(words.count, shards)).within({0, words.count});
+            Extent{place / layout.tp % shards, 1}.times(divide_up(ids.count, shards)).within({0, ids.count});
         return Holding{layout.rank_at(Tower::decoder, stage * layout.stage_ranks() + place),
                        place / layout.tp / shards,
-                       {{words.first + rows.first, rows.count}, {0, shape[1]}}};
+                       {{ids.first + rows.first, rows.count}, {0, shape[1]}}};
     };
     const int owners = layout.size_of(Tower::embedding);
     const auto owner_at = [&](int place) {

@@ -1,8 +1,9 @@
 // Keeps a head tied to the embedding's table when the two are on different ranks.
 //
 // The table has the master and the moments. The head computes with a copy, whose gradient is added to the table's
-// before the norm is taken, and whose weights are refreshed after the update. Each rank has a rectangle of the table or
-// of the copy, and where two ranks' rectangles overlap, a message passes between them.
+// before the norm is taken, since a tensor that is used twice gets the sum of both gradients. The copy's weights are
+// refreshed after the update. Each rank has a rectangle of the table or of the copy, and where two ranks' rectangles
+// overlap, a message passes between them.
 #pragma once
 
 #include "parallel/mesh.h"
