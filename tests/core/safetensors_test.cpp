@@ -1,3 +1,4 @@
+// Reading and writing safetensors, and refusing damaged files.
 #include "core/safetensors.h"
 
 #include "tests/support/scratch.h"

@@ -1,11 +1,10 @@
+// Tensors, and the arena that they are cut from.
 #include "core/tensor.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "core/batch_plan.h"
 #include "core/random.h"
-#include "core/text.h"
 #include "tests/support/scratch.h"
 
 namespace titanite::test {
@@ -60,41 +59,6 @@ TEST_CASE("bf16: rounds to nearest, ties to even, and keeps NaN") {
     CHECK(rounded(1 + 0x3p-8F) == 1 + 0x1p-6F);
     CHECK(rounded(1 + 0x1p-8F + 0x1p-20F) == 1 + 0x1p-7F);
     CHECK(std::isnan(rounded(std::bit_cast<float>(0x7fffffffU))));
-}
-
-TEST_CASE("batch plan: every sample once, within the budget, and equally many packs on each rank") {
-    const Random random(0, "plans");
-    uint64_t draws = 0;
-    const auto up_to = [&](int most) { return static_cast<int>(random.bits(draws++) % most) + 1; };
-    for (int trial = 0; trial < 300; trial++) {
-        std::vector<SampleShape> samples(up_to(40));
-        for (SampleShape& sample : samples) sample.tokens = up_to(300);
-        const int ranks = up_to(9), budget = up_to(700);
-        const BatchPlan plan = plan_batch(samples, ranks, budget);
-        REQUIRE(std::ssize(plan.packs) == ranks);
-        std::vector<int> times(samples.size());
-        for (const std::vector<Pack>& packs : plan.packs) {
-            REQUIRE(packs.size() == plan.packs[0].size());
-            for (const Pack& pack : packs) {
-                REQUIRE((pack.tokens <= budget || pack.samples.size() == 1));
-                for (const int sample : pack.samples) times[sample]++;
-            }
-        }
-        REQUIRE(times == std::vector(samples.size(), 1));
-    }
-}
-
-TEST_CASE("batch plan: ranks get even loads in the fewest micro-batches") {
-    const BatchPlan plan = plan_batch({{50}, {20}, {30}, {60}, {40}}, 2, 1000);
-    REQUIRE(plan.packs[0].size() == 1);
-    CHECK(plan.packs[0][0].tokens == 110);
-    CHECK(plan.packs[1][0].tokens == 90);
-}
-
-TEST_CASE("text: numbers for people, and no control character for a terminal") {
-    CHECK(format_count(2'127'532'032) == "2,127,532,032");
-    CHECK(format_duration(3723) == "1:02:03");
-    CHECK(printable("a\x1b[2J\xc2\x9b é\n") == "a\\x1b[2J\\u009b é\n");
 }
 
 }  // namespace titanite::test

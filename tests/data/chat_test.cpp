@@ -1,3 +1,4 @@
+// Chat formats: recognising templates, and writing chats as they would.
 #include "data/chat.h"
 
 #include "tests/support/scratch.h"

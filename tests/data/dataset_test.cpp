@@ -1,3 +1,4 @@
+// From data files to records, and the errors of bad ones.
 #include "data/dataset.h"
 
 #include "tests/support/scratch.h"

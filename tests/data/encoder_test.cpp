@@ -1,3 +1,4 @@
+// From records and prompts to tokens and labels.
 #include "data/encoder.h"
 
 #include "core/json.h"

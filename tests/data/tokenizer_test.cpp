@@ -1,3 +1,4 @@
+// Tokenizers: reading their files, encoding and decoding.
 #include "data/tokenizer.h"
 
 #include "core/json.h"

@@ -1,7 +1,6 @@
+// Reading config.json, and refusing what is not implemented.
 #include "model/config.h"
 
-#include "model/sampling.h"
-#include "parallel/lr_schedule.h"
 #include "tests/support/program.h"
 
 namespace titanite::test {
@@ -72,29 +71,6 @@ TEST_CASE("config: whatever would change the arithmetic, or makes no sense, is r
     };
     for (const auto& fault : faults)
         check_mentions(input_error([&] { changed(fault[0], fault[1]); }), {"config.json: ", fault[2]});
-}
-
-TEST_CASE("schedule: the rates of transformers' schedulers") {
-    const auto check = [](const LrSchedule& schedule, const std::vector<double>& expected) {
-        for (int64_t step = 1; step <= schedule.steps; step++)
-            CHECK(schedule.at(step) == doctest::Approx(expected[step - 1]));
-    };
-    check({"constant", 2, 0, 4, 2, 0}, {0, 1, 2, 2});
-    check({"linear", 2, 0, 6, 2, 0}, {0, 1, 2, 1.5, 1, 0.5});
-    check({"cosine", 2, 0, 3, 0, 0}, {2, 1.5, 0.5});
-    check({"cosine", 2, 1, 3, 0, 0}, {2, 1.75, 1.25});
-    check({"wsd", 2, 0, 6, 1, 3}, {0, 2, 2, 2, 1.5, 0.5});
-}
-
-TEST_CASE("sampling: temperature, top-k and top-p") {
-    const std::vector<float> logits{std::log(0.2F), std::log(0.5F), std::log(0.3F)};
-    CHECK(Sampling{}.pick(logits, 0.99) == 1);
-    CHECK(Sampling{1}.pick(logits, 0.49) == 1);
-    CHECK(Sampling{1}.pick(logits, 0.51) == 2);
-    CHECK(Sampling{1}.pick(logits, 0.81) == 0);
-    CHECK(Sampling{1, 2}.pick(logits, 0.99) == 2);
-    CHECK(Sampling{1, 0, 0.7}.pick(logits, 0.99) == 2);
-    CHECK(Sampling{1, 0, 0.4}.pick(logits, 0.99) == 1);
 }
 
 }  // namespace titanite::test

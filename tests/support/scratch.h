@@ -46,6 +46,12 @@ private:
     fs::path path_;
 };
 
+inline void flip_bit(const fs::path& path, size_t place) {
+    std::string content = read_file(path);
+    content.at(place) ^= 1;
+    write_file(path, content);
+}
+
 // The message of the InputError that `action` throws, or "no error".
 template <class Action>
 std::string input_error(const Action& action) {

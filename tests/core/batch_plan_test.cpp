@@ -1,0 +1,38 @@
+// Packing samples into micro-batches.
+#include "core/batch_plan.h"
+
+#include "core/random.h"
+#include "tests/support/scratch.h"
+
+namespace titanite::test {
+
+TEST_CASE("batch plan: every sample once, within the budget, and equally many packs on each rank") {
+    const Random random(0, "plans");
+    uint64_t draws = 0;
+    const auto up_to = [&](int most) { return static_cast<int>(random.bits(draws++) % most) + 1; };
+    for (int trial = 0; trial < 300; trial++) {
+        std::vector<SampleShape> samples(up_to(40));
+        for (SampleShape& sample : samples) sample.tokens = up_to(300);
+        const int ranks = up_to(9), budget = up_to(700);
+        const BatchPlan plan = plan_batch(samples, ranks, budget);
+        REQUIRE(std::ssize(plan.packs) == ranks);
+        std::vector<int> times(samples.size());
+        for (const std::vector<Pack>& packs : plan.packs) {
+            REQUIRE(packs.size() == plan.packs[0].size());
+            for (const Pack& pack : packs) {
+                REQUIRE((pack.tokens <= budget || pack.samples.size() == 1));
+                for (const int sample : pack.samples) times[sample]++;
+            }
+        }
+        REQUIRE(times == std::vector(samples.size(), 1));
+    }
+}
+
+TEST_CASE("batch plan: ranks get even loads in the fewest micro-batches") {
+    const BatchPlan plan = plan_batch({{50}, {20}, {30}, {60}, {40}}, 2, 1000);
+    REQUIRE(plan.packs[0].size() == 1);
+    CHECK(plan.packs[0][0].tokens == 110);
+    CHECK(plan.packs[1][0].tokens == 90);
+}
+
+}  // namespace titanite::test
