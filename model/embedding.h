@@ -1,5 +1,8 @@
 // The decoder's input: a row of the table for each text token, and the vision tower's features for each image token.
-// V counts words, T tokens, and H is the decoder's width.
+//
+//     x[t] = table[ids[t]]        dtable[ids[t]] += dx[t]
+//
+// V is the size of the vocabulary, T counts tokens, and H is the decoder's width.
 #pragma once
 
 #include "model/config.h"

@@ -1,6 +1,14 @@
 // A mixture of experts: each token goes through the k SwiGLU MLPs that a router picks for it, and their results are
 // mixed by the router's weights.
 //
+//     logits = x w_routerᵀ                       dx = dlogits w_router + the sum of each token's k rows of dsorted
+//     weights = top_k(softmax(logits))           dlogits = router'(dweights) + the balancing loss's
+//     sorted = k copies of x, by expert
+//     results = each expert's MLP of its rows    dsorted = mlp'(dresults)
+//     y = the sum of weights * results           dresults = weights * dy,  dweights = dy · results
+//
+// The right column is the backward pass, read from the bottom up. kernels/router.h derives its parts.
+//
 // Every rank routes its own tokens. Under expert parallelism it has only some of the experts, whole, and the tokens
 // travel.
 #pragma once

@@ -1,5 +1,11 @@
 // The final norm, the logits and the loss, for the supervised rows only.
 //
+//     normed = norm(x[rows])                   dx[rows] = norm'(dnormed), and 0 in the other rows
+//     logits = normed wᵀ                       dnormed = dlogits w
+//     loss = cross_entropy(logits, targets)    dlogits = (softmax(logits) - onehot(targets)) / the step's labels
+//
+// The right column is the backward pass, read from the bottom up. It starts here, so it is given no dy.
+//
 // Logits are by far the widest activation, so they exist for one chunk of rows at a time. A chunk's backward follows
 // its forward at once, which in training moves all that work into backward().
 #pragma once

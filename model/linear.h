@@ -1,4 +1,7 @@
 // y = x wᵀ + b
+//
+// y[t, o] is b[o] + the sum over i of x[t, i] w[o, i]. An element's gradient is the sum, over the outputs in which it
+// occurs, of dy times the other factor:  dx = dy w,  dw = dyᵀ x,  db = the sum of dy's rows.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -18,7 +21,7 @@ public:
           bias_(bias),
           lora_(scope, weight_, split) {}
 
-    // Under tensor parallelism, this rank's share of the outputs.
+    // Under tensor parallelism, this rank's share of the outputs: Megatron's ColumnParallelLinear.
     static Linear some_outputs(const Scope& scope, int64_t out, int64_t in, bool with_bias) {
         const Extent mine = share_of(out, scope.tp());
         const Param* bias = with_bias ? &scope.split().zeros({scope.bias(out).only_rows(mine)}) : nullptr;
@@ -65,7 +68,8 @@ private:
 };
 
 // A Linear whose inputs are split among the ranks, so that each makes one term of every output. The terms are summed as
-// the rows are shared out again. Only the last rank's term, which is never empty, has the bias.
+// the rows are shared out again. Only the last rank's term, which is never empty, has the bias. This is
+// Megatron's RowParallelLinear.
 class SummedLinear {
 public:
     SummedLinear(const Scope& scope, int64_t out, int64_t in, Extent my_inputs, bool with_bias)
