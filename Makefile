@@ -9,7 +9,7 @@
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make parity-tuning   has PEFT load LoRA adapters, and TensorBoard read the events (needs the network)
-# make bench    times training beside PyTorch (needs the network)
+# make bench    times training beside PyTorch and oneDNN, on two ranks, and on long samples (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
 # make bench-lora     sets the memory and step of LoRA beside those of full training
@@ -73,10 +73,15 @@ format:
 	@clang-format -i $(ALL_CODE)
 
 PEERS_VENV ?= build/peers-venv
-parity parity-tuning bench bench-data:
+parity parity-tuning bench-data:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
+
+bench:
+	@scripts/packages build python
+	@$(MAKE) --silent $(PROGRAM) $(BUILD)/onednn_limit $(PEERS_VENV)/installed
+	$(PEERS_VENV)/bin/python -m peers.bench --binary $(PROGRAM) --limit $(BUILD)/onednn_limit $(ARGS)
 
 bench-memory bench-checkpoint bench-lora bench-plan:
 	@scripts/packages build python $(CUDA_PACKAGES)
@@ -124,10 +129,10 @@ SANITIZERS := $(if $(SANITIZE),$(ASAN_AND_UBSAN))
 COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(filter-out -march=% -mtune=%,$(CXXFLAGS)) $(SANITIZERS)
 
 ROOMS := commands model parallel kernels data core
-ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
+ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit peers tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
 NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
 SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
-LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp tests/%,$(SOURCES))
+LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp peers/% tests/%,$(SOURCES))
 # Parsing the libraries' headers is most of the work, so the files of each of these folders are compiled as one unit.
 # UNITY=0 compiles every file alone: much slower from clean, but quicker after an edit.
 UNITY := 1
@@ -155,10 +160,13 @@ $(BUILD)/run_tests: $(call objects,$(filter tests/%,$(SOURCES)) $(LIBRARY_SOURCE
 	$(call link,$(SIMT_LIBS))
 $(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
 	$(call link)
+$(BUILD)/onednn_limit: $(call objects,peers/onednn_limit.cpp)
+	$(call link)
 
 UNOPTIMISED := -O0$(if $(findstring FORTIFY,$(CPPFLAGS)), -U_FORTIFY_SOURCE)
 $(BUILD)/tests/%.o: EXTRA := $(UNOPTIMISED)
-$(BUILD)/kernels/cpu/%.o: EXTRA := -O3 -fno-trapping-math -mprefer-vector-width=512
+VECTORISED := -O3 -fno-trapping-math -mprefer-vector-width=512
+$(BUILD)/kernels/cpu/%.o: EXTRA := $(VECTORISED)
 $(BUILD)/%.o: % $(BUILD)/flags
 	$(call compile,$(COMPILE) $(EXTRA) -x c++)
 
@@ -188,7 +196,7 @@ simt gpu-kit gpu-kit-rehearsal:
 	$(error `make $@` needs CUDA, but $(CUDA_MISSING))
 endif
 
-include tests/fuzz/fuzz.mk
+include tests/fuzz/fuzz.mk tests/kernels/avx2.mk
 -include $(shell find $(BUILD) -name '*-venv' -prune -o -name '*.c*.d' -type f -print)
 
 # --- Lint

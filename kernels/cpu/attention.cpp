@@ -2,11 +2,15 @@
 //
 // The tile is kept transposed, a key to a row. A vector's lanes are then different queries, so the softmax's maximum
 // and sum run down the rows and need no shuffles. Names that end in _t are transposed in that way.
+//
+// A product of two inputs, as q kᵀ is, takes them as words (see vector.h), which doubles its speed in bf16. The other
+// products are in fp32, so p is never rounded.
 #include "kernels/attention.h"
 
 #include <limits>
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/pack.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/tile_product.h"
 
@@ -14,8 +18,11 @@ namespace titanite {
 namespace {
 
 using cpu::Rows;
+using cpu::Vector;
+using cpu::vector_lanes;
 
 constexpr int64_t tile = 64;
+constexpr int64_t forward_task_queries = 4 * tile;  // enough to pay for copying the keys
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 
 // Some consecutive rows of one head.
@@ -25,7 +32,7 @@ struct Span {
     int64_t column;
 
     Span tile_at(int64_t start) const { return {first + start, std::min(tile, count - start), column}; }
-    int64_t lanes() const { return round_up(count, cpu::vector_lanes); }
+    int64_t lanes() const { return round_up(count, vector_lanes); }
 };
 
 // One sequence, seen by one query head.
@@ -58,16 +65,54 @@ struct Head {
     Span keys;
 };
 
-// Cuts a thread's scratch into matrices.
+// Cuts a thread's scratch into matrices. A copy cuts on from where the original stood.
 class Workspace {
 public:
-    Workspace(int64_t head_size, int64_t gradient_rows) : d(head_size), padded(round_up(d, cpu::vector_lanes)) {
+    // With room for a few tiles, and for `key_rows` rows more.
+    Workspace(int64_t head_size, int64_t key_rows) : d(head_size), padded(round_up(d, vector_lanes)) {
         thread_local cpu::Scratch scratch;
-        next_ = scratch.get(7 * tile * padded + 2 * tile * tile + 2 * gradient_rows * padded);
+        next_ = scratch.get((12 * tile + key_rows) * cpu::cache_friendly_stride(d) + 2 * tile * tile);
     }
-    Rows by_token(int64_t rows = tile) { return take(rows, padded); }
-    Rows by_feature() { return take(d, tile); }
+    Rows by_token(int64_t rows = tile) { return take(round_up(rows, vector_lanes), cpu::cache_friendly_stride(d)); }
+    Rows by_feature() { return take(padded, tile); }
     Rows scores() { return take(tile, tile); }
+
+    // A span's (count, d) numbers in fp32, or as the left operand of a product over d, or their transpose as the right.
+    template <class T>
+    Rows floats(const Tensor& x, Span span) {
+        const Rows rows = by_token(span.count);
+        const cpu::Operand<T> from = operand<T>(x, span);
+        for (int64_t i = 0; i < span.count; i++) {
+            cpu::prefetch(from.at(i + 8, 0).data, d);  // a head's rows lie too far apart for the processor to foresee
+            cpu::convert(rows[i], from.at(i, 0).data, d);
+            std::fill(rows[i] + d, rows[i] + padded, 0.0F);
+        }
+        return rows;
+    }
+    template <class T>
+    Rows words(const Tensor& x, Span span) {
+        const Rows rows = by_token(span.count);
+        pack_left(rows, operand<T>(x, span), span.count, d);
+        return rows;
+    }
+    template <class T>
+    Rows words_t(const Tensor& x, Span span) {
+        const Rows rows = by_feature();
+        pack_right(rows, operand<T>(x, span).transpose(), d, span.count);
+        return rows;
+    }
+
+    template <class T>
+    void store(const Tensor& to, Span span, Rows from) const {
+        T* target = to.row<T>(span.first) + span.column;
+        for (int64_t i = 0; i < span.count; i++) cpu::convert(target + i * to.stride(), from[i], d);
+    }
+    template <class T>
+    void store_t(const Tensor& to, Span span, Rows from_t) {
+        const Rows rows = by_token();
+        pack_left(rows, cpu::Operand<float>{from_t.data, from_t.stride, true}, span.lanes(), d);
+        store<T>(to, span, rows);
+    }
 
     const int64_t d;
     const int64_t padded;
@@ -75,156 +120,144 @@ public:
 private:
     Rows take(int64_t rows, int64_t stride) { return {std::exchange(next_, next_ + rows * stride), stride}; }
 
+    template <class T>
+    static cpu::Operand<T> operand(const Tensor& x, Span span) {
+        return {x.row<T>(span.first) + span.column, x.stride(), false};
+    }
+
     float* next_;
 };
 
-template <class T>
-void load(Rows to, const Tensor& from, Span span, int64_t d) {
-    const T* source = from.row<T>(span.first) + span.column;
-    for (int64_t i = 0; i < span.count; i++) {
-        cpu::convert(to[i], source + i * from.stride(), d);
-        std::fill(to[i] + d, to[i] + to.stride, 0.0F);
-    }
-}
-
-template <class T>
-void store(const Tensor& to, Span span, Rows from, int64_t d) {
-    T* target = to.row<T>(span.first) + span.column;
-    for (int64_t i = 0; i < span.count; i++) cpu::convert(target + i * to.stride(), from[i], d);
-}
-
-// to = scale * fromᵀ, where `from` is (rows, columns). Spare lanes are cleared.
-void transpose(Rows to, Rows from, int64_t rows, int64_t columns, float scale) {
-    for (int64_t j = 0; j < columns; j++) {
-        for (int64_t i = 0; i < rows; i++) to[j][i] = scale * from[i][j];
-        std::fill(to[j] + rows, to[j] + round_up(rows, cpu::vector_lanes), 0.0F);
-    }
-}
+Vector exp_of(Vector x) { return cpu::fast_exp<Vector, cpu::VectorBits>(x); }
 
 // The running softmax of a tile of queries. Each new tile of scores may raise a query's maximum; what was summed
 // under the old maximum then shrinks by exp(old - new).
 struct RunningSoftmax {
-    RunningSoftmax() { std::fill_n(top, tile, minus_infinity); }
+    RunningSoftmax() { std::fill_n(tops, tile, minus_infinity); }
 
-    // Turns scores into exp(score - top), and rescales the output so far.
-    void add(Rows scores_t, int64_t keys, Rows out_t, int64_t d, int64_t lanes) {
-        alignas(64) float shrink[tile];
-        std::copy_n(top, lanes, shrink);
+    // Turns the scores of one vector of queries into exp(scale * score - top), and rescales their output so far.
+    void add(int64_t query, Rows scores_t, int64_t keys, float scale, Rows out_t, int64_t d) {
+        const Vector old_top = cpu::load(tops + query);
+        Vector top = old_top;
         for (int64_t key = 0; key < keys; key++) {
-#pragma omp simd
-            for (int64_t i = 0; i < lanes; i++) top[i] = scores_t[key][i] > top[i] ? scores_t[key][i] : top[i];
+            const Vector score = scale * cpu::load(scores_t[key] + query);
+            top = score > top ? score : top;
         }
-#pragma omp simd
-        for (int64_t i = 0; i < lanes; i++) {
-            shrink[i] = cpu::fast_exp(shrink[i] - top[i]);
-            total[i] *= shrink[i];
-        }
+        const Vector shrink = exp_of(old_top - top);
+        Vector total = shrink * cpu::load(totals + query);
         for (int64_t key = 0; key < keys; key++) {
-#pragma omp simd
-            for (int64_t i = 0; i < lanes; i++) {
-                scores_t[key][i] = cpu::fast_exp(scores_t[key][i] - top[i]);
-                total[i] += scores_t[key][i];
-            }
+            const Vector p = exp_of(scale * cpu::load(scores_t[key] + query) - top);
+            cpu::store(scores_t[key] + query, p);
+            total += p;
         }
-        for (int64_t j = 0; j < d; j++) {
-#pragma omp simd
-            for (int64_t i = 0; i < lanes; i++) out_t[j][i] *= shrink[i];
-        }
+        for (int64_t j = 0; j < d; j++) cpu::store(out_t[j] + query, shrink * cpu::load(out_t[j] + query));
+        cpu::store(tops + query, top);
+        cpu::store(totals + query, total);
     }
 
-    alignas(64) float top[tile];
-    alignas(64) float total[tile] = {};
+    alignas(64) float tops[tile];
+    alignas(64) float totals[tile] = {};
 };
 
 // One tile of queries against all the keys that it sees.
 template <class T>
-void forward_tile(const AttentionForward& op, const Head& head, int64_t query_start) {
+void forward_tile(const AttentionForward& op, const Head& head, int64_t query_start, Workspace space, Rows k_words,
+                  Rows v) {
     const int64_t d = head.d;
-    Workspace space(d, 0);
-    const Rows rows = space.by_token(), q_t = space.by_feature(), out_t = space.by_feature(), p_t = space.scores();
     const Span queries = head.queries.tile_at(query_start);
     const int64_t lanes = queries.lanes();
-    load<T>(rows, op.q, queries, d);
-    transpose(q_t, rows, queries.count, d, head.scale());
+    const Rows q_t = space.words_t<T>(op.q, queries), out_t = space.by_feature(), p_t = space.scores();
     std::fill_n(out_t.data, d * tile, 0.0F);
 
     RunningSoftmax softmax;
-    for (int64_t key_start = 0; key_start < head.visible(query_start + queries.count - 1); key_start += tile) {
-        const Span keys = head.keys.tile_at(key_start);
-        load<T>(rows, op.k, keys, d);
-        tile_product(p_t, plain(rows), q_t, keys.count, lanes, d, false);
-        head.mask(p_t, key_start, keys.count, query_start);
-        softmax.add(p_t, keys.count, out_t, d, lanes);
-        load<T>(rows, op.v, keys, d);
-        tile_product(out_t, transposed(rows), p_t, d, lanes, keys.count, true);
+    const int64_t seen = head.visible(query_start + queries.count - 1);
+    for (int64_t start = 0; start < seen; start += tile) {
+        const int64_t keys = std::min(tile, seen - start);
+        cpu::tile_product<T>(p_t, plain(k_words).from_row(start), q_t, keys, lanes, cpu::words_for<T>(d), false);
+        head.mask(p_t, start, keys, query_start);
+        for (int64_t i = 0; i < lanes; i += vector_lanes) softmax.add(i, p_t, keys, head.scale(), out_t, d);
+        tile_product(out_t, transposed(v.at(start, 0)), p_t, d, lanes, keys, true);
     }
 
-    for (int64_t j = 0; j < d; j++) {
-#pragma omp simd
-        for (int64_t i = 0; i < lanes; i++) out_t[j][i] /= softmax.total[i];
+    for (int64_t i = 0; i < lanes; i += vector_lanes) {
+        const Vector total = cpu::load(softmax.totals + i);
+        for (int64_t j = 0; j < d; j++) cpu::store(out_t[j] + i, cpu::load(out_t[j] + i) / total);
     }
-    transpose(rows, out_t, d, queries.count, 1);
-    store<T>(op.out, queries, rows, d);
-    for (int64_t i = 0; i < queries.count; i++) {
-        op.lse.row<float>(queries.first + i)[head.index] = softmax.top[i] + std::log(softmax.total[i]);
-    }
+    space.store_t<T>(op.out, queries, out_t);
+    for (int64_t i = 0; i < queries.count; i++)
+        op.lse.row<float>(queries.first + i)[head.index] = softmax.tops[i] + std::log(softmax.totals[i]);
 }
+
+// One key head of one sequence, and the sums of its gradients.
+struct KeyHead {
+    Rows k, k_words, v_words, dk, dv;
+};
 
 // Writes dq for one tile of queries, and adds its part to the sequence's dk and dv.
 template <class T>
-void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_start, Workspace space, Rows dk,
-                   Rows dv) {
+void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_start, Workspace space,
+                   const KeyHead& all) {
     const int64_t d = head.d;
-    const Rows q = space.by_token(), dout = space.by_token(), k = space.by_token(), v = space.by_token();
-    const Rows q_t = space.by_feature(), dout_t = space.by_feature(), dq_t = space.by_feature();
-    const Rows p_t = space.scores(), ds_t = space.scores();
     const Span queries = head.queries.tile_at(query_start);
     const int64_t lanes = queries.lanes();
     const float scale = head.scale();
-    load<T>(q, op.forward.q, queries, d);
-    load<T>(dout, op.dout, queries, d);
-    transpose(q_t, q, queries.count, d, scale);
-    transpose(dout_t, dout, queries.count, d, 1);
+    const Rows q = space.floats<T>(op.forward.q, queries), q_t = space.words_t<T>(op.forward.q, queries);
+    const Rows dout = space.floats<T>(op.dout, queries), dout_t = space.words_t<T>(op.dout, queries);
+    const Rows dq_t = space.by_feature(), p_t = space.scores(), ds_t = space.scores();
 
     alignas(64) float lse[tile] = {};
     alignas(64) float expected[tile] = {};  // rowsum(dout * out)
+    const Rows out = space.floats<T>(op.forward.out, queries);
     for (int64_t i = 0; i < queries.count; i++) {
         lse[i] = op.forward.lse.row<float>(queries.first + i)[head.index];
-        expected[i] = cpu::dot(dout[i], op.forward.out.row<T>(queries.first + i) + queries.column, d);
+        expected[i] = cpu::dot(dout[i], out[i], d);
     }
 
-    for (int64_t key_start = 0; key_start < head.visible(query_start + queries.count - 1); key_start += tile) {
-        const Span keys = head.keys.tile_at(key_start);
-        load<T>(k, op.forward.k, keys, d);
-        load<T>(v, op.forward.v, keys, d);
-        tile_product(p_t, plain(k), q_t, keys.count, lanes, d, false);
-        tile_product(ds_t, plain(v), dout_t, keys.count, lanes, d, false);
-        head.mask(p_t, key_start, keys.count, query_start);
-        for (int64_t key = 0; key < keys.count; key++) {
-#pragma omp simd
-            for (int64_t i = 0; i < lanes; i++) {
-                p_t[key][i] = cpu::fast_exp(p_t[key][i] - lse[i]);
-                ds_t[key][i] = scale * p_t[key][i] * (ds_t[key][i] - expected[i]);
+    const int64_t seen = head.visible(query_start + queries.count - 1);
+    for (int64_t start = 0; start < seen; start += tile) {
+        const int64_t keys = std::min(tile, seen - start);
+        const int64_t words = cpu::words_for<T>(d);
+        cpu::tile_product<T>(p_t, plain(all.k_words).from_row(start), q_t, keys, lanes, words, false);
+        cpu::tile_product<T>(ds_t, plain(all.v_words).from_row(start), dout_t, keys, lanes, words, false);
+        head.mask(p_t, start, keys, query_start);
+        for (int64_t key = 0; key < keys; key++) {
+            for (int64_t i = 0; i < lanes; i += vector_lanes) {
+                const Vector p = exp_of(scale * cpu::load(p_t[key] + i) - cpu::load(lse + i));
+                cpu::store(p_t[key] + i, p);
+                cpu::store(ds_t[key] + i, scale * p * (cpu::load(ds_t[key] + i) - cpu::load(expected + i)));
             }
         }
-        tile_product({dv[key_start], dv.stride}, plain(p_t), dout, keys.count, space.padded, queries.count, true);
-        tile_product({dk[key_start], dk.stride}, plain(ds_t), q, keys.count, space.padded, queries.count, true);
-        tile_product(dq_t, transposed(k), ds_t, d, lanes, keys.count, key_start > 0);
+        tile_product(all.dv.at(start, 0), plain(p_t), dout, keys, space.padded, queries.count, true);
+        tile_product(all.dk.at(start, 0), plain(ds_t), q, keys, space.padded, queries.count, true);
+        tile_product(dq_t, transposed(all.k.at(start, 0)), ds_t, d, lanes, keys, start > 0);
     }
-    transpose(q, dq_t, d, queries.count, 1);
-    store<T>(op.dq, queries, q, d);
+    space.store_t<T>(op.dq, queries, dq_t);
 }
 
 }  // namespace
 
-// A thread takes one tile of queries of one head. Later tiles see more keys, so they start first.
+// A thread takes a few tiles of queries, of all the heads that share a key head. Later ones see more keys, so they
+// start first.
 void AttentionForward::cpu() const {
-    const int64_t tiles = divide_up(sequences.longest, tile);
+    const int64_t group = heads() / key_heads();
+    const int64_t parts = divide_up(sequences.longest, forward_task_queries);
+    const int64_t tasks_per_part = sequences.count() * key_heads();
     with_float_type(q.dtype(), [&]<class T>(T) {
-        cpu::parallel_for(sequences.count() * heads() * tiles, [&](int64_t task) {
-            const Head head(*this, task / tiles / heads(), task / tiles % heads());
-            const int64_t query_start = (tiles - 1 - task % tiles) * tile;
-            if (query_start < head.queries.count) forward_tile<T>(*this, head, query_start);
+        cpu::parallel_for(parts * tasks_per_part, [&](int64_t task) {
+            const int64_t sequence = task % tasks_per_part / key_heads();
+            const int64_t first_head = task % key_heads() * group;
+            const Head any(*this, sequence, first_head);
+            const int64_t first = (parts - 1 - task / tasks_per_part) * forward_task_queries;
+            const int64_t end = std::min(any.queries.count, first + forward_task_queries);
+            if (first >= end) return;
+
+            const Span keys{any.keys.first, any.visible(end - 1), any.keys.column};
+            Workspace space(any.d, 2 * keys.count);
+            const Rows k_words = space.words<T>(k, keys), values = space.floats<T>(v, keys);
+            for (int64_t index = first_head; index < first_head + group; index++) {
+                for (int64_t start = first; start < end; start += tile)
+                    forward_tile<T>(*this, Head(*this, sequence, index), start, space, k_words, values);
+            }
         });
     });
 }
@@ -238,17 +271,18 @@ void AttentionBackward::cpu() const {
             const int64_t sequence = task / key_heads;
             const int64_t first_head = task % key_heads * group;
             const Span keys = Head(forward, sequence, first_head).keys;
-            Workspace space(forward.head_size(), keys.count);
-            const Rows dk_sums = space.by_token(keys.count), dv_sums = space.by_token(keys.count);
-            std::fill_n(dk_sums.data, keys.count * space.padded, 0.0F);
-            std::fill_n(dv_sums.data, keys.count * space.padded, 0.0F);
+            Workspace space(forward.head_size(), 5 * keys.count);
+            const Rows k = space.floats<T>(forward.k, keys);
+            const KeyHead all{k, cpu::per_word<T> == 1 ? k : space.words<T>(forward.k, keys),
+                              space.words<T>(forward.v, keys), space.by_token(keys.count), space.by_token(keys.count)};
+            for (const Rows sums : {all.dk, all.dv}) std::fill(sums[0], sums[keys.count], 0.0F);
             for (int64_t index = first_head; index < first_head + group; index++) {
                 const Head head(forward, sequence, index);
                 for (int64_t start = 0; start < head.queries.count; start += tile)
-                    backward_tile<T>(*this, head, start, space, dk_sums, dv_sums);
+                    backward_tile<T>(*this, head, start, space, all);
             }
-            store<T>(dk, keys, dk_sums, space.d);
-            store<T>(dv, keys, dv_sums, space.d);
+            space.store<T>(dk, keys, all.dk);
+            space.store<T>(dv, keys, all.dv);
         });
     });
 }

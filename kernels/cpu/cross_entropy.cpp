@@ -17,13 +17,24 @@ float largest_of(const T* x, int64_t count) {
     return top;
 }
 
+// Or `count` if there is none. It does not stop there, since a loop that may stop is not vectorised.
+template <class T>
+int first_equal(const T* x, int count, float value) {
+    int first = count;
+#pragma omp simd reduction(min : first)
+    for (int i = 0; i < count; i++) first = std::min(first, widen(x[i]) == value ? i : count);
+    return first;
+}
+
 // Writes exp(x - top) and returns its sum: of short fp32 sums, so that a large vocabulary costs no precision.
 template <class T>
 double exponentiate(float* exps, const T* x, int64_t count, float top) {
     double total = 0;
     for (int64_t first = 0; first < count; first += 1024) {
-        total += cpu::sum(std::min<int64_t>(1024, count - first),
-                          [=](int64_t i) { return exps[first + i] = cpu::fast_exp(widen(x[first + i]) - top); });
+        const int64_t end = std::min(count, first + 1024);
+#pragma omp simd
+        for (int64_t i = first; i < end; i++) exps[i] = cpu::fast_exp(widen(x[i]) - top);
+        total += cpu::sum(end - first, [=](int64_t i) { return exps[first + i]; });
     }
     return total;
 }
@@ -67,11 +78,10 @@ void SummarizeLogits::cpu() const {
             const T* x = logits.row<T>(t);
             const int64_t target = targets.data<int32_t>()[t] - first_word;
             const float top = largest_of(x, words);
-            const T* best = std::find_if(x, x + words, [=](T logit) { return widen(logit) == top; });
             float* out = summary.row<float>(t);
             out[largest] = top;
             out[sum] = static_cast<float>(exponentiate(scratch.get(words), x, words, top));
-            out[best_word] = static_cast<float>(first_word + (best - x));
+            out[best_word] = static_cast<float>(first_word + first_equal(x, words, top));
             out[target_logit] = target >= 0 && target < words ? widen(x[target]) : 0;
         });
     });

@@ -1,115 +1,164 @@
+// A large product is many tile_products, in an order that has each find its operands in the cache:
+//
+//     for each slab of the depth, of up to 512 words
+//         for each band of b's columns          packed once, and then it stays in the second-level cache
+//             for each strip of 6 rows of a     read where it lies, while the next strip is on its way
+//                 for each panel of the band    6 x 64 sums in registers (6 x 16 with AVX2)
+//
+// Multiply-adds are the limit. Each sum is taken in one order, whatever part of the output a call is given.
 #include "kernels/cpu/gemm.h"
 
-#include <array>
-#include <dnnl.hpp>
+#include <unistd.h>
 
-#include "core/error.h"
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/onednn.h"
+#include "kernels/cpu/pack.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/cpu/tile_product.h"
 
 namespace titanite::cpu {
 namespace {
 
-using Type = dnnl::memory::data_type;
+constexpr int64_t slab_words = 512;
+constexpr int64_t line_words = 16;  // in a cache line
 
-dnnl::memory::desc matrix(Type type, int64_t rows, int64_t columns, int64_t stride, bool transposed) {
-    return {{rows, columns}, type, transposed ? dnnl::memory::dims{1, stride} : dnnl::memory::dims{stride, 1}};
+thread_local Scratch a_scratch;
+thread_local Scratch b_scratch;
+thread_local Scratch sums_scratch;
+
+// A band fills half of the second-level cache.
+int64_t band_columns(int64_t words) {
+    static const int64_t cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
+    return cache_bytes / 2 / (4 * round_up(words, 64)) / block_columns * block_columns;
 }
 
-const dnnl::engine& engine() {
-    static const dnnl::engine instance(dnnl::engine::kind::cpu, 0);
-    return instance;
+// One row of finished sums becomes that of c at (row, column).
+template <class Out>
+void finish(const GemmOutput<Out>& c, int64_t row, int64_t column, const float* sums, int64_t count) {
+    Out* out = c.data + row * c.stride + column;
+    const Out* addend = c.accumulate ? out : c.bias != nullptr ? c.bias + column : nullptr;
+    const float scale = c.scale;
+    if (addend == nullptr && scale == 1) return convert(out, sums, count);
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) out[i] = narrow<Out>(scale * sums[i] + (addend ? widen(addend[i]) : 0));
 }
 
-// Sizes are left open until the call. Packing and routing give new sizes in every step, and a primitive for fixed
-// sizes takes as long to make as a small product takes to run.
-dnnl::matmul::primitive_desc describe_bf16_product(bool transpose_a, bool transpose_b, bool accumulate) {
-    const int64_t any = DNNL_RUNTIME_DIM_VAL;
-    const dnnl::memory::desc a = matrix(Type::bf16, any, any, any, transpose_a);
-    const dnnl::memory::desc b = matrix(Type::bf16, any, any, any, transpose_b);
-    const dnnl::memory::desc c = matrix(Type::f32, any, any, any, false);
-    dnnl::post_ops then;
-    if (accumulate) then.append_sum();
-    dnnl::primitive_attr attributes;
-    attributes.set_post_ops(then);
-#if DNNL_VERSION_MAJOR >= 3
-    return {engine(), a, b, c, attributes, /*allow_empty=*/true};
-#else
-    return {dnnl::matmul::desc(a, b, c), attributes, engine(), /*allow_empty=*/true};
-#endif
-}
-
-void bf16_gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_t n, int64_t k) {
-    thread_local dnnl::stream stream(engine());
-    thread_local std::array<dnnl::matmul, 8> primitives;
-    dnnl::matmul& primitive = primitives[4 * a.transposed + 2 * b.transposed + c.accumulate];
-    if (!primitive) primitive = describe_bf16_product(a.transposed, b.transposed, c.accumulate);
-    const auto input = [](Operand<Bf16> x, int64_t rows, int64_t columns) {
-        return dnnl::memory(matrix(Type::bf16, rows, columns, x.stride, x.transposed), engine(),
-                            const_cast<Bf16*>(x.data));
-    };
-    const dnnl::memory output(matrix(Type::f32, m, n, c.stride, false), engine(), c.data);
-    primitive.execute(stream,
-                      {{DNNL_ARG_SRC, input(a, m, k)}, {DNNL_ARG_WEIGHTS, input(b, k, n)}, {DNNL_ARG_DST, output}});
-    stream.wait();
-}
-
-void fp32_gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k) {
-    const dnnl_status_t status = dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, a.data,
-                                            a.stride, b.data, b.stride, c.accumulate ? 1 : 0, c.data, c.stride);
-    EXPECT(status == dnnl_success);
-}
-
-// The (rows, columns) of x that start at `data`, in fp32.
+// A slab of a, as rows of words. It is packed only if it is not that already.
 template <class T>
-Operand<float> copied(Scratch& scratch, Operand<T> x, const T* data, int64_t rows, int64_t columns) {
-    if (x.transposed) std::swap(rows, columns);
-    const int64_t stride = cache_friendly_stride(columns);
-    float* values = scratch.get(rows * stride);
-    for (int64_t row = 0; row < rows; row++) convert(values + row * stride, data + row * x.stride, columns);
-    return {values, stride, x.transposed};
+AnyLayout words_of(Operand<T> a, int64_t m, int64_t depth) {
+    const bool whole_words = sizeof(T) * per_word<T> == sizeof(float) && (depth | a.stride) % per_word<T> == 0;
+    if (whole_words && !a.transposed) return {reinterpret_cast<const float*>(a.data), a.stride / per_word<T>, 1};
+    const int64_t stride = cache_friendly_stride(words_for<T>(depth));
+    const Rows packed{a_scratch.get(round_up(m, vector_lanes) * stride), stride};
+    pack_left(packed, a, m, depth);
+    return plain(packed);
 }
 
-// Works on fp32 copies of the operands, a slab of the depth at a time so that they stay in cache.
+// Part of b, packed as panels of block_columns, one after another.
+class Band {
+public:
+    template <class T>
+    Band(Operand<T> b, int64_t depth, int64_t columns)
+        : panel_rows_(round_up(words_for<T>(depth), vector_lanes) + 1),  // odd, to spread panels over the cache
+          data_(b_scratch.get(panel_rows_ * round_up(columns, block_columns))) {
+        const int64_t step = b.transposed ? depth : vector_lanes * per_word<T>;  // to read along the stored rows
+        for (int64_t k = 0; k < depth; k += step) {
+            for (int64_t j = 0; j < columns; j += block_columns) {
+                pack_right(panel_at(j).at(k / per_word<T>, 0), b.at(k, j), std::min(step, depth - k),
+                           std::min<int64_t>(block_columns, columns - j));
+            }
+        }
+    }
+
+    Rows panel_at(int64_t column) const { return {data_ + column * panel_rows_, block_columns}; }
+
+private:
+    int64_t panel_rows_;
+    float* data_;
+};
+
+// sums (+)= strip * band. Each panel first asks for its sums and for its share of the next strip, which then arrive
+// from memory while it computes.
 template <class T>
-void copying_gemm(GemmOutput c, Operand<T> a, Operand<T> b, int64_t m, int64_t n, int64_t k) {
-    thread_local Scratch a_scratch;
-    thread_local Scratch b_scratch;
-    constexpr int64_t slab = 256;
-    for (int64_t first = 0; first < k; first += slab, c.accumulate = true) {
-        const int64_t depth = std::min(slab, k - first);
-        const T* a_slab = a.data + first * (a.transposed ? a.stride : 1);
-        const T* b_slab = b.data + first * (b.transposed ? 1 : b.stride);
-        fp32_gemm(c, copied(a_scratch, a, a_slab, m, depth), copied(b_scratch, b, b_slab, depth, n), m, n, depth);
+void strip_product(Rows sums, AnyLayout strip, const Band& band, int64_t rows, int64_t columns, int64_t words,
+                   bool accumulate) {
+    const int64_t share = round_up(divide_up(words, divide_up(columns, block_columns)), line_words);
+    for (int64_t j = 0, fetched = 0; j < columns; j += block_columns) {
+        for (const int64_t end = std::min(words, fetched + share); fetched < end; fetched += line_words) {
+            for (int i = 0; i < block_rows; i++)
+                __builtin_prefetch(strip.from_row(block_rows + i).data + fetched, 0, 2);
+        }
+        const int64_t width = std::min<int64_t>(block_columns, round_up(columns - j, vector_lanes));
+        for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);
+        tile_product<T>(sums.at(0, j), strip, band.panel_at(j), rows, width, words, accumulate);
     }
 }
 
-bool has(dnnl::cpu_isa instructions) {
-    static const auto available = static_cast<unsigned>(dnnl::get_effective_cpu_isa());
-    return (available & static_cast<unsigned>(instructions)) == static_cast<unsigned>(instructions);
+// c itself, if sums that are written `unit` at a time need nothing more done to them.
+template <class Out>
+float* as_sums(const GemmOutput<Out>& c, int64_t n, int64_t unit) {
+    if constexpr (std::is_same_v<Out, float>) {
+        if (c.scale == 1 && c.bias == nullptr && n % unit == 0) return c.data;
+    }
+    return nullptr;
+}
+
+template <class In, class Out>
+void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k) {
+    const int64_t slabs = divide_up(words_for<In>(k), slab_words);
+    const int64_t slab = round_up(divide_up(k, slabs), 2 * line_words);
+    const int64_t band_width = band_columns(words_for<In>(slab));
+
+    // Sums that are finished in one slab need only one strip of scratch, which stays in the first-level cache.
+    Rows sums{as_sums(c, n, vector_lanes), c.stride};
+    const bool in_place = sums.data != nullptr;
+    const bool one_strip = !in_place && slabs == 1;
+    if (!in_place) {
+        sums.stride = cache_friendly_stride(one_strip ? band_width : n);
+        sums.data = sums_scratch.get((one_strip ? block_rows : m) * sums.stride);
+    }
+
+    for (int64_t first = 0; first < k; first += slab) {
+        const int64_t depth = std::min(slab, k - first);
+        const bool finishes = !in_place && first + depth == k;
+        const AnyLayout left = words_of(a.at(0, first), m, depth);
+        for (int64_t j = 0; j < n; j += band_width) {
+            const int64_t columns = std::min(band_width, n - j);
+            const Band band(b.at(first, j), depth, columns);
+            for (int64_t i = 0; i < m; i += block_rows) {
+                const int64_t rows = std::min<int64_t>(block_rows, m - i);
+                const Rows strip_sums = one_strip ? sums : sums.at(i, j);
+                strip_product<In>(strip_sums, left.from_row(i), band, rows, columns, words_for<In>(depth),
+                                  first > 0 || (in_place && c.accumulate));
+                for (int64_t row = 0; finishes && row < rows; row++) finish(c, i + row, j, strip_sums[row], columns);
+            }
+        }
+    }
+}
+
+// Our own product has the instructions that it was compiled for. oneDNN is used where the processor has better ones:
+// for AMX, and in a portable build.
+template <class T>
+bool onednn_is_faster() {
+    const OnednnAbilities& can = onednn_abilities();
+    return std::is_same_v<T, float> ? can.avx512 && vector_lanes < 16 : can.bf16 && (can.amx || per_word<T> == 1);
 }
 
 }  // namespace
 
-bool has_bf16_instructions() {
-    static const bool answer = [] {
-        if (!has(dnnl::cpu_isa::avx512_core_bf16)) return false;
-        const auto product = describe_bf16_product(true, false, true);
-        return product && !std::string_view(product.impl_info_str()).starts_with("ref");  // its slow last resort
-    }();
-    return answer;
+template <class In, class Out>
+void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k) {
+    if (!onednn_is_faster<In>()) return own_gemm(c, a, b, m, n, k);
+    if (float* out = as_sums(c, n, 1)) return onednn_gemm({out, c.stride, c.accumulate}, a, b, m, n, k);
+    const Rows sums{sums_scratch.get(m * cache_friendly_stride(n)), cache_friendly_stride(n)};
+    onednn_gemm({sums.data, sums.stride, false}, a, b, m, n, k);
+    for (int64_t row = 0; row < m; row++) finish(c, row, 0, sums[row], n);
 }
 
-// On AVX2, oneDNN does not pack the operands of an output of about 512 x 512 or less. It then walks down b's columns
-// in place, and where b's rows lie far apart they evict each other from the cache: a third of the speed is left.
-void gemm(GemmOutput c, Operand<float> a, Operand<float> b, int64_t m, int64_t n, int64_t k) {
-    const bool unpacked = !has(dnnl::cpu_isa::avx512_core) && m * n < 264 * (m + n);
-    const bool worth_copying = unpacked && !b.transposed && b.stride >= 256 && std::min(m, n) >= 32;
-    (worth_copying ? copying_gemm<float> : fp32_gemm)(c, a, b, m, n, k);
-}
+template void gemm(GemmOutput<float>, Operand<float>, Operand<float>, int64_t, int64_t, int64_t);
+template void gemm(GemmOutput<float>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t);
+template void gemm(GemmOutput<Bf16>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t);
 
-void gemm(GemmOutput c, Operand<Bf16> a, Operand<Bf16> b, int64_t m, int64_t n, int64_t k) {
-    (has_bf16_instructions() ? bf16_gemm : copying_gemm<Bf16>)(c, a, b, m, n, k);
-}
+bool has_bf16_instructions() { return per_word<Bf16> == 2 || onednn_abilities().bf16; }
 
 }  // namespace titanite::cpu

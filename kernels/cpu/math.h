@@ -11,22 +11,22 @@ namespace titanite::cpu {
 
 // e^x to within 2 units in the last place. It is exactly 0 below -87, and stops growing at 88.
 // With x = n ln 2 + r, e^x = 2^n e^r: 2^n is written straight into a float's exponent, and r is small enough for a
-// short Taylor series.
-inline float fast_exp(float x) {
-    const float bounded = x > 88.0F ? 88.0F : x < -87.0F ? -87.0F : x;
-    const float shifted = bounded * 1.44269504F + 12582912.0F;  // adding 1.5 * 2^23 rounds to a whole number
-    const float n = shifted - 12582912.0F;
-    const float r = bounded - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first one short
-    float series = 1.0F / 5040;
-    series = series * r + 1.0F / 720;
+// short Taylor series. It takes a float, or a Vector with its Bits (see vector.h).
+template <class Float, class Bits = uint32_t>
+Float fast_exp(Float x) {
+    const Float bounded = x > 88.0F ? 88.0F : x;
+    const Float shifted = bounded * 1.44269504F + 12582912.0F;  // adding 1.5 * 2^23 rounds to a whole number
+    const Float n = shifted - 12582912.0F;
+    const Float r = bounded - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first one short
+    Float series = r * (1.0F / 5040) + 1.0F / 720;
     series = series * r + 1.0F / 120;
     series = series * r + 1.0F / 24;
     series = series * r + 1.0F / 6;
     series = series * r + 0.5F;
     series = series * r + 1;
     series = series * r + 1;
-    const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
-    return series * (x < -87.0F ? 0.0F : power);
+    const auto power = std::bit_cast<Float>((std::bit_cast<Bits>(shifted) + 127) << 23);
+    return x < -87.0F ? 0.0F : series * power;
 }
 
 inline float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }

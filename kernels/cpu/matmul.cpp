@@ -8,7 +8,6 @@
 #include <span>
 
 #include "kernels/cpu/gemm.h"
-#include "kernels/cpu/math.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
@@ -16,6 +15,7 @@ namespace {
 
 constexpr int64_t largest_tile = 1 << 20;  // elements
 constexpr int64_t least_work = 1 << 19;    // multiply-adds that are worth a thread
+constexpr int64_t band = 256;              // columns enough to pay for reading a once more
 
 struct Tile {
     const Matmul* op;
@@ -23,71 +23,45 @@ struct Tile {
     int64_t column, columns;
 
     int64_t work() const { return rows * columns * op->depth(); }
+
+    // Each tile packs its own columns of b, and a's rows only if they are transposed. If they are not, cutting the
+    // columns into bands costs nothing, and evens out the threads' work.
+    int64_t free_cuts() const { return op->product == Product::at_b ? 1 : columns / band; }
 };
 
-// Halves a tile across its longer side until it is small enough. Square tiles read the least for their work.
-void cut(const Tile& tile, int64_t most_work, std::vector<Tile>& tiles) {
-    const bool small = tile.work() <= most_work && tile.rows * tile.columns <= largest_tile;
-    if (small || std::max(tile.rows, tile.columns) <= 32) return tiles.push_back(tile);
+// Into about `parts` equal tiles. Once the free cuts are spent, square tiles pack the least for their work.
+void cut(const Tile& tile, int64_t parts, std::vector<Tile>& tiles) {
+    if (parts <= 1 || std::max(tile.rows, tile.columns) <= 64) return tiles.push_back(tile);
     Tile first = tile;
     Tile second = tile;
-    if (tile.rows >= tile.columns) {
-        first.rows = round_up(tile.rows / 2, 8);
-        second.row += first.rows;
-        second.rows -= first.rows;
-    } else {
-        first.columns = round_up(tile.columns / 2, 16);
+    if (tile.free_cuts() > 1 || tile.columns > tile.rows) {
+        first.columns = round_up(tile.columns * (parts / 2) / parts, 64);
         second.column += first.columns;
         second.columns -= first.columns;
+    } else {
+        first.rows = round_up(tile.rows * (parts / 2) / parts, 16);
+        second.row += first.rows;
+        second.rows -= first.rows;
     }
-    cut(first, most_work, tiles);
-    cut(second, most_work, tiles);
+    cut(first, parts / 2, tiles);
+    cut(second, parts - parts / 2, tiles);
 }
 
-// Rounds fp32 sums to the output's type, scaling them and adding the bias or what was there on the way.
-template <class Out>
-void store(const Tile& tile, const float* sums, int64_t stride) {
-    const Matmul& op = *tile.op;
-    for (int64_t row = 0; row < tile.rows; row++, sums += stride) {
-        Out* out = op.out.row<Out>(tile.row + row) + tile.column;
-        const Out* addend = op.bias ? op.bias.data<Out>() + tile.column : op.accumulates() ? out : nullptr;
-        const float scale = op.scale;
-        if (addend == nullptr) {
-#pragma omp simd
-            for (int64_t i = 0; i < tile.columns; i++) out[i] = narrow<Out>(scale * sums[i]);
-            continue;
-        }
-#pragma omp simd
-        for (int64_t i = 0; i < tile.columns; i++) out[i] = narrow<Out>(scale * sums[i] + widen(addend[i]));
-    }
-}
-
-template <class T>
+template <class In, class Out>
 void compute(const Tile& tile) {
     const Matmul& op = *tile.op;
-    const bool transpose_a = op.product == Product::at_b;
-    const bool transpose_b = op.product == Product::a_bt;
-    const cpu::Operand<T> a{transpose_a ? op.a.data<T>() + tile.row : op.a.row<T>(tile.row), op.a.stride(),
-                            transpose_a};
-    const cpu::Operand<T> b{transpose_b ? op.b.row<T>(tile.column) : op.b.data<T>() + tile.column, op.b.stride(),
-                            transpose_b};
-    if (op.out.dtype() == DType::fp32 && op.scale == 1) {
-        float* out = op.out.row<float>(tile.row) + tile.column;
-        cpu::gemm({out, op.out.stride(), op.accumulates()}, a, b, tile.rows, tile.columns, op.depth());
-        if (op.bias) store<float>(tile, out, op.out.stride());
-    } else {
-        thread_local cpu::Scratch scratch;
-        const int64_t stride = cpu::cache_friendly_stride(tile.columns);
-        float* sums = scratch.get(tile.rows * stride);
-        cpu::gemm({sums, stride, false}, a, b, tile.rows, tile.columns, op.depth());
-        with_float_type(op.out.dtype(), [&]<class Out>(Out) { store<Out>(tile, sums, stride); });
-    }
+    const cpu::Operand<In> a{op.a.data<In>(), op.a.stride(), op.product == Product::at_b};
+    const cpu::Operand<In> b{op.b.data<In>(), op.b.stride(), op.product == Product::a_bt};
+    const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.accumulates(), op.scale,
+                                 op.bias ? op.bias.data<Out>() + tile.column : nullptr};
+    cpu::gemm(c, a.at(tile.row, 0), b.at(0, tile.column), tile.rows, tile.columns, op.depth());
 }
 
 void compute_all(std::span<const Matmul> ops) {
     int64_t work = 0;
     for (const Matmul& op : ops) work += op.out.size() * op.depth();
-    const int64_t share = work / (2 * omp_get_max_threads());  // two tiles a thread even out most of the waiting
+    // Experts differ in size, so there each thread's share is made of several tiles.
+    const int64_t share = divide_up(work, omp_get_max_threads() * (ops.size() > 1 ? 4 : 1));
 
     thread_local std::vector<Tile> list;
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list
@@ -99,11 +73,17 @@ void compute_all(std::span<const Matmul> ops) {
                 std::memset(op.out.slice_rows(row, 1).address(), 0, op.out.slice_rows(row, 1).bytes());
         }
         const Tile whole{&op, 0, op.out.rows(), 0, op.out.columns()};
-        if (whole.work() > 0) cut(whole, std::max(least_work, share + share / 4), tiles);
+        if (whole.work() == 0) continue;
+        const int64_t wanted = std::max(whole.free_cuts(), divide_up(op.out.size(), largest_tile));
+        const int64_t parts = round_up(wanted, divide_up(whole.work(), share));
+        cut(whole, std::min(parts, divide_up(whole.work(), least_work)), tiles);
     }
     std::sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.work() > b.work(); });
     cpu::parallel_for(std::ssize(tiles), [&](int64_t i) {
-        with_float_type(tiles[i].op->a.dtype(), [&]<class T>(T) { compute<T>(tiles[i]); });
+        const Matmul& op = *tiles[i].op;
+        with_float_type(op.a.dtype(), [&]<class T>(T) {
+            op.out.dtype() == DType::fp32 ? compute<T, float>(tiles[i]) : compute<T, T>(tiles[i]);
+        });
     });
 }
 

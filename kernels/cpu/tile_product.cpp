@@ -7,52 +7,53 @@
 namespace titanite::cpu {
 namespace {
 
-using Vector [[gnu::vector_size(vector_lanes * sizeof(float)), gnu::may_alias]] = float;
-
-// A block of sums fills most of the vector registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
-constexpr int block_rows = 6;
-constexpr int block_vectors = vector_lanes / 4;
-
-// Each step loads `vectors` vectors of b and `rows` numbers of a, and makes rows * vectors multiply-adds of them.
-template <int rows, int vectors>
-void block(Rows c, AnyLayout a, Rows b, int64_t k, bool accumulate) {
+// Each step loads `vectors` vectors of b and `rows` words of a, and makes rows * vectors multiply-adds of them.
+template <class T, int rows, int vectors>
+void block(Rows c, const AnyLayout& a, Rows b, int64_t k, bool accumulate) {
     Vector sums[rows][vectors] = {};
-    for (int64_t step = 0; step < k; step++) {
-        const auto* right = reinterpret_cast<const Vector*>(b[step]);
+    const float* column = a.data;
+    const float* right = b.data;
+    const int64_t row_step = a.row_step, column_step = a.column_step;
+    for (int64_t step = 0; step < k; step++, column += column_step, right += b.stride) {
 #pragma GCC unroll 6
         for (int i = 0; i < rows; i++) {
-            const float left = a.data[i * a.row_step + step * a.column_step];
+            const auto left = load<float>(column + i * row_step);
 #pragma GCC unroll 4
-            for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] = multiply_add<T>(sums[i][j], left, load(right + j * vector_lanes));
         }
     }
 #pragma GCC unroll 6
     for (int i = 0; i < rows; i++) {
-        auto* out = reinterpret_cast<Vector*>(c[i]);
 #pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) out[j] = accumulate ? out[j] + sums[i][j] : sums[i][j];
+        for (int j = 0; j < vectors; j++) {
+            float* out = c[i] + j * vector_lanes;
+            store(out, accumulate ? load(out) + sums[i][j] : sums[i][j]);
+        }
     }
 }
 
 // Every size of block, for the edges.
-template <int... index>
+template <class T, int... index>
 constexpr auto all_blocks(std::integer_sequence<int, index...>) {
-    return std::array{block<index / block_vectors + 1, index % block_vectors + 1>...};
+    return std::array{block<T, index / block_vectors + 1, index % block_vectors + 1>...};
 }
-constexpr auto blocks = all_blocks(std::make_integer_sequence<int, block_rows * block_vectors>());
 
 }  // namespace
 
+template <class T>
 void tile_product(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate) {
-    for (int64_t j = 0; j < n; j += block_vectors * vector_lanes) {
+    static constexpr auto blocks = all_blocks<T>(std::make_integer_sequence<int, block_rows * block_vectors>());
+    for (int64_t j = 0; j < n; j += block_columns) {
         const int64_t vectors = std::min<int64_t>(block_vectors, (n - j) / vector_lanes);
         for (int64_t i = 0; i < m; i += block_rows) {
             const int64_t rows = std::min<int64_t>(block_rows, m - i);
-            blocks[(rows - 1) * block_vectors + vectors - 1]({c[i] + j, c.stride},
-                                                             {a.data + i * a.row_step, a.row_step, a.column_step},
-                                                             {b.data + j, b.stride}, k, accumulate);
+            blocks[(rows - 1) * block_vectors + vectors - 1](c.at(i, j), a.from_row(i), b.at(0, j), k, accumulate);
         }
     }
 }
+
+template void tile_product<float>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
+template void tile_product<Bf16>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
 
 }  // namespace titanite::cpu

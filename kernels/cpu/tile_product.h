@@ -1,35 +1,28 @@
-// The small fp32 matrix product inside attention, whose operands are already in cache.
-// A call to oneDNN would spend longer on packing them than this does on the product.
+// The innermost matrix product, whose sums stay in registers. Large products (gemm.h) and attention are loops round it.
 #pragma once
 
-#include <cstdint>
+#include "kernels/cpu/vector.h"
 
 namespace titanite::cpu {
 
-#ifdef __AVX512F__
-constexpr int64_t vector_lanes = 16;
-#else
-constexpr int64_t vector_lanes = 8;
-#endif
+// A block of sums fills most of the vector registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
+constexpr int block_rows = 6;
+constexpr int block_vectors = vector_lanes / 4;
+constexpr int block_columns = block_vectors * vector_lanes;
 
-// Rows of floats that start on vector boundaries.
-struct Rows {
-    float* data;
-    int64_t stride;
-
-    float* operator[](int64_t row) const { return data + row * stride; }
-};
-
-// The left operand is read one number at a time, so it can as well be a transpose.
+// The left operand is read one word at a time, so it can as well be a transpose.
 struct AnyLayout {
     const float* data;
     int64_t row_step;
     int64_t column_step;
+
+    AnyLayout from_row(int64_t row) const { return {data + row * row_step, row_step, column_step}; }
 };
 inline AnyLayout plain(Rows x) { return {x.data, x.stride, 1}; }
 inline AnyLayout transposed(Rows x) { return {x.data, 1, x.stride}; }
 
-// c = a b or c += a b, where a is (m, k), b is (k, n), and n is a multiple of vector_lanes.
+// c = a b or c += a b, where a is (m, k) and b is (k, n) words of T, and n is a multiple of vector_lanes.
+template <class T = float>
 void tile_product(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate);
 
 }  // namespace titanite::cpu

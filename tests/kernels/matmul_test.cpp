@@ -2,8 +2,8 @@
 #include "kernels/matmul.h"
 
 #include <cstdlib>
-#include <filesystem>
 
+#include "tests/support/program.h"
 #include "tests/support/tensors.h"
 
 namespace titanite::test {
@@ -60,12 +60,31 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awk
     }
 }
 
-// oneDNN reads this variable once, so it takes another process.
-TEST_CASE("matmul again, on the paths for a processor with only AVX2") {
-    const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-    CHECK(std::system(
-              ("DNNL_MAX_CPU_ISA=AVX2 '" + self + "' --test-case='matmul:*' | grep -q '^[1-9][0-9]* passed, 0 failed'")
-                  .c_str()) == 0);
+// Depths of several slabs, odd and even, and outputs of several bands and strips.
+TEST_CASE_FIXTURE(MatmulTest, "matmul: across the edges of slabs and bands") {
+    const std::vector<std::array<int64_t, 3>> sizes{{13, 32, 1026}, {7, 19, 2051}, {20, 500, 512}, {7, 2100, 66}};
+    for (const DType dtype : {DType::fp32, DType::bf16}) {
+        for (const auto& size : sizes) {
+            const int64_t m = size[0], n = size[1], k = size[2];
+            INFO(m, " x ", n, " x ", k, ", elements of ", size_of(dtype), " bytes");
+            const Tensor shifted = random(m, k + 2, dtype).slice_columns(1, k);  // pairs of bf16 straddle words
+            check({output(m, n, dtype), shifted, random(n, k, dtype), Product::a_bt, random(n, 1, dtype)});
+            check({output(m, n), random(m, k, dtype), random(k, n, dtype), Product::a_b});
+            check({random(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F, true});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+        }
+    }
+}
+
+// The same tests, built for AVX2. On a better processor that build leaves large products to oneDNN, unless oneDNN is
+// held back too.
+TEST_CASE("products and attention in a portable build") {
+    const std::string tests = built_file("avx2/run_tests") + " --test-case='matmul:*,attention:*'";
+    for (const std::string instructions : {"AVX2", "ALL"}) {
+        INFO("oneDNN may use ", instructions);
+        const std::string command = "DNNL_MAX_CPU_ISA=" + instructions + " " + tests;
+        CHECK(std::system((command + " | grep -q '^[1-9][0-9]* passed, 0 failed'").c_str()) == 0);
+    }
 }
 
 TEST_CASE_FIXTURE(MatmulTest, "matmul: no tokens leave a weight's gradient as it was") {

@@ -34,9 +34,8 @@ const std::string program_key = "TITANITE=";
 
 std::string program_path() { return from_environment("TITANITE", "./titanite"); }
 
-std::string use_program(const std::string& name) {
-    return program_key + from_environment("TITANITE_BUILD", "build") + "/" + name;
-}
+std::string built_file(const std::string& name) { return from_environment("TITANITE_BUILD", "build") + "/" + name; }
+std::string use_program(const std::string& name) { return program_key + built_file(name); }
 
 Words words_of(const std::string& text) {
     std::istringstream stream(text);

@@ -23,6 +23,7 @@ struct Outcome {
 };
 
 std::string program_path();
+std::string built_file(const std::string& name);  // its path, under build/
 
 // A program under build/, such as "simt/titanite". In an `environment`, this word runs it instead of ./titanite.
 std::string use_program(const std::string& name);

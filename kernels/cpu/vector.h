@@ -1,0 +1,84 @@
+// The processor's widest vector, and the words of which matrix products are made.
+//
+// A word is 32 bits of an operand. Usually that is one float. AVX-512's bf16 instruction multiplies pairs instead,
+// sum += a0 b0 + a1 b1, in the time of one float, and there a word is two bf16 that are neighbours along the depth.
+// Words of both kinds are kept in floats, so that everything but the multiply-add itself is written once.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/arena.h"
+#include "core/dtype.h"
+
+namespace titanite::cpu {
+
+#ifdef __AVX512F__
+constexpr int vector_lanes = 16;
+#else
+constexpr int vector_lanes = 8;
+#endif
+
+using Vector [[gnu::vector_size(vector_lanes * sizeof(float))]] = float;
+using VectorBits [[gnu::vector_size(sizeof(Vector))]] = uint32_t;
+
+// From and to any address.
+template <class V = Vector>
+V load(const void* from) {
+    V value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+template <class V>
+void store(void* to, V value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// Starts to bring `count` elements into the cache. They need not exist.
+template <class T>
+void prefetch(const T* first, int64_t count) {
+    for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+}
+
+// How many T are in a word. Without the instruction, a bf16 is widened to a float when it is packed.
+template <class T>
+constexpr int per_word = 1;
+
+template <class T>
+constexpr int64_t words_for(int64_t depth) {
+    return divide_up(depth, per_word<T>);
+}
+
+// sum + a * b, for one word of a and a vector of words of b.
+template <class T>
+Vector multiply_add(Vector sum, float a, Vector b) {
+    return sum + a * b;
+}
+
+#ifdef __AVX512BF16__
+template <>
+inline constexpr int per_word<Bf16> = 2;
+
+// With the intrinsic, g++ 12 also writes every sum to the stack in every step.
+template <>
+inline Vector multiply_add<Bf16>(Vector sum, float a, Vector b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(a)), "v"(b));
+    return sum;
+}
+#endif
+
+// A matrix of floats or words in scratch.
+struct Rows {
+    float* data;
+    int64_t stride;
+
+    float* operator[](int64_t row) const { return data + row * stride; }
+    Rows at(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
+};
+
+// Rows that lie a power of two apart would compete for the same few cache lines.
+constexpr int64_t cache_friendly_stride(int64_t columns) { return round_up(columns, 32) + 16; }
+
+}  // namespace titanite::cpu
