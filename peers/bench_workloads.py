@@ -1,6 +1,7 @@
-"""Writes one of the benchmark's workloads: a model with random weights, and chats of set lengths."""
+"""Writes one of the benchmark's workloads: a model with random weights, chats of set lengths, and their FLOPs."""
 
 import argparse
+import json
 import re
 from pathlib import Path
 from random import Random
@@ -11,7 +12,7 @@ import torch
 from peers.case_recipes import Recipe, new_model, rope, save_model
 from peers.make_images import picture
 from peers.program import Json, exchange, write_lines
-from peers.reference import Encoder
+from peers.reference import Encoder, Sample
 
 SAMPLES = 64
 IMAGE_SIDE = 256
@@ -74,9 +75,9 @@ class ChatWriter:
         unanswered = self.encoder.chat(exchange(question, "", images), self.folder)
         return {"messages": exchange(question, self.text(tokens - len(unanswered.labels)), images)}
 
-    def image_chat(self, number: int) -> Json:
+    def image_chat(self, number: int, tokens: int = IMAGE_CHAT_TOKENS) -> Json:
         picture(np.random.default_rng(number), IMAGE_SIDE, IMAGE_SIDE).save(self.folder / f"{number}.jpg", quality=90)
-        return self.chat(IMAGE_CHAT_TOKENS, 8, [f"{number}.jpg"])
+        return self.chat(tokens, 8, [f"{number}.jpg"])
 
     def text_chat(self) -> Json:
         """Four fifths of it are supervised. The headers take about 10 tokens of the rest."""
@@ -84,10 +85,36 @@ class ChatWriter:
         return self.chat(tokens, tokens // 5 - 10, [])
 
 
+def training_flops(recipe: Recipe, sample: Sample) -> int:
+    """Of the products in a forward and a backward pass, with causal attention halved and the head on supervised rows.
+
+    A weight costs 6 for each row that meets it: a multiplication and an addition in each of y, dx and dw. Attention has
+    two products forwards and four backwards.
+    """
+    text, tokens = recipe.text, len(sample.labels)
+    width, heads_width = text["hidden_size"], text["num_attention_heads"] * text["head_dim"]
+    weights = 2 * width * (heads_width + text["num_key_value_heads"] * text["head_dim"])
+    if "num_experts" in text:
+        weights += width * (text["num_experts"] + 3 * text["num_experts_per_tok"] * text["moe_intermediate_size"])
+    else:
+        weights += 3 * width * text["intermediate_size"]
+    flops = text["num_hidden_layers"] * (6 * weights * tokens + 12 * heads_width * tokens**2 // 2)
+    flops += 6 * width * text["vocab_size"] * sample.label_tokens()
+    if recipe.vision:
+        patches, patch_values = sample.inputs["pixel_values"].shape
+        tower, merged = recipe.vision["hidden_size"], 4 * recipe.vision["hidden_size"]
+        weights = 4 * tower**2 + 2 * tower * recipe.vision["intermediate_size"]
+        flops += 4 * patch_values * tower * patches  # pixels need no gradient
+        flops += recipe.vision["depth"] * (6 * weights * patches + 12 * tower * patches**2)
+        flops += (1 + len(recipe.vision["deepstack_visual_indexes"])) * 6 * merged * (merged + width) * patches // 4
+    return int(flops)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("lengths", type=int, nargs="*", help="also write one chat of each, to N-tokens.jsonl")
     options = parser.parse_args()
     recipe = WORKLOADS[options.workload]
     torch.manual_seed(0)
@@ -95,6 +122,11 @@ def main() -> None:
     writer = ChatWriter(options.folder)
     chats = [writer.image_chat(number) if recipe.vision else writer.text_chat() for number in range(SAMPLES)]
     write_lines(options.folder / "data.jsonl", chats)
+    flops = [training_flops(recipe, sample) for sample in writer.encoder.read(options.folder / "data.jsonl")]
+    (options.folder / "flops.json").write_text(json.dumps({"samples": flops}))
+    for tokens in options.lengths:
+        chat = writer.image_chat(SAMPLES, tokens) if recipe.vision else writer.chat(tokens, 8, [])
+        write_lines(options.folder / f"{tokens}-tokens.jsonl", [chat])
 
 
 if __name__ == "__main__":
