@@ -2,7 +2,7 @@
 //
 //     for each slab of the depth, of up to 512 words
 //         for each band of b's columns          packed once, and then it stays in the second-level cache
-//             for each strip of 6 rows of a     read where it lies, while the next strip is on its way
+//             for each strip of 6 rows of a     read where it lies, unless a is transposed
 //                 for each panel of the band    6 x 64 sums in registers (6 x 16 with AVX2)
 //
 // Multiply-adds are the limit. Each sum is taken in one order, whatever part of the output a call is given.
@@ -20,7 +20,6 @@ namespace titanite::cpu {
 namespace {
 
 constexpr int64_t slab_words = 512;
-constexpr int64_t line_words = 16;  // in a cache line
 
 thread_local Scratch a_scratch;
 thread_local Scratch b_scratch;
@@ -77,19 +76,13 @@ private:
     float* data_;
 };
 
-// sums (+)= strip * band. Each panel first asks for its sums and for its share of the next strip, which then arrive
-// from memory while it computes.
+// sums (+)= strip * band
 template <class T>
 void strip_product(Rows sums, AnyLayout strip, const Band& band, int64_t rows, int64_t columns, int64_t words,
                    bool accumulate) {
-    const int64_t share = round_up(divide_up(words, divide_up(columns, block_columns)), line_words);
-    for (int64_t j = 0, fetched = 0; j < columns; j += block_columns) {
-        for (const int64_t end = std::min(words, fetched + share); fetched < end; fetched += line_words) {
-            for (int i = 0; i < block_rows; i++)
-                __builtin_prefetch(strip.from_row(block_rows + i).data + fetched, 0, 2);
-        }
+    for (int64_t j = 0; j < columns; j += block_columns) {
         const int64_t width = std::min<int64_t>(block_columns, round_up(columns - j, vector_lanes));
-        for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);
+        for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);  // they have the whole product to arrive in
         tile_product<T>(sums.at(0, j), strip, band.panel_at(j), rows, width, words, accumulate);
     }
 }
@@ -106,7 +99,7 @@ float* as_sums(const GemmOutput<Out>& c, int64_t n, int64_t unit) {
 template <class In, class Out>
 void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k) {
     const int64_t slabs = divide_up(words_for<In>(k), slab_words);
-    const int64_t slab = round_up(divide_up(k, slabs), 2 * line_words);
+    const int64_t slab = round_up(divide_up(k, slabs), 32);  // whole cache lines
     const int64_t band_width = band_columns(words_for<In>(slab));
 
     // Sums that are finished in one slab need only one strip of scratch, which stays in the first-level cache.
