@@ -136,7 +136,8 @@ void SafetensorsFile::read(const std::string& name, int64_t first, std::span<flo
     std::vector<uint16_t> halves(count);
     file_.read(tensor.offset + 2 * first, halves.data(), 2 * count);
     if (tensor.dtype == "BF16") {
-        std::transform(halves.begin(), halves.end(), values.begin(), [](uint16_t x) { return widen(Bf16{x}); });
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) values[i] = widen(Bf16{halves[i]});
     } else {
         std::transform(halves.begin(), halves.end(), values.begin(), [](uint16_t x) { return _cvtsh_ss(x); });
     }
@@ -149,8 +150,8 @@ void SafetensorsFile::write(const std::string& name, int64_t first, std::span<co
     if (tensor.dtype == "F32") return file_.write(tensor.offset + 4 * first, values.data(), 4 * count);
     std::vector<uint16_t> halves(count);
     if (tensor.dtype == "BF16") {
-        std::transform(values.begin(), values.end(), halves.begin(),
-                       [](float x) { return static_cast<uint16_t>(narrow<Bf16>(x)); });
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) halves[i] = static_cast<uint16_t>(narrow<Bf16>(values[i]));
     } else {
         std::transform(values.begin(), values.end(), halves.begin(),
                        [](float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); });
