@@ -83,6 +83,10 @@ def train(flags: Flags, options: argparse.Namespace, ranks: int = 1) -> Run:
     return timed_run(launcher + train_command(options.binary, flags), AS_ROOT)
 
 
+def limit_of(dtype: str, options: argparse.Namespace) -> float:
+    return float(run(["env", f"OMP_NUM_THREADS={options.threads}", str(options.limit), dtype]))
+
+
 def timed_steps(runs: list[Run], warm_up: int = WARM_UP_STEPS) -> list[Json]:
     return [step for each in runs for step in each.steps[warm_up:]]
 
@@ -99,8 +103,9 @@ def beside_peers(options: argparse.Namespace) -> Iterator[Row]:
         pytorch = [sys.executable, "-m", "peers.bench_pytorch", json.dumps(flags, default=str)]
         limits, ours, theirs = [], [], []
         for _ in range(options.rounds):
-            limits.append(float(run(["env", f"OMP_NUM_THREADS={options.threads}", str(options.limit), dtype])))
+            limit_before = limit_of(dtype, options)
             ours.append(train(flags, options))
+            limits.append(max(limit_before, limit_of(dtype, options)))
             theirs.append(timed_run(pytorch, pytorch_environment()))
             check_same_work(ours[-1].steps, theirs[-1].steps, dtype)
 
