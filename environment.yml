@@ -21,6 +21,7 @@ dependencies:
   - doctest
   - ffmpeg
   - graphviz
+  - git
   - libboost-devel
   - pip
   # NVIDIA's part.

@@ -6,13 +6,11 @@
 #include <set>
 
 #include "commands/config_file.h"
+#include "commands/version.h"
 #include "core/error.h"
-#include "kernels/device.h"
 
 namespace titanite {
 namespace {
-
-constexpr const char* version = built_with_cuda ? "titanite 0.1.0 (CPU, CUDA)\n" : "titanite 0.1.0 (CPU)\n";
 
 struct CommandInfo {
     Command command;
@@ -133,7 +131,8 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
 
 CommandLine parse_command_line(int argc, const char* const* argv) {
     CLI::App app("Trains Qwen3-VL, Qwen3 and Llama, from Hugging Face checkpoints or from scratch.", "titanite");
-    app.set_version_flag("--version", version);
+    app.set_version_flag("--version", describe_version,
+                         "Print the version, the commit, the back ends and the libraries");
     app.footer("Each command has its own --help.")->require_subcommand(0, 1);
     app.get_formatter()->column_width(32);
     Options defaults;
@@ -149,8 +148,8 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
         app.parse(argc, argv);
     } catch (const CLI::CallForHelp&) {
         return {.answer = app.help()};
-    } catch (const CLI::CallForVersion&) {
-        return {.answer = version};
+    } catch (const CLI::CallForVersion& version) {
+        return {.answer = version.what()};
     } catch (const CLI::ParseError& error) {
         const auto chosen = app.get_subcommands();
         const std::vector<std::string> unknown = app.remaining(true);
