@@ -8,11 +8,13 @@
 
 #include "commands/commands.h"
 #include "commands/kernel_cases.h"
+#include "commands/kernel_flags.h"
 #include "commands/setup/machine.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/bench/compare.h"
+#include "kernels/bench/sizes.h"
 #include "parallel/check.h"
 
 namespace titanite {

@@ -1,7 +1,6 @@
-// Which cases `check`, `microbench` and `train` run: those of a model's shapes, and those that the flags pick.
+// The cases of a model's shapes, which `microbench` times and `train` checks.
 #pragma once
 
-#include "commands/options.h"
 #include "kernels/bench/cases.h"
 #include "model/config.h"
 
@@ -22,21 +21,7 @@ struct KernelWorkload {
 std::vector<bench::Case> cases_of_model(const ModelConfig& config, const KernelWorkload& workload,
                                         const bench::Implementations& attention);
 
-// A CPU is not, nor is the emulator with its handful of multiprocessors. Even a slice of a real GPU is.
-inline bool is_large(const Device& device) {
-    return device.gpu() != nullptr && device.gpu()->facts().multiprocessors > 8;
-}
-
-// On a GPU, what --attention names. For `auto` that is our own kernels, and cuDNN's where training would take them.
-bench::Implementations attention_to_try(const Device& device);
-
-std::vector<DType> dtypes_to_try(const Options& options);
-const char* name_of(DType dtype);
-
-// By --kernel.
-bool is_picked(const Options& options, const std::string& name);
-bool is_picked(const Options& options, const bench::Case& candidate);
-void require_known_kernels(const Options& options, const std::vector<bench::Case>& cases,
-                           const std::vector<std::string>& other_names = {});
+// Of a preset or a folder.
+ModelConfig shapes_of(const std::string& model);
 
 }  // namespace titanite

@@ -7,23 +7,12 @@
 
 #include "commands/commands.h"
 #include "commands/kernel_cases.h"
+#include "commands/kernel_flags.h"
+#include "commands/measurement.h"
 #include "commands/setup/machine.h"
-#include "core/json.h"
-#include "core/log.h"
-#include "kernels/bench/compare.h"
-#include "kernels/bench/timing.h"
-#include "model/folder.h"
-#include "model/presets.h"
 
 namespace titanite {
 namespace {
-
-ModelConfig config_of_preset(const std::string& name) {
-    ModelConfig config = ModelConfig::load(PresetFolder(name).path(), false);
-    // The tiny presets get experts beside their MLP, so that a toy run covers every kernel.
-    if (name.starts_with("tiny")) config.decoder.experts = {8, 2, 32, true, {true, false}};
-    return config;
-}
 
 struct ModelShapes {
     std::string name;
@@ -34,31 +23,14 @@ std::vector<ModelShapes> read_models(const Options& options) {
     std::vector<std::string> names{"qwen3-vl-2b", "qwen3-vl-8b", "qwen3-vl-30b-a3b"};
     if (!options.model.empty()) names = {options.model};
     std::vector<ModelShapes> models;
-    models.reserve(names.size());
-    for (const std::string& name : names) {
-        models.push_back(
-            {name, is_preset(name) ? config_of_preset(name) : ModelConfig::load(find_model_folder(name), false)});
-    }
+    for (const std::string& name : names) models.push_back({name, shapes_of(name)});
     return models;
 }
-
-struct Result {
-    bench::Verdict verdict;
-    bench::Timing timing;  // only if the kernel is right
-
-    const char* status() const {
-        return !verdict.problem.empty() ? "failed" : verdict.skipped.empty() ? "ok" : "skipped";
-    }
-};
 
 class Microbench {
 public:
     Microbench(const Options& options, World& world)
-        : options_(options),
-          models_(read_models(options)),
-          machine_(options, world),
-          device_(*machine_.device),
-          comparer_(device_) {
+        : options_(options), models_(read_models(options)), machine_(options, world), device_(*machine_.device) {
         const int64_t tokens = options.micro_tokens.value_or(is_large(device_) ? 8192 : 128);
         timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true};
         checked_ = {.tokens = std::min<int64_t>(tokens, 200),
@@ -101,26 +73,12 @@ private:
         for (size_t i = 0; i < timed.size(); i++) {
             if (!is_picked(options_, timed[i]) || !timed[i].takes(dtype)) continue;
             const auto [known, is_new] = results_.try_emplace(timed[i].name() + " " + timed[i].sizes);
-            Result& result = known->second;
-            if (is_new) result = measure(checked[i], timed[i], dtype);
-            if (!result.verdict.problem.empty()) failed_.insert(timed[i].name());
+            bench::Measurement& result = known->second;
+            if (is_new) result = bench::measure(device_, {checked[i]}, timed[i], dtype);
+            if (result.failed()) failed_.insert(timed[i].name());
             fmt::print("{}", options_.json ? to_json(model, timed[i], dtype, result) : to_text(timed[i], result));
             std::fflush(stdout);
         }
-    }
-
-    Result measure(const bench::Case& checked, const bench::Case& timed, DType dtype) {
-        Result result{{.skipped = bench::lack_of_memory(device_, timed, dtype)}};
-        if (result.verdict.skipped.empty()) result.verdict = comparer_.compare(checked, dtype, false);
-        if (!result.verdict.skipped.empty() || !result.verdict.problem.empty()) return result;
-        try {
-            result.timing = bench::time_case(device_, timed, dtype);
-        } catch (const InputError& error) {  // cuDNN may refuse the full size alone
-            result.verdict.skipped = error.what();
-        } catch (const RunError& error) {
-            result.verdict.problem = error.what();
-        }
-        return result;
     }
 
     double share_of_peak(const bench::Timing& timing) const {
@@ -128,7 +86,7 @@ private:
     }
 
     void print_peaks(DType dtype) const {
-        const std::string device = device_.gpu() != nullptr ? device_.gpu()->facts().name : "cpu";
+        const std::string device = name_of(device_);
         if (options_.json) {
             fmt::print("{}", json_line({{"device", device},
                                         {"dtype", name_of(dtype)},
@@ -140,43 +98,33 @@ private:
         }
     }
 
-    std::string to_json(const ModelShapes& model, const bench::Case& timed, DType dtype, const Result& result) const {
-        const auto& [verdict, timing] = result;
-        Json object{{"model", model.name},          {"dtype", name_of(dtype)}, {"kernel", timed.name()},
-                    {"part", timed.treatment.part}, {"sizes", timed.sizes},    {"status", result.status()}};
-        if (timing.seconds == 0) {
-            object["problem"] = verdict.problem + verdict.skipped;
-            return json_line(object);
-        }
-        object["worst"] = verdict.worst;
-        object["seconds"] = timing.seconds;
-        object["bytes"] = timing.bytes;
-        object["flops"] = timing.flops;
-        object[timing.is_product ? "tflop_per_s" : "gb_per_s"] = timing.rate() / (timing.is_product ? 1e12 : 1e9);
-        object["share_of_peak"] = share_of_peak(timing);
+    std::string to_json(const ModelShapes& model, const bench::Case& timed, DType dtype,
+                        const bench::Measurement& result) const {
+        Json object{{"model", model.name},
+                    {"dtype", name_of(dtype)},
+                    {"kernel", timed.name()},
+                    {"part", timed.treatment.part},
+                    {"sizes", timed.sizes}};
+        object.update(fields_of(result));
+        if (result.timing) object["share_of_peak"] = share_of_peak(*result.timing);
         return json_line(object);
     }
 
-    std::string to_text(const bench::Case& timed, const Result& result) const {
-        const auto& [verdict, timing] = result;
-        const std::string start = fmt::format("{:<28}{:<17}{:<42}", timed.name(), timed.treatment.part, timed.sizes);
-        if (timing.seconds == 0)
-            return fmt::format("{}{}: {}{}\n", start, result.status(), verdict.problem, verdict.skipped);
-        return fmt::format("{}{:>8.3f} ms{:>11.4g} {:<7}{:>8.0f}%\n", start, timing.seconds * 1e3,
-                           timing.rate() / (timing.is_product ? 1e12 : 1e9), timing.is_product ? "TFLOP/s" : "GB/s",
-                           100 * share_of_peak(timing));
+    std::string to_text(const bench::Case& timed, const bench::Measurement& result) const {
+        return fmt::format("{:<28}{:<17}{:<42}{}{}\n", timed.name(), timed.treatment.part, timed.sizes,
+                           columns_of(result),
+                           result.timing ? fmt::format("{:>8.0f}%", 100 * share_of_peak(*result.timing)) : "");
     }
 
     const Options& options_;
     std::vector<ModelShapes> models_;
     Machine machine_;
     Device& device_;
-    bench::Comparer comparer_;
     KernelWorkload timed_{};
     KernelWorkload checked_{};
     double bandwidth_ = 0;
     double flops_ = 0;
-    std::map<std::string, Result> results_;  // models have some shapes in common
+    std::map<std::string, bench::Measurement> results_;  // models have some shapes in common
     std::set<std::string> failed_;
 };
 

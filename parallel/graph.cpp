@@ -20,20 +20,6 @@ std::vector<const Tensor*> tensors_of(std::span<const Message> messages) {
 
 }  // namespace
 
-int64_t bytes_moved(const OpInfo& info) {
-    int64_t sum = 0;
-    for (const TensorList* list : {&info.reads, &info.writes}) {
-        for (const Tensor* tensor : *list) sum += tensor != nullptr ? tensor->bytes() : 0;
-    }
-    // The kernels of rows.h touch only as many of their table's rows as they have indices.
-    const std::string_view name = info.name;
-    const bool gathers = name == "gather_rows";
-    if (!gathers && name != "add_to_rows" && name != "embedding_backward") return sum;
-    const Tensor& table = *info.reads[0];
-    const int64_t untouched = std::max<int64_t>(table.rows() - info.reads[1]->rows(), 0);
-    return sum - (gathers ? 1 : 2) * untouched * table.columns() * size_of(table.dtype());
-}
-
 // A rank without tokens has the same edges as one with some, so empty tensors count as overlapping each other.
 bool Recorder::Access::overlaps(const Access& other) const {
     if (width == 0 || other.width == 0) return width == other.width;

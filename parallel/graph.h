@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/clock.h"
+#include "kernels/traffic.h"
 #include "parallel/calls.h"
 
 namespace titanite {
@@ -58,9 +59,6 @@ struct Graph {
     std::vector<NamedGroup> groups;
     std::vector<Node> nodes;
 };
-
-// What a kernel reads and writes.
-int64_t bytes_moved(const OpInfo& info);
 
 // Builds the graph of all that it watches.
 class Recorder final : public Watcher {

@@ -11,8 +11,6 @@
 namespace titanite::bench {
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
 constexpr double fp32_rounding = 0x1p-24;  // the most that one changes a number by, as a share of it
 constexpr double bf16_rounding = 0x1p-8;
 constexpr double infinity = std::numeric_limits<double>::infinity();

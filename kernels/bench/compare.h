@@ -2,7 +2,7 @@
 // that hold the same numbers.
 #pragma once
 
-#include "kernels/bench/cases.h"
+#include "kernels/bench/case.h"
 
 namespace titanite::bench {
 

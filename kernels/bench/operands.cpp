@@ -8,8 +8,6 @@
 namespace titanite::bench {
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
 constexpr int64_t margin = 64;     // elements before and after a padded tensor
 constexpr int64_t period = 65521;  // of a large tensor's numbers: a prime, so that its rows still differ
 

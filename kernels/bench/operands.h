@@ -10,6 +10,8 @@
 
 namespace titanite::bench {
 
+using Bytes = std::vector<std::byte>;
+
 // Where the tensors lie in memory. The last three surround each with poison, which must be neither used nor changed.
 struct Layout {
     enum Kind {
@@ -61,6 +63,7 @@ public:
 
     DType dtype() const { return setup_.dtype; }
     int64_t rows_before() const { return setup_.rows_before; }
+    bool is_reference() const { return setup_.widened; }
     Random random() const { return {list_.size(), "choices"}; }
 
     Tensor output(int64_t rows, int64_t columns, const Form& form = {});
@@ -80,7 +83,7 @@ public:
     // --- For the comparison
 
     const std::vector<Operand>& list() const { return list_; }
-    std::vector<std::byte> snapshot(size_t index) const;  // of `watched`
+    Bytes snapshot(size_t index) const;  // of `watched`
 
 private:
     const Operand& allocate(int64_t rows, int64_t columns, const Form& form);
@@ -94,7 +97,7 @@ private:
 };
 
 // One row of an operand, from a snapshot.
-void read_row(float* values, const Operand& operand, const std::vector<std::byte>& snapshot, int64_t row);
+void read_row(float* values, const Operand& operand, const Bytes& snapshot, int64_t row);
 
 // Bell-shaped, and much quicker to draw than Random::normal().
 std::vector<float> noise(const Random& random, int64_t count, double deviation = 1, double mean = 0);

@@ -1,5 +1,4 @@
-// The sizes at which `titanite check` tries each operation.
-#include "kernels/bench/cases.h"
+#include "kernels/bench/sizes.h"
 
 namespace titanite::bench {
 namespace {
@@ -55,7 +54,9 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     }
 }
 
-void add_attention_cases(Cases& cases) {
+}  // namespace
+
+void add_awkward_attention(Cases& cases) {
     cases.attention({}, {2, 1, 16}, true);
     cases.attention({{1}}, {2, 2, 64}, true);
     cases.attention({{1}, {1}, {2}, {1}}, {2, 2, 32}, false);
@@ -77,8 +78,6 @@ void add_attention_cases(Cases& cases) {
     cases.attention({{64}, {9}}, {2, 1, 64}, true, -150);
     cases.attention({{70}}, {1, 1, 64}, false, -150);
 }
-
-}  // namespace
 
 void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.treatment = {.layouts = {Layout::dense, Layout::padded}};
@@ -169,7 +168,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
         cases.treatment = {.layouts = {Layout::padded, Layout::dense}, .attention = implementation};
         if (implementation == AttentionKernels::cudnn)
             cases.treatment.layouts.pop_back();  // each compiles for a second
-        add_attention_cases(cases);
+        add_awkward_attention(cases);
     }
     add_misaligned_cases(cases, attention);
 }

@@ -1,7 +1,7 @@
 // How long a case takes on a device, and the most that the device can do.
 #pragma once
 
-#include "kernels/bench/cases.h"
+#include "kernels/bench/compare.h"
 
 namespace titanite::bench {
 
@@ -15,8 +15,16 @@ struct Timing {
     double rate() const { return static_cast<double>(is_product ? flops : bytes) / seconds; }
 };
 
-// The case must fit in the arena.
-Timing time_case(Device& device, const Case& chosen, DType dtype);
+struct Measurement {
+    Verdict verdict;
+    std::optional<Timing> timing;  // only if the kernel is right
+
+    bool failed() const { return !verdict.problem.empty(); }
+    const char* status() const { return failed() ? "failed" : timing ? "ok" : "skipped"; }
+};
+
+// Compares each of `checked` with its reference, and if all are right, times `timed`.
+Measurement measure(Device& device, const std::vector<Case>& checked, const Case& timed, DType dtype);
 
 // The rates of a large copy and of a large product.
 double measure_bandwidth(Device& device);

@@ -6,6 +6,7 @@
 
 #include "commands/kernel_cases.h"
 #include "kernels/bench/compare.h"
+#include "kernels/bench/sizes.h"
 #include "kernels/elementwise.h"
 #include "model/step.h"
 #include "parallel/optimizer.h"

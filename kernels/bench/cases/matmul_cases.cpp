@@ -1,0 +1,81 @@
+// The cases of matmul.h.
+#include "kernels/bench/cases/common.h"
+#include "kernels/matmul.h"
+
+namespace titanite::bench {
+namespace {
+
+// Tensor cores cut their running sum short rather than round it, so their errors add up instead of walking.
+Tolerance product_of(const Operands& in, int64_t depth) {
+    Tolerance tolerance = sum_of(depth);
+    if (in.dtype() == DType::bf16) tolerance.fp32_roundings += depth / 4.0;
+    return tolerance;
+}
+
+}  // namespace
+
+void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, bool fp32_result) {
+    const std::string sizes = fmt::format("{} x {} -> {}", rows, inputs, outputs);
+    declare("matmul", "y: " + sizes + when(bias, ", bias") + when(fp32_result, ", to fp32"), [=](Operands& in) {
+        const Form result = fp32_result ? Form{DType::fp32} : Form{};
+        Tolerance tolerance = product_of(in, inputs);
+        if (bias) tolerance.bf16_roundings = 2;  // a library may round the product before it adds the bias
+        return Call(Matmul{in.output(rows, outputs, result), in.input(rows, inputs), in.input(outputs, inputs, matrix),
+                           Product::a_bt, bias ? in.input(outputs, 1, vector, std::sqrt(inputs)) : Tensor()},
+                    tolerance);
+    });
+    declare("matmul", "dx: " + sizes, [=](Operands& in) {
+        return Call(
+            Matmul{in.output(rows, inputs), in.input(rows, outputs), in.input(outputs, inputs, matrix), Product::a_b},
+            product_of(in, outputs));
+    });
+    declare("matmul", "dw: " + sizes, [=](Operands& in) {
+        return Call(Matmul{in.input(outputs, inputs, matrix_fp32), in.input(rows, outputs), in.input(rows, inputs),
+                           Product::at_b},
+                    product_of(in, rows));
+    });
+}
+
+void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
+    const std::string sizes = fmt::format("{} x {}, rank {}", rows, width, rank);
+    declare("matmul", "scaled: " + sizes, [=](Operands& in) {
+        return Call(
+            Matmul{
+                in.output(rows, rank), in.input(rows, width), in.input(width, rank, matrix), Product::a_b, {}, 0.75F},
+            product_of(in, width));
+    });
+    declare("matmul", "added: " + sizes, [=](Operands& in) {
+        return Call(
+            Matmul{
+                in.input(rows, width), in.input(rows, rank), in.input(width, rank, matrix), Product::a_bt, {}, 1, true},
+            product_of(in, rank + 1));
+    });
+}
+
+void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, int64_t outputs) {
+    const int64_t rows = total(counts);
+    const int64_t stacked = std::ssize(counts) * outputs;
+    const std::string sizes = fmt::format("{} x {} -> {}, {} experts", rows, inputs, outputs, counts.size());
+    const auto offsets = [=](Operands& in) {
+        std::vector<int64_t> owned = counts;
+        owned[0] += in.rows_before();
+        return offsets_of(in, owned);
+    };
+    declare("grouped_matmul", "y: " + sizes, [=](Operands& in) {
+        return Call(GroupedMatmul{in.output(rows, outputs), in.input(rows, inputs), in.input(stacked, inputs, matrix),
+                                  Product::a_bt, offsets(in)},
+                    product_of(in, inputs));
+    });
+    declare("grouped_matmul", "dx: " + sizes, [=](Operands& in) {
+        return Call(GroupedMatmul{in.output(rows, inputs), in.input(rows, outputs), in.input(stacked, inputs, matrix),
+                                  Product::a_b, offsets(in)},
+                    product_of(in, outputs));
+    });
+    declare("grouped_matmul", "dw: " + sizes, [=](Operands& in) {
+        return Call(GroupedMatmul{in.input(stacked, inputs, matrix_fp32), in.input(rows, outputs),
+                                  in.input(rows, inputs), Product::at_b, offsets(in)},
+                    product_of(in, *std::max_element(counts.begin(), counts.end())));
+    });
+}
+
+}  // namespace titanite::bench
