@@ -8,6 +8,7 @@
 # make fuzz     runs libFuzzer on each parser; TARGETS='records exif' picks some, and FUZZ_SECONDS says how long
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
+# make ladder   times RMSNorm and attention from their naive kernels up, an idea at a time (see docs/ladders.md)
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
@@ -37,7 +38,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test quick microbench clean
+.PHONY: all demo test quick microbench ladder clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -45,6 +46,9 @@ all:
 
 microbench: all
 	$(PROGRAM) microbench $(ARGS)
+
+ladder: all
+	$(PROGRAM) microbench --ladder all $(ARGS)
 
 demo:
 	@scripts/packages build demo $(CUDA_PACKAGES)

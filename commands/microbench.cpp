@@ -8,6 +8,7 @@
 #include "commands/commands.h"
 #include "commands/kernel_cases.h"
 #include "commands/kernel_flags.h"
+#include "commands/ladders.h"
 #include "commands/measurement.h"
 #include "commands/setup/machine.h"
 
@@ -132,6 +133,7 @@ private:
 
 void run_microbench(const Options& options, World& world) {
     if (world.size() > 1) throw InputError("microbench times one device; run it without mpirun");
+    if (!options.ladder.empty()) return run_ladders(options, world);
     Microbench(options, world).run();
 }
 

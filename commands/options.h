@@ -128,6 +128,7 @@ struct Options {
     std::vector<std::string> kernels;  // globs
     std::string only_dtype;
     std::string sizes = "auto";
+    std::string ladder;
 
     // Inspecting and preparing data
     int64_t show = 3;

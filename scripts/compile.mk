@@ -45,7 +45,7 @@ LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp peers/% tests/%,
 UNITY := 1
 JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
     $(addprefix tests/,commands core cuda data docs kernels layouts model runs support))
-files_in = $(filter-out commands/version.cpp data/fashion_mnist.cpp parallel/nccl.cpp,$(filter $(1)/%.cpp,$(ALL_CODE)))
+files_in = $(filter-out commands/version.cpp data/fashion_mnist.cpp parallel/nccl.cpp kernels/bench/ladders/%,$(filter $(1)/%.cpp,$(ALL_CODE)))
 unit_of = $(or $(firstword $(foreach folder,$(JOINED),$(if $(filter $(1),$(call files_in,$(folder))),$(folder)/all.cpp))),$(1))
 units = $(sort $(foreach file,$(1),$(call unit_of,$(file))))
 objects = $(patsubst %,$(BUILD)/%.o,$(call units,$(1)))
@@ -71,7 +71,7 @@ $(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
 UNOPTIMISED := -O0$(if $(findstring FORTIFY,$(CPPFLAGS)), -U_FORTIFY_SOURCE)
 $(BUILD)/tests/%.o: EXTRA := $(UNOPTIMISED)
 VECTORISED := -O3 -fno-trapping-math -mprefer-vector-width=512
-$(BUILD)/kernels/cpu/%.o: EXTRA := $(VECTORISED)
+$(BUILD)/kernels/cpu/%.o $(BUILD)/kernels/bench/ladders/%.o: EXTRA := $(VECTORISED)
 $(BUILD)/%.o: % $(BUILD)/flags
 	$(call compile,$(COMPILE) $(EXTRA) -x c++)
 

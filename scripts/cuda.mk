@@ -8,7 +8,7 @@ CUDNN_FRONTEND_HOME ?= build/cudnn-frontend
 FRONTEND_HEADER := $(CUDNN_FRONTEND_HOME)/include/cudnn_frontend.h
 CUDA_PACKAGES := $(if $(wildcard $(FRONTEND_HEADER)),,pip)
 
-KERNEL_SOURCES := $(filter kernels/cuda/%.cu,$(ALL_CODE))
+KERNEL_SOURCES := $(filter kernels/%.cu,$(ALL_CODE))
 FRONTEND_SOURCE := $(wildcard kernels/cuda/cudnn_graph.cpp)
 CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE),$(filter kernels/cuda/%.cpp parallel/nccl.cpp,$(ALL_CODE)))
 SOURCES += $(CUDA_HOST_SOURCES)
@@ -20,7 +20,7 @@ GENCODE := -arch=compute_80 -code=compute_80$(shell printf ',sm_%s' $(CUDA_ARCHS
 # fmt 9 turns constexpr off under nvcc, and then cannot compile its own check of format strings.
 NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 $(GENCODE) --expt-relaxed-constexpr -Xptxas -warn-spills \
     $(addprefix -Xcompiler=,$(WARNINGS)) $(DEFINES) -DFMT_USE_CONSTEXPR=1 $(filter -I% -isystem /%,$(INCLUDES))
-$(BUILD)/kernels/cuda/%.cu.o: kernels/cuda/%.cu $(BUILD)/nvcc-flags
+$(BUILD)/kernels/%.cu.o: kernels/%.cu $(BUILD)/nvcc-flags
 	$(call compile,$(NVCC_COMPILE))
 
 $(BUILD)/nvcc-flags: FORCE

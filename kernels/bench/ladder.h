@@ -1,0 +1,28 @@
+// A ladder is one operation written several times, from the naive kernel up to the product's. The folder ladders/ has
+// the kernels, and this makes cases of them, to be checked and timed like any other. See docs/ladders.md.
+#pragma once
+
+#include "kernels/bench/cases.h"
+#include "kernels/bench/ladders/rungs.h"
+
+namespace titanite::bench {
+
+// A rung with its cases. The reference of each is the product's CPU kernel in fp32.
+struct RungCases {
+    std::string name;
+    std::string idea;
+    std::vector<Case> checked;  // awkward sizes, and a few rows of the timed one
+    Case timed;
+};
+
+struct Ladder {
+    std::string name;
+    std::vector<RungCases> rungs;
+};
+
+Ladder rmsnorm_ladder(const Rungs<NormForward>& rungs, int64_t tokens, int64_t width);
+// It ends in one rung for each of `products`.
+Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, Heads heads,
+                        const Implementations& products);
+
+}  // namespace titanite::bench
