@@ -48,8 +48,9 @@ std::vector<Runner::Task> Runner::my_tasks(int micro_batches, bool training) con
             const int block = action.work == Work::forward || action.is_hop() ? i : count - 1 - i;
             const Node& node = nodes_[block];
             if (!node.has_backward && action.work != Work::forward && action.work != Work::pass_on) continue;
+            const bool reads = action.work == Work::forward || (action.work == Work::backward && node.sources[0] >= 0);
             if (action.is_hop() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
-                tasks.push_back({action, block});
+                tasks.push_back({action, block, reads && !node.block->buffers().empty()});
         }
     }
     return tasks;
@@ -88,8 +89,7 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
         } else {
             // All the ranks that gather the next weights must start at the same point, whatever else each one does.
             const auto next = std::find_if(task + 1, tasks.end(), [&](const Task& later) {
-                return later.needs_weights() &&
-                       layout.home_of(later.action.tower) == layout.home_of(task->action.tower);
+                return later.needs_weights && layout.home_of(later.action.tower) == layout.home_of(task->action.tower);
             });
             compute(pass, *task, flight, next != tasks.end() ? &*next : nullptr);
         }
@@ -103,7 +103,7 @@ void Runner::run(int micro_batches, bool training, const Feed& feed) {
 void Runner::compute(Pass pass, const Task& task, Flight& flight, const Task* next_task) {
     const Block& block = *nodes_[task.block].block;
     const Block* next = next_task != nullptr ? nodes_[next_task->block].block : nullptr;
-    if (task.needs_weights()) {
+    if (task.needs_weights) {
         for (ParamBuffer* buffer : block.buffers()) buffer->start_gather();
         for (ParamBuffer* buffer : block.buffers()) buffer->finish_gather();
     }

@@ -45,8 +45,7 @@ private:
     struct Task {
         Action action;
         int block;
-
-        bool needs_weights() const { return action.work == Work::forward || action.work == Work::backward; }
+        bool needs_weights;  // a backward reads them only to make the gradient of an input
     };
 
     // What one block has under way for one micro-batch.
