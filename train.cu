@@ -1,7 +1,6 @@
 // titanite's entry point and its training loop. Start reading here; docs/architecture.md is the map.
 #include <malloc.h>
 
-#include <cmath>
 #include <cstdio>
 #include <numeric>
 
@@ -83,26 +82,21 @@ private:
     StepMetrics take_step(int64_t step, const Batch& batch, const Stopwatch& clock) {
         const double data_seconds = clock.seconds();
 
-        // Forward and backward. Afterwards each rank has its shard of the gradient of the whole batch's mean loss.
-        const BatchResult result = run_batch(*model_, batch.plan, batch.packs);
-        const GradientNorm norm = optimizer_.gradient_norm();
+        // Forward and backward leave each rank its shard of the gradient of the whole batch's mean loss, and it updates
+        // that shard of the weights.
+        const double lr = schedule_.at(step);
+        const BatchResult result = train_on_batch(*model_, optimizer_, batch.plan, batch.packs, step, lr);
+        if (!result.norm.fault.empty()) {
+            throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
+                           result.norm.fault, step == 1 ? "Check the model's weights" : "Try a lower --lr");
+        }
 
         const std::vector<double> sums = world_.all_gather_values(result.scores.loss);
         const double loss = std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(batch.plan.labels);
-        if (!std::isfinite(loss) || !std::isfinite(norm.value)) {
-            throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
-                           std::isfinite(loss) ? "gradient of " + norm.first_fault : "loss",
-                           step == 1 ? "Check the model's weights" : "Try a lower --lr");
-        }
-
-        const double lr = schedule_.at(step);
-        optimizer_.update(step, lr, norm.value);
-        machine_.device->synchronize();  // so that the times are this step's
-
         std::vector<RankMetrics> ranks = world_.all_gather_values(measure(result.tokens, data_seconds, clock));
         return {step,
                 loss,
-                norm.value,
+                result.norm.value,
                 lr,
                 batch.plan.tokens,
                 batch.plan.labels,

@@ -9,8 +9,6 @@
 namespace titanite {
 namespace {
 
-constexpr size_t kernels_shown = 6;
-
 // One kind of call in one kind of group.
 struct Traffic {
     std::string group;
@@ -177,17 +175,16 @@ std::string traffic_table(const std::vector<Traffic>& traffic) {
 
 std::string kernel_table(const Trace& trace) {
     std::vector<KernelTotal> kernels = trace.kernels;
-    KernelTotal rest{"the rest"};
-    for (; kernels.size() > kernels_shown; kernels.pop_back()) rest += kernels.back();
-    if (rest.launches > 0) kernels.push_back(rest);
     KernelTotal all{"all"};
     for (const KernelTotal& kernel : kernels) all += kernel;
     kernels.push_back(all);
     Table table;
-    table.add({fmt::format("kernels of rank {}", trace.rank), "launches", "GFLOP", "bytes moved", "est. time"});
+    table.add(
+        {fmt::format("kernels of rank {}", trace.rank), "calls", "launches", "GFLOP", "bytes moved", "est. time"});
     for (const KernelTotal& kernel : kernels) {
-        table.add({kernel.name, format_count(kernel.launches), fmt::format("{:.1f}", kernel.flops / 1e9),
-                   format_bytes(kernel.bytes), format_seconds(kernel.seconds)});
+        table.add({kernel.name, format_count(kernel.calls), format_count(kernel.launches),
+                   fmt::format("{:.1f}", kernel.flops / 1e9), format_bytes(kernel.bytes),
+                   format_seconds(kernel.seconds)});
     }
     return table.text();
 }
@@ -267,6 +264,7 @@ std::string PlanReport::json() const {
                 {"step_seconds", rehearsal.seconds()},
                 {"tokens_per_s", static_cast<double>(batch.tokens) / rehearsal.seconds()},
                 {"mfu", rehearsal.mfu(cluster.hardware)},
+                {"launches", launches(busiest(rehearsal))},
                 {"bubble", bubble(rehearsal, layout)},
                 {"fsdp_hidden", hidden ? Json(*hidden) : Json()},
                 {"cross_host_bytes", across_hosts(traffic)},
@@ -297,6 +295,7 @@ std::string PlanReport::json() const {
     }
     for (const KernelTotal& kernel : busiest(rehearsal).kernels) {
         result["kernels"].push_back({{"kernel", kernel.name},
+                                     {"calls", kernel.calls},
                                      {"launches", kernel.launches},
                                      {"flops", kernel.flops},
                                      {"bytes", kernel.bytes},

@@ -40,9 +40,11 @@ struct AttentionForward {
                 writes(out, lse),
                 4 * sequences.pairs * q.columns(),
                 true,
-                gpu_scratch_bytes()};
+                gpu_scratch_bytes(),
+                gpu_launches()};
     }
-    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp
+    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp, as is the next
+    int gpu_launches() const;
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };
@@ -70,9 +72,11 @@ struct AttentionBackward {
                 writes(dq, dk, dv),
                 2 * forward.describe().flops,
                 true,
-                gpu_scratch_bytes()};
+                gpu_scratch_bytes(),
+                gpu_launches()};
     }
-    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp
+    int64_t gpu_scratch_bytes() const;  // in cudnn_layout.cpp, as is the next
+    int gpu_launches() const;
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };

@@ -80,6 +80,14 @@ void CudnnLayout::cut_scratch() {
     if (!shape.packed_lse) lse_at = take(shape.slots * shape.heads * shape.longest * 4);
 }
 
+int CudnnLayout::launches() const {
+    const auto copies = std::count_if(copy_at.begin(), copy_at.end(), [](const auto& at) { return at.has_value(); });
+    return 2 + static_cast<int>(copies) + (shape.packed_lse ? 0 : 1);
+}
+
+int AttentionForward::gpu_launches() const { return suits_cudnn(*this) ? CudnnLayout(*this).launches() : 1; }
+int AttentionBackward::gpu_launches() const { return suits_cudnn(forward) ? CudnnLayout(*this).launches() : 3; }
+
 int64_t AttentionForward::gpu_scratch_bytes() const {
     return suits_cudnn(*this) ? CudnnLayout(*this).scratch_bound() : 0;
 }

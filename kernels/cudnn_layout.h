@@ -58,6 +58,7 @@ public:
     // Then cuDNN needs memory for every slot at full length, or for every pair of tokens in it.
     bool is_wasteful() const { return wasteful_; }
     int64_t scratch_bound() const { return workspace_at + shape.workspace_bound(); }
+    int launches() const;  // one to fill the slots, the copies, and cuDNN's call
 
     CudnnShape shape{};
     std::array<Tensor, backward_operands> operands;

@@ -68,20 +68,24 @@ void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
     if (bytes > 0) copy_in(to.address(), static_cast<const std::byte*>(from), bytes);
 }
 
-void Device::download(void* to, const Tensor& from) {
-    EXPECT(from.contiguous());
-    for (Watcher* watcher : watchers) watcher->before_kernel({"download", reads(from), writes(), 0});
-    if (from.size() == 0) {
-        synchronize();
-    } else if (is_null()) {
-        std::memset(to, 0, from.bytes());
-    } else {
-        copy_out(static_cast<std::byte*>(to), from.address(), from.bytes());
+void Device::download(std::span<const Download> list) {
+    OpInfo info{.name = "download", .gpu_launches = 0};
+    for (size_t i = 0; i < list.size(); i++) {
+        EXPECT(list[i].from.contiguous());
+        info.reads.at(i) = &list[i].from;
     }
+    for (Watcher* watcher : watchers) watcher->before_kernel(info);
+    copy_out(list);
     for (Watcher* watcher : watchers) watcher->after_kernel();
 }
 
 void Device::copy_in(std::byte* to, const std::byte* from, int64_t bytes) { std::memcpy(to, from, bytes); }
-void Device::copy_out(std::byte* to, const std::byte* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+void Device::copy_out(std::span<const Download> list) {
+    for (const auto& [to, from] : list) {
+        if (from.size() == 0) continue;
+        is_null() ? std::memset(to, 0, from.bytes()) : std::memcpy(to, from.address(), from.bytes());
+    }
+}
 
 }  // namespace titanite

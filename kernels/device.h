@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -23,6 +24,11 @@ constexpr bool built_with_cuda = false;
 enum class Backend { cpu, cuda };
 
 constexpr int64_t gpu_scratch_outside_arena = 64 << 20;  // see Gpu::scratch
+
+struct Download {
+    void* to;
+    Tensor from;  // contiguous
+};
 
 class Device {
 public:
@@ -83,7 +89,8 @@ public:
     // waits for all that was run before it. The null device ignores uploads and downloads zeros. Watchers see a
     // download as a kernel.
     void upload(const Tensor& to, const void* from, int64_t bytes);
-    void download(void* to, const Tensor& from);
+    void download(std::span<const Download> list);  // up to 8, for one wait
+    void download(void* to, const Tensor& from) { download(std::array{Download{to, from}}); }
 
     template <class T>
     Tensor upload(const std::vector<T>& values, int64_t rows, int64_t columns = 1) {
@@ -107,7 +114,7 @@ protected:
 
 private:
     virtual void copy_in(std::byte* to, const std::byte* from, int64_t bytes);
-    virtual void copy_out(std::byte* to, const std::byte* from, int64_t bytes);
+    virtual void copy_out(std::span<const Download> list);
 
     Backend backend_;
     Gpu* gpu_;

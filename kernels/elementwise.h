@@ -67,7 +67,7 @@ struct AddRowSum {
 
     OpInfo describe() const {
         EXPECT(out.size() == x.columns());
-        return {"add_row_sum", reads(out, x), writes(out), x.size()};
+        return OpInfo{"add_row_sum", reads(out, x), writes(out), x.size()}.in_launches(2);
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -45,8 +45,9 @@ struct NormBackward {
     OpInfo describe() const {
         EXPECT(dx.like(x) && dy.like(x) && weight.size() == x.columns() && dweight.size() == x.columns());
         EXPECT((!dskip || dskip.like(x)) && (!dbias || dbias.like(dweight)));
-        return {"norm_backward", reads(dy, dskip, x, weight, dweight, dbias), writes(dx, dweight, dbias),
-                12 * x.size()};
+        return OpInfo{"norm_backward", reads(dy, dskip, x, weight, dweight, dbias), writes(dx, dweight, dbias),
+                      12 * x.size()}
+            .in_launches(2);
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -31,6 +31,22 @@ struct OpInfo {
     int64_t flops;
     bool is_product = false;        // the flops are those of matrix products, which are all that MFU counts
     int64_t gpu_scratch_bytes = 0;  // the most that cuda() takes from the arena while it runs
+    int gpu_launches = 1;           // that cuda() makes; a call of cuBLASLt or cuDNN counts as one
+    int64_t untouched_bytes = 0;    // of the listed tensors, such as a table's rows that no index names
+
+    OpInfo in_launches(int count) && {
+        gpu_launches = count;
+        return *this;
+    }
+    OpInfo leaving(int64_t bytes) && {
+        untouched_bytes = bytes;
+        return *this;
+    }
 };
+
+// What is left of a table when so many of its rows are picked by index.
+inline int64_t bytes_beyond(const Tensor& table, int64_t rows) {
+    return rows < table.rows() ? (table.rows() - rows) * table.columns() * size_of(table.dtype()) : 0;
+}
 
 }  // namespace titanite

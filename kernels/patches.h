@@ -29,7 +29,8 @@ struct AddPositions {
 
     OpInfo describe() const {
         EXPECT(table.has_shape(side * side, x.columns()) && places.has_shape(x.rows(), 4));
-        return {"add_positions", reads(x, table, places), writes(x), 8 * x.size()};
+        return OpInfo{"add_positions", reads(x, table, places), writes(x), 8 * x.size()}.leaving(
+            bytes_beyond(table, 4 * x.rows()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;
@@ -46,7 +47,9 @@ struct PositionsBackward {
 
     OpInfo describe() const {
         EXPECT(dtable.has_shape(side * side, dy.columns()) && places.has_shape(dy.rows(), 4));
-        return {"positions_backward", reads(dtable, dy, places), writes(dtable), 8 * dy.size()};
+        return OpInfo{"positions_backward", reads(dtable, dy, places), writes(dtable), 8 * dy.size()}
+            .in_launches(2)
+            .leaving(2 * bytes_beyond(dtable, 4 * dy.rows()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

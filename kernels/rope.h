@@ -61,8 +61,9 @@ struct RopeBackward {
     OpInfo describe() const {
         RopeForward{dqk, qk, table, q_weight, k_weight, query_heads, eps}.describe();
         EXPECT(dq_weight.size() == q_weight.size() && dk_weight.size() == k_weight.size());
-        return {"rope_backward", reads(dqk, qk, table, q_weight, k_weight, dq_weight, dk_weight),
-                writes(dqk, dq_weight, dk_weight), 14 * qk.size()};
+        return OpInfo{"rope_backward", reads(dqk, qk, table, q_weight, k_weight, dq_weight, dk_weight),
+                      writes(dqk, dq_weight, dk_weight), 14 * qk.size()}
+            .in_launches(q_weight ? 2 : 1);
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -13,7 +13,7 @@ struct GatherRows {
 
     OpInfo describe() const {
         EXPECT(out.has_shape(rows.size(), table.columns()) && out.dtype() == table.dtype());
-        return {"gather_rows", reads(table, rows), writes(out), 0};
+        return OpInfo{"gather_rows", reads(table, rows), writes(out), 0}.leaving(bytes_beyond(table, rows.size()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;
@@ -29,7 +29,8 @@ struct AddToRows {
 
     OpInfo describe() const {
         EXPECT(x.has_shape(rows.size(), table.columns()) && x.dtype() == table.dtype());
-        return {"add_to_rows", reads(table, x, rows), writes(table), x.size()};
+        return OpInfo{"add_to_rows", reads(table, x, rows), writes(table), x.size()}.leaving(
+            2 * bytes_beyond(table, rows.size()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;
@@ -47,7 +48,8 @@ struct EmbeddingBackward {
 
     OpInfo describe() const {
         EXPECT(dy.has_shape(ids.size(), dtable.columns()));
-        return {"embedding_backward", reads(dtable, dy, ids), writes(dtable), dy.size()};
+        return OpInfo{"embedding_backward", reads(dtable, dy, ids), writes(dtable), dy.size()}.in_launches(3).leaving(
+            2 * bytes_beyond(dtable, ids.size()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -46,8 +46,7 @@ Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> pac
     footprint.optimizer = state - footprint.weights - footprint.gradients;
     const int64_t held = arena.held();
 
-    run_batch(model_, plan, packs);
-    optimizer_->update(1, 0, optimizer_->gradient_norm().value);
+    train_on_batch(model_, *optimizer_, plan, packs, 1, 0);
 
     footprint.peak = arena.peak();
     footprint.activations = std::min(arena.most_held() - held, footprint.peak - state);

@@ -43,6 +43,64 @@ RouterMetrics sum_up_routers(const std::vector<float>& tally, const ExpertsConfi
     return metrics;
 }
 
+// What a batch leaves on the device.
+struct Issued {
+    Tensor scores;  // of this rank's labels
+    Tensor tally;   // absent unless routers are trained
+    int64_t tokens = 0;
+};
+
+const std::vector<Pack>& packs_of(const Mesh& mesh, const BatchPlan& plan) {
+    return plan.packs[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
+}
+
+Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool training) {
+    const ModelSpec& spec = model.spec();
+    Mesh& mesh = model.mesh();
+    Device& device = model.device();
+    const Labelled labelled(device, Label{.pass = "metrics"});  // the runner labels its own work
+    const bool has_head = mesh.layout().has_head(mesh.rank());
+    const std::vector<Pack>& mine = packs_of(mesh, plan);
+    Cuts labels;
+    for (const Pack& pack : mine) labels.bounds.push_back(labels.total() + (has_head ? pack.labels : 0));
+    const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
+
+    const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
+    const bool routes = training && experts && count_routers(*experts) > 0;
+    const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
+
+    int64_t tokens = 0;
+    const PackedSamples nothing;
+    model.runner().run(static_cast<int>(mine.size()), training, [&](int index) {
+        MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
+        batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
+        batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
+        batch.router_tally = tally;
+        tokens += batch.tokens_through;
+        if (routes)
+            batch.balance_scale =
+                static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
+        return std::make_shared<MicroBatch>(std::move(batch));
+    });
+    return {scores, routes ? mesh.all().all_reduce(tally) : Tensor(), tokens};
+}
+
+// Waits for the device. Any `squares` that are given are downloaded too.
+BatchResult read_result(Model& model, const BatchPlan& plan, const Issued& issued, const Download& squares = {}) {
+    Mesh& mesh = model.mesh();
+    const Labelled labelled(model.device(), Label{.pass = "metrics"});
+    std::vector<float> rows(issued.scores.size());
+    std::vector<float> tally(issued.tally.size());
+    model.device().download(
+        std::array<Download, 3>{{{rows.data(), issued.scores}, {tally.data(), issued.tally}, squares}});
+
+    BatchResult result{.tokens = issued.tokens};
+    if (mesh.layout().has_head(mesh.rank()) && mesh.sharing().index() == 0)
+        result.scores = add_up(rows, plan, packs_of(mesh, plan));
+    if (issued.tally) result.routers = sum_up_routers(tally, *model.spec().config.decoder.experts, plan.tokens);
+    return result;
+}
+
 }  // namespace
 
 Scores& Scores::operator+=(const Scores& other) {
@@ -55,39 +113,16 @@ Scores& Scores::operator+=(const Scores& other) {
 }
 
 BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool only_forward) {
-    const ModelSpec& spec = model.spec();
-    const bool training = spec.trained && !only_forward;
-    Mesh& mesh = model.mesh();
-    Device& device = model.device();
-    const Labelled labelled(device, Label{.pass = "metrics"});  // the runner labels its own work
-    const bool has_head = mesh.layout().has_head(mesh.rank());
-    const std::vector<Pack>& mine = plan.packs[has_head ? mesh.layout().data_rank_of(mesh.rank()) : 0];
-    Cuts labels;
-    for (const Pack& pack : mine) labels.bounds.push_back(labels.total() + (has_head ? pack.labels : 0));
-    const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
+    return read_result(model, plan, issue_batch(model, plan, packs, model.spec().trained && !only_forward));
+}
 
-    const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
-    const bool routes = training && experts && count_routers(*experts) > 0;
-    const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
-
-    BatchResult result;
-    const PackedSamples nothing;
-    model.runner().run(static_cast<int>(mine.size()), training, [&](int index) {
-        MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
-        batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
-        batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
-        batch.router_tally = tally;
-        result.tokens += batch.tokens_through;
-        if (routes)
-            batch.balance_scale =
-                static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
-        return std::make_shared<MicroBatch>(std::move(batch));
-    });
-
-    const std::vector<float> rows = device.download<float>(scores);
-    if (has_head && mesh.sharing().index() == 0) result.scores = add_up(rows, plan, mine);
-    if (routes)
-        result.routers = sum_up_routers(device.download<float>(mesh.all().all_reduce(tally)), *experts, plan.tokens);
+BatchResult train_on_batch(Model& model, Optimizer& optimizer, const BatchPlan& plan,
+                           std::span<const PackedSamples> packs, int64_t step, double lr) {
+    const Issued issued = issue_batch(model, plan, packs, true);
+    const Tensor on_device = optimizer.update(step, lr, issued.scores);
+    std::vector<float> squares(on_device.size());
+    BatchResult result = read_result(model, plan, issued, {squares.data(), on_device});
+    result.norm = optimizer.norm_from(squares);
     return result;
 }
 

@@ -1,10 +1,11 @@
-// Runs this rank's share of a batch through the model.
+// Runs this rank's share of a batch through the model, and takes a step of training.
 #pragma once
 
 #include <span>
 
 #include "data/packing.h"
 #include "model/model.h"
+#include "parallel/optimizer.h"
 
 namespace titanite {
 
@@ -29,11 +30,16 @@ struct BatchResult {
     Scores scores;                         // summed over all ranks, these count each sample once
     int64_t tokens = 0;                    // that passed through this rank
     std::optional<RouterMetrics> routers;  // in training, if the model has any
+    GradientNorm norm;                     // after train_on_batch()
 };
 
 // Forward, and for a trained model backward too, which leaves the gradients of the batch's mean loss in the shards.
 // On the null device `packs` may be empty.
 BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs,
                       bool only_forward = false);
+
+// The same, and the update. The host issues all of it, and only then waits for the device: once, for the result.
+BatchResult train_on_batch(Model& model, Optimizer& optimizer, const BatchPlan& plan,
+                           std::span<const PackedSamples> packs, int64_t step, double lr);
 
 }  // namespace titanite

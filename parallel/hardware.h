@@ -25,7 +25,7 @@ struct Efficiency {
     double own_products;  // attention's and the experts'
     double memory;
     double wires;
-    double launch_seconds;  // added to every kernel
+    double launch_seconds;  // added to every launch
 };
 
 // For a GPU these are assumptions, since nothing has been timed on one. A CPU's peaks are those that microbench
@@ -44,6 +44,8 @@ struct Hardware {
 
     const Efficiency& efficiency() const { return backend == Backend::cuda ? gpu_efficiency : cpu_efficiency; }
 
+    int launches(const OpInfo& info) const { return backend == Backend::cuda ? info.gpu_launches : 1; }
+
     // A kernel is bound by its arithmetic or by its bytes, whichever takes longer.
     double kernel_seconds(const OpInfo& info, int64_t bytes) const {
         if (bytes == 0) return 0;
@@ -53,7 +55,7 @@ struct Hardware {
             const double share = std::string_view(info.name) == "matmul" ? reached.products : reached.own_products;
             seconds = std::max(seconds, static_cast<double>(info.flops) / (flops * share));
         }
-        return reached.launch_seconds + seconds;
+        return launches(info) * reached.launch_seconds + seconds;
     }
 
     // The two wires work at the same time.

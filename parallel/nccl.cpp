@@ -182,8 +182,17 @@ private:
 
         NcclLink& link;
         cudaStream_t lane;
-        std::shared_ptr<cuda::Event> done = std::make_shared<cuda::Event>(cuda::make_event());
+        std::shared_ptr<cuda::Event> done = link.spare_event();
     };
+
+    // Events are let go of in about the order of their use. So once the first step has made enough, none is made.
+    std::shared_ptr<cuda::Event> spare_event() {
+        if (events_.empty() || events_.front().use_count() > 1)
+            events_.push_front(std::make_shared<cuda::Event>(cuda::make_event()));
+        events_.push_back(std::move(events_.front()));
+        events_.pop_front();
+        return events_.back();
+    }
 
     template <class Call>
     std::unique_ptr<Transfer> start(const Lane& lane, const char* name, std::vector<int> peers, const Call& call) {
@@ -217,6 +226,7 @@ private:
     Lane gathers_;
     Lane sums_;
     cuda::Event ready_ = cuda::make_event();  // one serves all, since a wait binds to the record before it
+    std::deque<std::shared_ptr<cuda::Event>> events_;
     StallClock stalls_;
     std::deque<OpenCalls::Entry> open_;
 };

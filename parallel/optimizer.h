@@ -18,18 +18,20 @@ struct AdamSettings {
 
 struct GradientNorm {
     double value = 0;
-    std::string first_fault;  // the first block, in the backward pass's order, whose gradient is not finite
+    // "loss", or "gradient of" the first block in the backward pass's order, if that is not finite. Then there has been
+    // no update.
+    std::string fault;
 };
 
 class Optimizer {
 public:
     Optimizer(Parameters& parameters, const AdamSettings& settings);
 
-    // The same on every rank. Each element counts once, however many ranks have a copy of its shard.
-    GradientNorm gradient_norm();
-
-    // Also clears the gradients. `step` counts from 1.
-    void update(int64_t step, double lr, double norm);
+    // Issues the update, which also clears the gradients, and does not wait for it. `step` counts from 1. If any rank's
+    // gradient or `losses` are not finite, every rank leaves everything as it is.
+    // The result is for norm_from(), and the same on every rank.
+    Tensor update(int64_t step, double lr, const Tensor& losses);
+    GradientNorm norm_from(std::span<const float> squares) const;
 
     // Of this rank's shard of each buffer that it updates.
     struct Moments {
@@ -40,6 +42,8 @@ public:
     const std::vector<Moments>& moments() const { return moments_; }
 
 private:
+    Tensor sum_squares(const Tensor& losses);
+
     Parameters& parameters_;
     AdamSettings settings_;
     std::vector<Moments> moments_;

@@ -217,7 +217,7 @@ void Tracer::before_kernel(const OpInfo& info) {
     });
     if (total == trace_.kernels.end()) total = trace_.kernels.insert(total, {info.name});
     const double seconds = hardware_.kernel_seconds(info, bytes);
-    *total += {info.name, 1, info.flops, bytes, seconds};
+    *total += {info.name, 1, hardware_.launches(info), info.flops, bytes, seconds};
     trace_.work += seconds;
 }
 

@@ -12,12 +12,14 @@ namespace titanite {
 
 struct KernelTotal {
     const char* name;
-    int64_t launches = 0;
+    int64_t calls = 0;
+    int64_t launches = 0;  // on a GPU, a call can be several
     int64_t flops = 0;
     int64_t bytes = 0;
     double seconds = 0;
 
     void operator+=(const KernelTotal& other) {
+        calls += other.calls;
         launches += other.launches;
         flops += other.flops;
         bytes += other.bytes;

@@ -1,6 +1,7 @@
 // A thread takes a range of elements. Memory bandwidth is the limit.
 #include "kernels/adamw.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "kernels/cpu/math.h"
@@ -27,7 +28,16 @@ void SumSquares::cpu() const {
     *out.data<float>() = static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
 }
 
+void ClipFactor::cpu() const {
+    const float* last = squares.data<float>() + squares.size() - 1;
+    const double norm = std::sqrt(std::accumulate<const float*>(squares.data<float>(), last, 0.0));
+    const double factor = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
+    *out.data<float>() = std::isfinite(norm + *last) ? static_cast<float>(factor) : NAN;
+}
+
 void AdamW::cpu() const {
+    const float factor = *clip.data<float>();
+    if (std::isnan(factor)) return;
     cpu::parallel_rows(divide_up(master.size(), run_length), run_length, [&](int64_t run) {
         const int64_t first = run * run_length;
         const int64_t count = std::min(run_length, master.size() - first);
@@ -38,7 +48,7 @@ void AdamW::cpu() const {
         const AdamCoefficients c = coefficients;
 #pragma omp simd
         for (int64_t i = 0; i < count; i++) {
-            const float g = c.clip * grad[i];
+            const float g = factor * grad[i];
             grad[i] = 0;
             mean[i] += c.one_minus_beta1 * (g - mean[i]);
             square[i] += c.one_minus_beta2 * (g * g - square[i]);

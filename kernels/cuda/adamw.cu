@@ -1,7 +1,8 @@
 // Memory bandwidth limits both passes: the update moves 34 bytes for each parameter.
+#include <cmath>
+
 #include "kernels/adamw.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/elementwise.h"
 
 namespace titanite {
 namespace {
@@ -22,18 +23,29 @@ __global__ void sum_squares_kernel(float* out, const float* x, int64_t size) {
     if (threadIdx.x == 0) out[blockIdx.x] = total;
 }
 
+// One thread does it all, since there is only a number for each of the model's buffers.
+__global__ void clip_factor_kernel(float* out, const float* squares, int64_t parts, double limit) {
+    double sum = 0;
+    for (int64_t i = 0; i < parts; i++) sum += squares[i];
+    const double norm = std::sqrt(sum);
+    const double factor = limit > 0 ? std::fmin(1.0, limit / (norm + 1e-6)) : 1;
+    *out = std::isfinite(norm + squares[parts]) ? static_cast<float>(factor) : NAN;
+}
+
 // A thread owns one pack of parameters.
 template <int n>
 __global__ void adamw_kernel(float* master, float* m, float* v, float* gradient, Bf16* rounded, int64_t size,
-                             AdamCoefficients c) {
+                             const float* clip, AdamCoefficients c) {
     const int64_t first = thread_index() * n;
     if (first >= size) return;
     const Pack<n> raw = load<n>(gradient + first);
     Pack<n> weight = load<n>(master + first);
     Pack<n> mean = load<n>(m + first);
     Pack<n> square = load<n>(v + first);
+    const float factor = *clip;
+    if (std::isnan(factor)) return;
     for (int i = 0; i < n; i++) {
-        const float g = c.clip * raw[i];
+        const float g = factor * raw[i];
         mean[i] += c.one_minus_beta1 * (g - mean[i]);
         square[i] += c.one_minus_beta2 * (g * g - square[i]);
         weight[i] = c.decay * weight[i] - c.step_size * mean[i] / (c.correction * sqrtf(square[i]) + c.eps);
@@ -48,22 +60,25 @@ __global__ void adamw_kernel(float* master, float* m, float* v, float* gradient,
 }  // namespace
 
 void SumSquares::cuda(Gpu& gpu) const {
-    Zero{out}.cuda(gpu);
     with_packs<float>(x.size(), reads(x), [&]<int n>(Packs<float, n>) {
         const int threads = threads_for(x.size() / n);
-        const int64_t blocks = summing_blocks(gpu, divide_up(x.size() / n, threads), threads, 1);
+        const int64_t blocks = summing_blocks(gpu, x.size() / n / threads + 1, threads, 1);
         const Tensor sums = gpu.scratch(DType::fp32, blocks);
         launch<sum_squares_kernel<n>>(gpu, {blocks, threads, reduce_bytes}, sums.data<float>(), x.data<float>(),
                                       x.size());
-        AddRowSum{out, sums}.cuda(gpu);
+        finish_sums(gpu, sums, out, {}, false);
     });
+}
+
+void ClipFactor::cuda(Gpu& gpu) const {
+    launch<clip_factor_kernel>(gpu, {1, 1}, out.data<float>(), squares.data<float>(), squares.size() - 1, limit);
 }
 
 void AdamW::cuda(Gpu& gpu) const {
     with_packs<float>(master.size(), reads(master, m, v, gradient, rounded), [&]<int n>(Packs<float, n>) {
         launch<adamw_kernel<n>>(gpu, one_thread_each(master.size() / n), master.data<float>(), m.data<float>(),
                                 v.data<float>(), gradient.data<float>(), rounded.data<Bf16>(), master.size(),
-                                coefficients);
+                                clip.data<float>(), coefficients);
     });
 }
 

@@ -1,5 +1,5 @@
 // Memory bandwidth limits all of these. Unless a kernel says otherwise, a thread owns one pack.
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/reduce.cuh"
 #include "kernels/elementwise.h"
 
 namespace titanite {
@@ -33,10 +33,10 @@ __global__ void sum_parts_kernel(T* out, Matrix<const T> parts) {
     store(out + column, sum);
 }
 
-// The rows of x are dealt out to bands. out[band] = the sum of its rows, plus what was there if `add`.
+// The rows of x are dealt out to bands. out[band] = the sum of its rows.
 // A block owns 32 packs of columns in one band. Its warps take the rows in turn, and the first adds up their sums.
 template <class T, int n>
-__global__ void add_row_sum_kernel(Matrix<float> out, Matrix<const T> x, bool add) {
+__global__ void add_row_sum_kernel(Matrix<float> out, Matrix<const T> x) {
     const int64_t band = blockIdx.x % out.rows;
     const int64_t column = (blockIdx.x / out.rows * warp_size + lane()) * n;
     const int warps = static_cast<int>(blockDim.x / warp_size);
@@ -51,21 +51,38 @@ __global__ void add_row_sum_kernel(Matrix<float> out, Matrix<const T> x, bool ad
     __syncthreads();
     if (warp() != 0 || column >= x.columns) return;
     for (int other = 1; other < warps; other++) sum.add(load<n>(sums + (other * warp_size + lane()) * n));
-    if (add) sum.add(load<n>(out[band] + column));
     store(out[band] + column, sum);
 }
 
-void sum_bands(Gpu& gpu, const Tensor& out, const Tensor& x, bool add) {
-    with_packs(x.columns(), reads(x, out), [&]<class T, int n>(Packs<T, n>) {
-        const int threads = threads_for(divide_up(x.rows(), 8) * warp_size);
-        const Shape shape{out.rows() * divide_up(x.columns(), warp_size * n), threads, threads * n * 4};
-        launch<add_row_sum_kernel<T, n>>(gpu, shape, out, x, add);
-    });
+// A block owns 32 columns, and its warps take the rows in turn. There are few, so latency is the limit.
+__global__ void __launch_bounds__(1024)
+    finish_sums_kernel(float* first, int64_t first_size, float* second, Matrix<const float> parts, bool add) {
+    const int64_t column = blockIdx.x * warp_size + lane();
+    const int warps = static_cast<int>(blockDim.x / warp_size);
+    float sum = 0;
+    if (column < parts.columns) {
+#pragma unroll 8
+        for (int64_t row = warp(); row < parts.rows; row += warps) sum += parts[row][column];
+    }
+    auto* sums = static_cast<float*>(dynamic_shared());
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (warp() != 0 || column >= parts.columns) return;
+    for (int other = 1; other < warps; other++) sum += sums[other * warp_size + lane()];
+    float& out = column < first_size ? first[column] : second[column - first_size];
+    out = add ? out + sum : sum;
 }
 
 Tensor as_one_row(const Tensor& tensor) { return tensor.reshape(1, tensor.size()); }
 
 }  // namespace
+
+void cuda::finish_sums(Gpu& gpu, const Tensor& parts, const Tensor& first, const Tensor& second, bool add) {
+    EXPECT(parts.columns() == first.size() + second.size());
+    const int threads = threads_for(divide_up(parts.rows(), 8) * warp_size, 1024);
+    launch<finish_sums_kernel>(gpu, {divide_up(parts.columns(), warp_size), threads, threads * int64_t{sizeof(float)}},
+                               first.data<float>(), first.size(), second.data<float>(), parts, add);
+}
 
 void Zero::cuda(Gpu& gpu) const {
     if (out.size() > 0) check(cudaMemsetAsync(out.address(), 0, out.bytes(), gpu.stream()), "clearing memory");
@@ -102,10 +119,13 @@ void SumParts::cuda(Gpu& gpu) const {
 // Atomic additions would come in any order. Instead, many rows are first summed to a few.
 void AddRowSum::cuda(Gpu& gpu) const {
     if (x.size() == 0) return;
-    const int64_t bands = std::min<int64_t>(x.rows() / 64, 64);
-    const Tensor few = bands > 1 ? gpu.scratch(DType::fp32, bands, x.columns()) : x;
-    if (bands > 1) sum_bands(gpu, few, x, false);
-    sum_bands(gpu, as_one_row(out), few, true);
+    const Tensor bands = gpu.scratch(DType::fp32, std::clamp<int64_t>(x.rows() / 64, 1, 128), x.columns());
+    with_packs(x.columns(), reads(x, bands), [&]<class T, int n>(Packs<T, n>) {
+        const int threads = threads_for(divide_up(x.rows(), 8) * warp_size);
+        const Shape shape{bands.rows() * divide_up(x.columns(), warp_size * n), threads, threads * n * 4};
+        launch<add_row_sum_kernel<T, n>>(gpu, shape, bands, x);
+    });
+    finish_sums(gpu, bands, out);
 }
 
 }  // namespace titanite

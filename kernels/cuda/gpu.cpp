@@ -20,6 +20,7 @@ GpuFacts select(int index) {
     GpuFacts facts{.name = properties.name,
                    .architecture = 10 * properties.major + properties.minor,
                    .multiprocessors = properties.multiProcessorCount,
+                   .shared_bytes = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
                    .bf16_peak = cuda::bf16_peak_of(properties.name)};
     std::memcpy(facts.uuid.data(), properties.uuid.bytes, facts.uuid.size());
     if (facts.architecture < oldest_architecture) {
@@ -34,9 +35,6 @@ GpuFacts select(int index) {
 // CUDA would load each kernel at its first launch, and for that wait for whatever is running, collectives included.
 // A block may also have only 48 KiB of shared memory until its kernel is allowed more.
 void load_kernels(int index, const GpuFacts& facts) {
-    int shared_bytes = 0;
-    cuda::check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-                "looking at the GPU");
     for (const void* kernel : cuda::all_kernels()) {
         cudaFuncAttributes attributes{};
         if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel); status != cudaSuccess) {
@@ -44,7 +42,7 @@ void load_kernels(int index, const GpuFacts& facts) {
                              index, facts.name, cudaGetErrorString(status), facts.architecture);
         }
         cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+                                         static_cast<int>(facts.shared_bytes - attributes.sharedSizeBytes)),
                     "loading kernels");
     }
 }
@@ -81,9 +79,9 @@ std::unique_ptr<Clock> gpu_clock(Gpu& gpu) { return std::make_unique<GpuClock>(g
 
 struct Gpu::Resources {
     cuda::Stream stream = cuda::make_stream();
-    cuda::Staging staging{stream.get()};
     cuda::DeviceMemory scratch_memory = cuda::allocate(gpu_scratch_outside_arena);
     Arena scratch{scratch_memory.get(), gpu_scratch_outside_arena};
+    cuda::Staging staging{stream.get()};
     cuda::DeviceMemory memory;
 };
 
@@ -141,8 +139,6 @@ Tensor Gpu::scratch(DType dtype, int64_t rows, int64_t columns) {
 
 void Gpu::copy_in(std::byte* to, const std::byte* from, int64_t bytes) { resources_->staging.upload(to, from, bytes); }
 
-void Gpu::copy_out(std::byte* to, const std::byte* from, int64_t bytes) {
-    resources_->staging.download(to, from, bytes);
-}
+void Gpu::copy_out(std::span<const Download> list) { resources_->staging.download(list); }
 
 }  // namespace titanite

@@ -25,7 +25,8 @@ struct GpuFacts {
     std::array<char, 16> uuid;
     int architecture;  // 90 for sm_90
     int multiprocessors;
-    double bf16_peak;  // in FLOP/s, from the data sheet; 0 if it is not known
+    int64_t shared_bytes;  // the most that a block can have
+    double bf16_peak;      // in FLOP/s, from the data sheet; 0 if it is not known
 };
 
 class Gpu final : public Device {
@@ -69,7 +70,7 @@ private:
     struct Resources;
 
     void copy_in(std::byte* to, const std::byte* from, int64_t bytes) override;
-    void copy_out(std::byte* to, const std::byte* from, int64_t bytes) override;
+    void copy_out(std::span<const Download> list) override;
 
     GpuFacts facts_;
     std::unique_ptr<Resources> resources_;

@@ -1,7 +1,6 @@
 // A block works on one row at a time, and each thread on the same packs of it in every pass. Only the first pass goes
 // to memory, whose bandwidth is the limit; the others find the row in the cache.
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/elementwise.h"
 #include "kernels/norm.h"
 
 namespace titanite {
@@ -70,6 +69,15 @@ __global__ void __launch_bounds__(usual_threads, 4)
     };
 
     for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
+        // A row's passes wait for each other, and there are too few blocks for others to keep the memory busy
+        // meanwhile.
+        if (const int64_t next = row + gridDim.x; next < x.rows) {
+            for_my_packs<n>(width, [&](unsigned column) {
+                prefetch(x[next] + column);
+                prefetch(dy[next] + column);
+                if (dskip) prefetch(dskip[next] + column);
+            });
+        }
         const float mean = centred ? mean_of<n>(x[row], width) : 0;
         float squares = 0;
         float sum_g = 0;
@@ -130,8 +138,7 @@ void NormBackward::cuda(Gpu& gpu) const {
         const Shape shape{parts.rows(), threads, reduce_bytes + (parts_fit ? 4 * sums : 0)};
         launch<norm_backward_kernel<T, n>>(gpu, shape, dx, parts, dy, dskip, x, weight.data<T>(), eps, bool(dbias),
                                            parts_fit);
-        AddRowSum{dweight, parts.slice_columns(0, width)}.cuda(gpu);
-        if (dbias) AddRowSum{dbias, parts.slice_columns(width, width)}.cuda(gpu);
+        finish_sums(gpu, parts, dweight, dbias);
     });
 }
 

@@ -33,6 +33,9 @@ __device__ inline void store_words(void* to, const uint32_t* words) {
                  : "memory");
 }
 
+// Starts to bring the bytes round an address into the L2 cache. Nothing waits for them, and no register holds them.
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 __device__ inline uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

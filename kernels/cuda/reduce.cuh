@@ -56,6 +56,10 @@ inline int64_t summing_blocks(const Gpu& gpu, int64_t pieces, int threads, int64
     return std::min({pieces, resident, std::max<int64_t>(1, (8 << 20) / sums)});
 }
 
+// Adds up the rows of those partial sums, in one launch and in a fixed order. Their columns go to `first`, and any
+// beyond its size to `second`; with `add`, on top of what is there.
+void finish_sums(Gpu& gpu, const Tensor& parts, const Tensor& first, const Tensor& second = {}, bool add = true);
+
 constexpr float log2_e = 1.44269504F;
 
 __device__ inline float fast_exp(float x) { return fast_exp2(log2_e * x); }

@@ -1,6 +1,5 @@
 // A team of lanes owns one head of one token, and a lane holds both halves of its pairs. Memory bandwidth is the limit.
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/elementwise.h"
 #include "kernels/rope.h"
 
 namespace titanite {
@@ -124,6 +123,13 @@ __global__ void __launch_bounds__(usual_threads)
     __syncthreads();
 
     for (int64_t first = blockIdx.x * teams; first < dqk.rows * all.per_token; first += gridDim.x * teams) {
+        const Head<T, n> next(all, first + gridDim.x * teams + team);  // keeps the memory busy during the arithmetic
+        next.for_my_pairs([&](int pair) {
+            for (const int column : {next.column + pair, next.column + next.half + pair}) {
+                prefetch(all.qk[next.token] + column);
+                prefetch(dqk[next.token] + column);
+            }
+        });
         const Head<T, n> head(all, first + team);
         const auto at = [&](const auto* row, int pair) { return Pairs<n>::at(row + pair, head.half); };
         const auto dnormed = [&](int pair) {
@@ -207,8 +213,7 @@ void RopeBackward::cuda(Gpu& gpu) const {
                    shape.shared_bytes = shape.threads / heads.lanes * 2 * d * sizeof(float);
                    const Tensor parts = gpu.scratch(DType::fp32, shape.blocks, 2 * d);
                    launch<rope_backward_kernel<T, n>>(gpu, shape, dqk, parts, heads);
-                   AddRowSum{dq_weight, parts.slice_columns(0, d)}.cuda(gpu);
-                   AddRowSum{dk_weight, parts.slice_columns(d, d)}.cuda(gpu);
+                   finish_sums(gpu, parts, dq_weight, dk_weight);
                });
 }
 

@@ -84,8 +84,7 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
             Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
             Model model(spec, mesh);
             Optimizer optimizer(model.parameters(), {});
-            run_batch(model, plan_batch({sample, sample}, 2, 64), {});
-            optimizer.update(1, 0, optimizer.gradient_norm().value);
+            train_on_batch(model, optimizer, plan_batch({sample, sample}, 2, 64), {}, 1, 0);
         }
 
         for (const char* collective : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all"})

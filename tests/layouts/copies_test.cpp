@@ -22,10 +22,7 @@ void take_steps(Model& model, int steps) {
     packs[0].append(sample, nullptr, bytes_read);
     const BatchPlan plan = plan_batch(std::vector(layout.data_ranks(), sample.shape()), layout.data_ranks(), 1);
     Optimizer optimizer(model.parameters(), {.clip = 0.1});
-    for (int step = 1; step <= steps; step++) {
-        run_batch(model, plan, packs);
-        optimizer.update(step, 0.01, optimizer.gradient_norm().value);
-    }
+    for (int step = 1; step <= steps; step++) train_on_batch(model, optimizer, plan, packs, step, 0.01);
 }
 
 // For each shard, what every rank that has a copy of it holds.

@@ -74,8 +74,7 @@ CountingLink::Calls calls_in_a_step(const Layout& layout, int rank) {
     Model model(spec, mesh);
     model.parameters().gather_replicated();
     Optimizer optimizer(model.parameters(), {});
-    run_batch(model, plan_batch(std::vector(24, SampleShape{20, 5, {{{4, 6}}}}), 12, 1), {});
-    optimizer.update(1, 0, 1);
+    train_on_batch(model, optimizer, plan_batch(std::vector(24, SampleShape{20, 5, {{{4, 6}}}}), 12, 1), {}, 1, 0);
     return calls;
 }
 

@@ -112,8 +112,17 @@ const Settings& settings() {
                       .memory = number("MEMORY", "4G", int64_t{1} << 40),
                       .eager = choice("STREAMS", {"late", "eager"}, default_streams) == "eager",
                       .driver = choice("DRIVER", {"current", "old", "stub", "none"}, "current"),
-                      .broken = variable("BREAK", "")};
+                      .broken = variable("BREAK", ""),
+                      .log = variable("LOG", "")};
     return read;
+}
+
+void log_call(std::string_view kind, std::string_view name) {
+    if (settings().log.empty()) return;
+    const char* rank = std::getenv("PMIX_RANK");
+    static std::FILE* const file = std::fopen((settings().log + (rank != nullptr ? rank : "0")).c_str(), "w");
+    require(file != nullptr, "TITANITE_SIMT_LOG: cannot write {}", settings().log);
+    fmt::print(file, "{}: {}\n", kind, name);
 }
 
 cudaError_t fail(cudaError_t error) { return last_error = error; }

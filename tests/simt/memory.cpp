@@ -145,7 +145,7 @@ cudaError_t copy(const char* call, void* to, size_t to_pitch, const void* from, 
                  extent(to_pitch, width, rows, call), fmt::format("{}: the destination", call));
     require_side(guess ? is_device_memory(from, 1) : within || kind == cudaMemcpyDeviceToHost, from,
                  extent(from_pitch, width, rows, call), fmt::format("{}: the source", call));
-    enqueue(stream, call, [=] {
+    enqueue(stream, fmt::format("{}{}", call, is_device_memory(from, 1) ? "" : " from the host"), [=] {
         for (size_t row = 0; row < rows; row++) {
             auto* target = static_cast<std::byte*>(to) + row * to_pitch;
             const auto* source = static_cast<const std::byte*>(from) + row * from_pitch;
@@ -209,6 +209,7 @@ using namespace titanite::simt;
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
     const Lock lock(runtime_mutex());
     require_no_pending_chain("cudaMalloc");
+    log_call("allocate", "cudaMalloc");
     if (bytes > static_cast<size_t>(free_bytes())) return fail(cudaErrorMemoryAllocation);
     *pointer = nullptr;
     if (bytes == 0) return cudaSuccess;
@@ -222,6 +223,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
     const Lock lock(runtime_mutex());
     require_no_pending_chain("cudaHostAlloc");
+    log_call("allocate", "cudaHostAlloc");
     const Allocation& allocation = allocate(pinned_memory, static_cast<int64_t>(bytes));
     protect(allocation.pages, allocation.span(), true);
     *pointer = allocation.start;

@@ -18,6 +18,7 @@ struct Settings {
     bool eager;
     std::string driver;
     std::string broken;
+    std::string log;
 };
 const Settings& settings();
 
@@ -33,6 +34,9 @@ private:
 
 // An error that a sound program may meet. It is returned, and kept for cudaGetLastError.
 cudaError_t fail(cudaError_t error);
+
+// A line of TITANITE_SIMT_LOG. `kind` is "allocate", "wait", or the stream on which work is queued.
+void log_call(std::string_view kind, std::string_view name);
 
 int most_shared_bytes();  // for a block, once its kernel has opted in
 constexpr int default_shared_bytes = 48 << 10;

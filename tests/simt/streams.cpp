@@ -128,8 +128,11 @@ void run(const std::vector<Mark>& marks) {
     state().working = false;
 }
 
-cudaError_t wait_for(std::vector<Mark> goals) {
+// Asking after work that the host has already seen end is no wait, and is not logged.
+cudaError_t wait_for(std::string_view call, std::vector<Mark> goals) {
     const std::vector<Mark> marks = needs_of(std::move(goals));
+    if (std::any_of(marks.begin(), marks.end(), [](const Mark& mark) { return mark.stream->seen < mark.steps; }))
+        log_call("wait", call);
     run(marks);
     for (const Mark& mark : marks) {
         for (; mark.stream->seen < mark.steps; mark.stream->seen++) mark.stream->unseen.pop_front();
@@ -147,7 +150,7 @@ cudaError_t poll(const std::function<Mark()>& find_mark) {
     const int64_t calls = state().calls;
     const Mark mark = find_mark();
     const bool done = has_run(mark) || (issues && ++mark.stream->polls % 3 == 0);
-    if (done) wait_for({mark});
+    if (done) wait_for("polling", {mark});
     state().calls = calls;
     return done ? cudaSuccess : cudaErrorNotReady;
 }
@@ -173,6 +176,7 @@ void enqueue_after(const Mark& after, cudaStream_t stream, const std::string& na
     state().issuer = std::this_thread::get_id();
     const bool broken = !settings().broken.empty() && name.find(settings().broken) != std::string::npos;
     add(checked(stream, name), {broken ? nullptr : std::move(work), after});
+    log_call(fmt::format("stream {}", stream->number), name);
 }
 
 }  // namespace
@@ -211,7 +215,7 @@ void finish_all_streams() {
     for (CUstream_st& stream : state().streams) {
         if (!stream.unseen.empty()) ends.push_back(stream.end());
     }
-    wait_for(ends);
+    wait_for("all streams", ends);
 }
 
 }  // namespace titanite::simt
@@ -227,6 +231,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
     const Lock lock(runtime_mutex());
     require(flags == cudaStreamNonBlocking, "a blocking stream waits for the legacy one. Use cudaStreamNonBlocking");
+    log_call("allocate", "cudaStreamCreate");
     auto& streams = state().streams;
     *stream = &streams.emplace_back(CUstream_st{static_cast<int>(streams.size()), current_device()});
     return cudaSuccess;
@@ -241,14 +246,14 @@ cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWith
 // A destroyed stream still finishes its work.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     const Lock lock(runtime_mutex());
-    wait_for({checked(stream, "cudaStreamDestroy").end()});
+    wait_for("cudaStreamDestroy", {checked(stream, "cudaStreamDestroy").end()});
     stream->destroyed = true;
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     const Lock lock(runtime_mutex());
-    return wait_for({checked(stream, "cudaStreamSynchronize").end()});
+    return wait_for("cudaStreamSynchronize", {checked(stream, "cudaStreamSynchronize").end()});
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
@@ -258,6 +263,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
     const Lock lock(runtime_mutex());
     add(checked(stream, "cudaStreamWaitEvent"), {nullptr, mark_of(event, "cudaStreamWaitEvent")});
+    log_call(fmt::format("stream {}", stream->number), "cudaStreamWaitEvent");
     return cudaSuccess;
 }
 
@@ -269,6 +275,7 @@ cudaError_t cudaDeviceSynchronize() {
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
     const Lock lock(runtime_mutex());
+    log_call("allocate", "cudaEventCreate");
     *event = &state().events.emplace_back(CUevent_st{(flags & cudaEventDisableTiming) == 0});
     return cudaSuccess;
 }
@@ -291,7 +298,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     const Lock lock(runtime_mutex());
-    return wait_for({mark_of(event, "cudaEventSynchronize")});
+    return wait_for("cudaEventSynchronize", {mark_of(event, "cudaEventSynchronize")});
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

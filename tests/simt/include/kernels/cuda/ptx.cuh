@@ -25,6 +25,11 @@ inline void store_words(void* to, const uint32_t* words) {
     *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
 }
 
+// A GPU passes over a bad address here, but it would mean that the wrong bytes were asked for.
+inline void prefetch(const void* global) {
+    [[maybe_unused]] const char byte = *static_cast<const volatile char*>(global);
+}
+
 inline void copy_async(void* shared, const void* global, int bytes) { simt::start_copy(shared, global, bytes); }
 
 inline void commit_copies() { simt::commit_group(); }
