@@ -1,4 +1,7 @@
 // A block owns a row of logits, which it reads twice and writes once. Memory bandwidth is the limit.
+//
+// A row can have 300 KB, and those of all the blocks do not fit in the L2 cache. So that the second reading need not go
+// to memory again, as much of the row as fits waits in shared memory.
 #include <cfloat>
 
 #include "kernels/cross_entropy.h"
@@ -17,14 +20,38 @@ struct Summary {
     int best = 0;     // the first word whose logit is top
 };
 
+// A row to read from. Its first `kept` words have a copy in shared memory.
+template <class T>
+struct Logits {
+    __device__ const T* at(int word) const { return (word < kept ? copy : row) + word; }
+
+    const T* row;
+    int words;
+    const T* copy = nullptr;
+    int kept = 0;
+};
+
+// Each thread copies the packs that summarize() will give it, so none waits for another.
+template <int n, class T>
+__device__ Logits<T> keep_start(const T* row, int words, int kept) {
+    T* copy = static_cast<T*>(dynamic_shared()) + reduce_bytes / sizeof(T);
+    for (int word = static_cast<int>(threadIdx.x) * n; word < kept; word += static_cast<int>(blockDim.x) * n) {
+        copy_async(copy + word, row + word, 16);
+        if (kept + word < words) prefetch(row + kept + word);
+    }
+    commit_copies();
+    wait_copies<0>();
+    return {row, words, copy, kept};
+}
+
 // In one pass: the sum is scaled down whenever the largest logit grows. The whole block must call this.
 template <int n, class T>
-__device__ Summary summarize(const T* x, int words) {
+__device__ Summary summarize(const Logits<T>& x) {
     const int stride = static_cast<int>(blockDim.x) * n;
     Summary mine;
 #pragma unroll 2
-    for (int word = static_cast<int>(threadIdx.x) * n; word < words; word += stride) {
-        const Pack<n> pack = load<n>(x + word);
+    for (int word = static_cast<int>(threadIdx.x) * n; word < x.words; word += stride) {
+        const Pack<n> pack = load<n>(x.at(word));
         const float before = mine.top;
         for (int i = 0; i < n; i++) {
             if (pack[i] > mine.top) mine.best = word + i;
@@ -35,7 +62,7 @@ __device__ Summary summarize(const T* x, int words) {
     }
     const float top = block_reduce<Max>(mine.top);
     const float total = block_reduce(mine.total * fast_exp(mine.top - top));
-    const float best = -block_reduce<Max>(-static_cast<float>(mine.top == top ? mine.best : words));
+    const float best = -block_reduce<Max>(-static_cast<float>(mine.top == top ? mine.best : x.words));
     return {top, total, static_cast<int>(best)};
 }
 
@@ -46,27 +73,27 @@ __device__ void write_scores(float* scores, const Summary& row, int target, floa
 
 // Backwards, since the end of the row is the likeliest to be in the cache still. The target may lie outside x.
 template <int n, class T>
-__device__ void write_gradient(T* x, int words, const Summary& row, int target, float gradient_scale) {
+__device__ void write_gradient(T* out, const Logits<T>& x, const Summary& row, int target, float gradient_scale) {
     const int stride = static_cast<int>(blockDim.x) * n;
     const float inverse = 1 / row.total;
-    for (int word = words - static_cast<int>(threadIdx.x + 1) * n; word >= 0; word -= stride) {
-        Pack<n> pack = load<n>(x + word);
+    for (int word = x.words - static_cast<int>(threadIdx.x + 1) * n; word >= 0; word -= stride) {
+        Pack<n> pack = load<n>(x.at(word));
         for (int i = 0; i < n; i++)
             pack[i] = gradient_scale * (fast_exp(pack[i] - row.top) * inverse - (word + i == target ? 1.0F : 0.0F));
-        store(x + word, pack);
+        store(out + word, pack);
     }
 }
 
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
-    cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, const int32_t* targets, float gradient_scale) {
-    T* x = logits[blockIdx.x];
-    const int words = static_cast<int>(logits.columns);
+    cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, const int32_t* targets, float gradient_scale,
+                         int kept) {
+    const Logits<T> x = keep_start<n>(logits[blockIdx.x], static_cast<int>(logits.columns), kept);
     const int target = targets[blockIdx.x];
-    const float target_logit = load<1>(x + target)[0];
-    const Summary row = summarize<n>(x, words);
+    const float target_logit = load<1>(x.row + target)[0];
+    const Summary row = summarize<n>(x);
     if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
-    if (gradient_scale != 0) write_gradient<n>(x, words, row, target, gradient_scale);
+    if (gradient_scale != 0) write_gradient<n>(logits[blockIdx.x], x, row, target, gradient_scale);
 }
 
 using Column = SummarizeLogits;
@@ -76,7 +103,7 @@ __global__ void __launch_bounds__(most_threads)
     summarize_logits_kernel(Matrix<float> summary, Matrix<const T> logits, const int32_t* targets, int first_word) {
     const T* x = logits[blockIdx.x];
     const int words = static_cast<int>(logits.columns);
-    const Summary part = summarize<n>(x, words);
+    const Summary part = summarize<n>(Logits<T>{x, words});
     if (threadIdx.x != 0) return;
     const int target = targets[blockIdx.x] - first_word;
     float* out = summary[blockIdx.x];
@@ -104,7 +131,8 @@ __global__ void __launch_bounds__(most_threads)
     const int target = targets[blockIdx.x];
     if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
     if (gradient_scale == 0) return;
-    write_gradient<n>(logits[blockIdx.x], static_cast<int>(logits.columns), row, target - first_word, gradient_scale);
+    const Logits<T> x{logits[blockIdx.x], static_cast<int>(logits.columns)};
+    write_gradient<n>(logits[blockIdx.x], x, row, target - first_word, gradient_scale);
 }
 
 Shape one_block_each(const Tensor& logits, int n) {
@@ -115,8 +143,12 @@ Shape one_block_each(const Tensor& logits, int n) {
 
 void CrossEntropy::cuda(Gpu& gpu) const {
     with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
-        launch<cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, targets.data<int32_t>(),
-                                           gradient_scale);
+        Shape shape = one_block_each(logits, n);
+        const int64_t room = (gpu.facts().shared_bytes - reduce_bytes) / 16 * n;
+        const int64_t kept = n * sizeof(T) == 16 && gradient_scale != 0 ? std::min(logits.columns(), room) : 0;
+        shape.shared_bytes += kept * size_of(logits.dtype());
+        launch<cross_entropy_kernel<T, n>>(gpu, shape, scores, logits, targets.data<int32_t>(), gradient_scale,
+                                           static_cast<int>(kept));
     });
 }
 
