@@ -150,6 +150,84 @@ TEST_CASE("plan: a pipeline's bubble is the textbook's, and the zero-bubble V ha
     CHECK(bubble("zbv") < 3.0 / (16 + 3) / 3);
 }
 
+TEST_CASE("plan: a dense step has no stray kernel, and each makes one pass over its tensors") {
+    const Json report = plan("--model qwen3-1.7b --dtype bf16 --seq-len 4096 --batch-size 2 --micro-tokens 4096");
+    const int64_t layers = 28;
+    const int64_t parameters = 1'720'574'976;
+    CHECK(report["parameters"] == parameters);
+
+    // For two micro-batches, in each of which the head has one chunk. A layer has 4 products, and each has 2 backward.
+    const auto twice = [](int64_t calls) { return 2 * calls; };
+    const std::map<std::string, int64_t> expected_calls{
+        {"matmul", twice(3 * (4 * layers + 1))},
+        {"attention", twice(layers)},
+        {"attention_backward", twice(layers)},
+        {"norm", twice(2 * layers + 1)},
+        {"norm_backward", twice(2 * layers + 1)},
+        {"rope", twice(layers)},
+        {"rope_backward", twice(layers)},
+        {"rope_table", twice(1)},
+        {"swiglu", twice(layers)},
+        {"swiglu_backward", twice(layers)},
+        {"add", twice(layers)},  // the MLP's residual; attention's is in the norm, as are both in the backward
+        {"gather_rows", twice(2)},
+        {"embedding_backward", twice(1)},
+        {"cross_entropy", twice(1)},
+        {"copy", twice(1)},
+        {"add_to_rows", twice(1)},
+        {"zero", twice(1) + 1},
+        {"sum_squares", 2 * layers + 3},
+        {"clip_factor", 1},
+        {"adamw", 8 * layers + 2},
+        {"download", 1}};
+    std::map<std::string, int64_t> calls;
+    std::map<std::string, double> bytes;
+    int64_t launches = 0;
+    for (const Json& kernel : report["kernels"]) {
+        calls[kernel["kernel"]] = kernel["calls"];
+        bytes[kernel["kernel"]] = kernel["bytes"];
+        launches += kernel["launches"].get<int64_t>();
+    }
+    CHECK(Json(calls).dump() == Json(expected_calls).dump());
+    CHECK(report["launches"] == launches);
+
+    // In columns of bf16 for each token. The rotation's table has 128 of fp32.
+    const auto columns = [](int64_t count) { return doctest::Approx(2.0 * 8192 * count).epsilon(1e-3); };
+    CHECK(bytes["norm"] == columns((layers * (2 + 4) + 2) * 2048));
+    CHECK(bytes["norm_backward"] == columns((layers * 2 * 4 + 3) * 2048));
+    CHECK(bytes["rope"] == columns(layers * (2 * 3072 + 256)));
+    CHECK(bytes["rope_backward"] == columns(layers * (3 * 3072 + 256)));
+    CHECK(bytes["swiglu"] == columns(layers * 3 * 6144));
+    CHECK(bytes["swiglu_backward"] == columns(layers * 5 * 6144));
+    CHECK(bytes["add"] == columns(layers * 3 * 2048));
+    CHECK(bytes["gather_rows"] == columns(2 * 2 * 2048));  // not the whole table
+    CHECK(bytes["sum_squares"] == doctest::Approx(4.0 * parameters).epsilon(1e-3));
+    CHECK(bytes["adamw"] == doctest::Approx(34.0 * parameters).epsilon(1e-3));
+}
+
+TEST_CASE("plan: the experts of a layer are 6 launches, however many there are") {
+    const Json report = plan("--model qwen3-vl-30b-a3b --dtype bf16 --batch-size 1 --max-memory 1000");
+    const auto grouped = std::find_if(report["kernels"].begin(), report["kernels"].end(),
+                                      [](const Json& kernel) { return kernel["kernel"] == "grouped_matmul"; });
+    REQUIRE(grouped != report["kernels"].end());
+    CHECK(grouped->at("launches") == 48 * 6);
+}
+
+TEST_CASE("plan: on H100s, Qwen3-VL hides FSDP's traffic, has a small bubble with zbv, and fits long samples") {
+    const std::string large = "--model qwen3-vl-8b --dtype bf16 --seq-len 4096 --images 1 ";
+    CHECK(plan(large + "--ranks 8")["fsdp_hidden"] > 0.9);
+
+    const auto bubble = [&](const std::string& schedule) {
+        const Json report = plan(large + "--pp 4 --batch-size 16 --pp-schedule " + schedule);
+        CHECK(report["micro_batches"] == 16);
+        return report["bubble"].get<double>();
+    };
+    CHECK(bubble("zbv") < bubble("1f1b") / 3);
+
+    const std::string small = "--model qwen3-vl-2b --dtype bf16 --seq-len 8192 --max-memory 48 --recompute full ";
+    CHECK(plan(small + "--images 1 --image-size 2816x2816")["fits"] == true);
+}
+
 TEST_CASE("plan: skewed routing costs memory and time, and a rank without tokens still serves its experts") {
     const Json report =
         plan(fmt::format("--model {} --ranks 4 --ep 4 --batch-size 3", fixture("qwen3-moe/model").string()));
