@@ -1,7 +1,7 @@
 // The parts of the GPU kit that a shell cannot do, for machines without Python.
 //
 //   judge case NAME DTYPE OUT PROGRAM... -- FLAG...   trains on a reference case, and compares with transformers
-//   judge data FOLDER SAMPLES SIDE LETTERS            writes chats with one square image and a long answer each
+//   judge data FOLDER SAMPLES SIDE LETTERS            writes chats with a long answer and an image, if SIDE is not 0
 //   judge speeds FOLDER                               compares the runs whose metrics are the files of FOLDER
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <png.h>
@@ -50,21 +50,27 @@ int judge_case(const Words& words) {
     return context.run();
 }
 
+void write_image(const fs::path& path, uint32_t side, int tint, std::mt19937& random) {
+    std::vector<uint8_t> pixels(size_t{3} * side * side);
+    for (size_t i = 0; i < pixels.size(); i++) pixels[i] = i / 3 % side + i % 3 * tint + random() % 16;
+    png_image image{.version = PNG_IMAGE_VERSION, .width = side, .height = side, .format = PNG_FORMAT_RGB};
+    if (png_image_write_to_file(&image, path.c_str(), 0, pixels.data(), 0, nullptr) == 0)
+        throw RunError("cannot write {}: {}", path.string(), image.message);
+}
+
 void write_data(const fs::path& folder, int samples, uint32_t side, int letters) {
     fs::create_directories(folder);
     std::mt19937 random;
     std::string lines;
     for (int sample = 0; sample < samples; sample++) {
-        const std::string name = fmt::format("{}.png", sample);
-        std::vector<uint8_t> pixels(size_t{3} * side * side);
-        for (size_t i = 0; i < pixels.size(); i++) pixels[i] = i / 3 % side + i % 3 * sample * 16 + random() % 16;
-        png_image image{.version = PNG_IMAGE_VERSION, .width = side, .height = side, .format = PNG_FORMAT_RGB};
-        if (png_image_write_to_file(&image, (folder / name).c_str(), 0, pixels.data(), 0, nullptr) == 0)
-            throw RunError("cannot write {}: {}", (folder / name).string(), image.message);
-
+        Json question = "What is this?";
+        if (side > 0) {
+            const std::string name = fmt::format("{}.png", sample);
+            write_image(folder / name, side, sample * 16, random);
+            question = {{{"type", "image"}, {"image", name}}, {{"type", "text"}, {"text", question}}};
+        }
         std::string answer(letters, ' ');
         for (char& letter : answer) letter = static_cast<char>('a' + random() % 26);
-        const Json question = {{{"type", "image"}, {"image", name}}, {{"type", "text"}, {"text", "What is this?"}}};
         lines += json_line(
             {{"messages", {{{"role", "user"}, {"content", question}}, {{"role", "assistant"}, {"content", answer}}}}});
     }

@@ -33,10 +33,11 @@ def check_ready(device: str) -> None:
 
 def new_model(options: argparse.Namespace) -> Model:
     config = transformers.AutoConfig.from_pretrained(options.model)
+    experts = "grouped_mm" if "moe" in config.model_type else "eager"
     torch.manual_seed(0)
     with torch.device(options.device):
         model = transformers.AutoModelForImageTextToText.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            config, dtype=torch.bfloat16, attn_implementation="sdpa", experts_implementation=experts
         )
     transformers.AttentionInterface.register("packed", packed_attention)
     model.get_decoder().set_attn_implementation("packed")
