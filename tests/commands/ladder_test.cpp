@@ -53,7 +53,7 @@ TEST_CASE("ladder: a rung that is wrong only at awkward sizes gets no time") {
     };
     const bench::Measurement norm = measure_first_rung(bench::rmsnorm_ladder({{"", "", whole_vectors_only}}, 8, 64));
     CHECK(!norm.timing);
-    check_mentions(norm.verdict.problem, {"is nan", "1 x 1"});
+    check_mentions(norm.verdict.problem, {"nan at (0, 0)", "1 x 1"});
 
     const auto always_causal = [](const AttentionForward& op) {
         AttentionForward masked = op;
@@ -68,7 +68,7 @@ TEST_CASE("ladder: a rung that is wrong only at awkward sizes gets no time") {
 
 TEST_CASE("ladder: --kernel picks rungs, and what no rung can do is refused") {
     const std::string text = succeed(toy_ladder + Words{"rmsnorm", "--kernel", "fused", "--dtype", "bf16"}).out;
-    check_mentions(text, {"rmsnorm on cpu, bf16: 70 x 64", "fused", "GB/s", "1.0x"});
+    check_mentions(text, {"rmsnorm on cpu, bf16: 70 x 128", "fused", "GB/s", "1.0x"});
     CHECK(text.find("vectors") == std::string::npos);
     check_refused(toy_ladder + Words{"rmsnorm", "--kernel", "online"}, {"--kernel online", "passes"});
     check_refused(toy_ladder + Words{"softmax"}, {"--ladder", "rmsnorm, attention"});
