@@ -1,10 +1,14 @@
-// The commands other than `train`, which is in train.cu. Results go to standard output, from rank 0.
+// The commands, each in a file of its name. `train` is in train.cu. Results go to standard output, from rank 0.
 #pragma once
 
 #include "commands/options.h"
 #include "parallel/world.h"
 
 namespace titanite {
+
+// Joins the other ranks, reads the command line, and runs its command. An error ends the whole job, with status 1 or 2.
+using Train = void (*)(const Options& options, World& world);
+int run_program(int argc, char** argv, Train train);
 
 // Every rank takes part.
 void run_eval(const Options& options, World& world);

@@ -4,6 +4,7 @@
 #include "commands/train/run_folder.h"
 #include "core/log.h"
 #include "core/publish.h"
+#include "model/save.h"
 #include "model/shards.h"
 #include "model/weights.h"
 

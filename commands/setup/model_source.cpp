@@ -103,25 +103,4 @@ std::unique_ptr<Model> build_model(const Options& options, const ModelSource& so
     return model;
 }
 
-SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
-                          const World& world) {
-    SaveSource saving{{}, source.checkpoint ? source.checkpoint->types() : TensorTypes(), options.save_dtype};
-    saving.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
-    if (world.rank() != 0) return saving;
-    saving.files = read_model_files(source.folder);
-    if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);
-    if (!options.chat_format.empty()) {
-        remember_chat_format(saving.files, options.chat_format);
-        log::warning("titanite will remember --chat-format, but other programs go by the saved model's chat template");
-    }
-    // Adam moves a weight by about lr a step, and near a typical weight bf16's values are 1e-4 or more apart.
-    const bool rounds =
-        source.checkpoint && options.save_dtype.empty() && source.spec.config.stored_dtype == "bfloat16";
-    if (rounds && schedule.peak * static_cast<double>(schedule.steps) < 1e-3) {
-        log::warning(
-            "saving in bf16, like the input, will round away much of so small an update; pass --save-dtype fp32");
-    }
-    return saving;
-}
-
 }  // namespace titanite

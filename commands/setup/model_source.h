@@ -8,9 +8,6 @@
 #include "model/checkpoint.h"
 #include "model/model.h"
 #include "model/presets.h"
-#include "model/save.h"
-#include "parallel/lr_schedule.h"
-#include "parallel/world.h"
 
 namespace titanite {
 
@@ -36,9 +33,5 @@ struct ModelSource : ModelFolder {
 
 // Allocates the model, and loads or draws its weights.
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh);
-
-// Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
-SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
-                          const World& world);
 
 }  // namespace titanite

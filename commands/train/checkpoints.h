@@ -10,6 +10,7 @@
 #include "commands/setup/data_feed.h"
 #include "commands/train/run_folder.h"
 #include "core/stopwatch.h"
+#include "model/save.h"
 #include "model/shards.h"
 
 namespace titanite {

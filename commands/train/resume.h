@@ -2,7 +2,9 @@
 #pragma once
 
 #include "commands/setup/data_feed.h"
+#include "model/folder.h"
 #include "model/manifest.h"
+#include "parallel/lr_schedule.h"
 
 namespace titanite {
 

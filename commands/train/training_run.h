@@ -1,0 +1,63 @@
+// All that a run of `train` is made of, and what it does before, between and after the steps that train.cu takes.
+#pragma once
+
+#include "commands/train/checkpoints.h"
+#include "commands/train/evaluation.h"
+#include "commands/train/run_log.h"
+#include "commands/train/step_watch.h"
+#include "parallel/lr_schedule.h"
+
+namespace titanite {
+
+// Every rank makes one, and makes the same calls.
+class TrainingRun {
+public:
+    // Opens the device and the data, builds the model and, with --resume, loads the newest checkpoint.
+    TrainingRun(Options options, World& world);
+
+    Model& model() { return *model_; }
+    Optimizer& optimizer() { return optimizer_; }
+    const LrSchedule& schedule() const { return schedule_; }
+    int64_t first_step() const { return resumed_ ? resumed_->step + 1 : 1; }
+
+    // A step makes these calls, in this order. There is no batch after the last step.
+    std::optional<Batch> next_batch(int64_t step);
+    StepMetrics measure(int64_t step, const Batch& batch, const BatchResult& result, double loss, double lr);
+    std::optional<double> evaluate_if_due(int64_t step);
+    void report(const StepMetrics& metrics);
+    [[nodiscard]] bool checkpoint_if_due(int64_t step);  // true if the run was asked to stop, and has saved
+
+    // Saves the model, and sums up the run.
+    void finish(int64_t last_step);
+
+private:
+    void introduce() const;
+    void start(const std::optional<Batch>& first);
+    std::optional<Batch> load_batch(int64_t step);
+    RankMetrics measure_rank(int64_t tokens);
+    std::string save(const std::string& suffix);  // returns the folder
+
+    // In the order of setting up.
+    Options options_;
+    World& world_;
+    RunFolder folder_;
+    ModelSource source_;
+    Machine machine_;
+    StepWatch watch_;
+    DataFeed data_;
+    Evaluation evaluation_;
+    std::optional<Manifest> resumed_;
+    LrSchedule schedule_;
+    SaveSource saving_;
+    Manifest manifest_;
+    std::unique_ptr<Model> model_;
+    Optimizer optimizer_;
+    Checkpoints checkpoints_;
+    std::optional<RunLog> log_;  // on rank 0
+
+    Stopwatch run_clock_;
+    Stopwatch step_clock_;
+    double data_seconds_ = 0;  // that this step waited for its batch
+};
+
+}  // namespace titanite
