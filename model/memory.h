@@ -49,10 +49,6 @@ private:
     std::optional<Optimizer> optimizer_;
 };
 
-inline int64_t peak_bytes(const ModelSpec& spec, const Layout& layout, const BatchPlan& plan, int rank) {
-    return DryRun(spec, layout, rank).step(plan).peak;
-}
-
 struct MemoryCheck {
     MemoryLimit limit;        // the most that one micro-batch can hold
     int64_t least_bytes = 0;  // what a step with the shortest of samples takes

@@ -50,10 +50,12 @@ struct Issued {
     int64_t tokens = 0;
 };
 
+// Only a rank with the head looks into them. Any other needs just their number, which is the same for all.
 const std::vector<Pack>& packs_of(const Mesh& mesh, const BatchPlan& plan) {
     return plan.packs[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
 }
 
+// Forward and backward for all the micro-batches. On a GPU this only queues the work, and does not wait for it.
 Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool training) {
     const ModelSpec& spec = model.spec();
     Mesh& mesh = model.mesh();
@@ -66,23 +68,25 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
     const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
 
     const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
-    const bool routes = training && experts && count_routers(*experts) > 0;
-    const Tensor tally = routes ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
+    const bool has_routers = training && experts && count_routers(*experts) > 0;
+    const Tensor tally =
+        has_routers ? device.zeros(DType::fp32, spec.config.decoder.layers, experts->count + 1) : Tensor();
 
     int64_t tokens = 0;
     const PackedSamples nothing;
-    model.runner().run(static_cast<int>(mine.size()), training, [&](int index) {
+    const auto upload = [&](int index) {
         MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
         batch.router_tally = tally;
         tokens += batch.tokens_through;
-        if (routes)
+        if (has_routers)
             batch.balance_scale =
                 static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
         return std::make_shared<MicroBatch>(std::move(batch));
-    });
-    return {scores, routes ? mesh.all().all_reduce(tally) : Tensor(), tokens};
+    };
+    model.runner().run(static_cast<int>(mine.size()), training, upload);
+    return {scores, has_routers ? mesh.all().all_reduce(tally) : Tensor(), tokens};
 }
 
 // Waits for the device. Any `squares` that are given are downloaded too.
@@ -118,8 +122,8 @@ BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const Packe
 
 BatchResult train_on_batch(Model& model, Optimizer& optimizer, const BatchPlan& plan,
                            std::span<const PackedSamples> packs, int64_t step, double lr) {
-    const Issued issued = issue_batch(model, plan, packs, true);
-    const Tensor on_device = optimizer.update(step, lr, issued.scores);
+    const Issued issued = issue_batch(model, plan, packs, /*training=*/true);
+    const Tensor on_device = optimizer.update(step, lr, issued.scores);  // the gradients' sums of squares
     std::vector<float> squares(on_device.size());
     BatchResult result = read_result(model, plan, issued, {squares.data(), on_device});
     result.norm = optimizer.norm_from(squares);

@@ -47,7 +47,7 @@ TEST_CASE("memory: the null device's peak equals the real one, on every rank") {
         const ModelSpec spec = spec_of(reference.folder / "model", run.dtype == "bf16" ? DType::bf16 : DType::fp32);
         const BatchPlan plan = plan_batch(first_batch(reference), run.ranks, run.micro_tokens);
         for (int rank = 0; rank < run.ranks; rank++)
-            CHECK(ranks[rank]["peak_bytes"] == peak_bytes(spec, {.fsdp = run.ranks}, plan, rank));
+            CHECK(ranks[rank]["peak_bytes"] == DryRun(spec, {.fsdp = run.ranks}, rank).step(plan).peak);
     }
 }
 
@@ -81,7 +81,7 @@ TEST_CASE("memory: the presets have their published sizes, and FSDP divides them
     }
     const ModelSpec spec = spec_of(scratch / "qwen3-vl-8b", DType::bf16);
     const auto peak = [&](int ranks) {
-        return peak_bytes(spec, {.fsdp = ranks}, plan_batch({{64, 63}}, ranks, 64), 0);
+        return DryRun(spec, {.fsdp = ranks}, 0).step(plan_batch({{64, 63}}, ranks, 64)).peak;
     };
     // Beside its shard, a rank holds the largest block whole: weights, gradients and the other ranks' parts of those.
     const int64_t head = spec.config.decoder.vocabulary * spec.config.decoder.width;
@@ -90,7 +90,9 @@ TEST_CASE("memory: the presets have their published sizes, and FSDP divides them
 
 TEST_CASE("memory: activations grow linearly with a sample's length") {
     const ModelSpec spec = spec_of(fixture("qwen3/model"), DType::fp32);
-    const auto peak = [&](int64_t tokens) { return peak_bytes(spec, {}, plan_batch({{tokens, tokens}}, 1, 1), 0); };
+    const auto peak = [&](int64_t tokens) {
+        return DryRun(spec, {}, 0).step(plan_batch({{tokens, tokens}}, 1, 1)).peak;
+    };
     CHECK(peak(65536) <= 16 * peak(4096));
 }
 

@@ -104,7 +104,8 @@ TEST_CASE("memory: each axis divides what it should, and recomputation saves act
     spec.images = ImageProcessor::load(scratch / "30b", {});
     const auto peak = [&](const Layout& layout, int64_t tokens) {
         const BatchPlan plan = plan_batch({{tokens, tokens}}, layout.data_ranks(), 1);
-        return static_cast<double>(peak_bytes(spec, layout, plan, layout.pipeline.stages / 2 * layout.stage_ranks()));
+        const int rank = layout.pipeline.stages / 2 * layout.stage_ranks();
+        return static_cast<double>(DryRun(spec, layout, rank).step(plan).peak);
     };
     const double weights = peak({}, 64);
     for (const Layout& layout : {Layout{.fsdp = 8}, {.tp = 8}, {.dp = 8, .ep = 8}, {.pipeline = {8}}})
