@@ -101,8 +101,8 @@ TEST_CASE_FIXTURE(UnpackedArchive, "archive: needs nothing newer than AVX2" * do
     fs::permissions(on_haswell, fs::perms::owner_all);
     for (const char* dtype : {"fp32", "bf16"}) {
         ReferenceCase("vl-dense")
-            .check_training(1, {"--device", "cpu", "--dtype", dtype, "--max-memory", "0.5"},
-                            {"TITANITE=" + on_haswell.string()});
+            .check_first_steps(1, 1, {"--dtype", dtype, "--device", "cpu", "--threads", "1", "--max-memory", "0.5"},
+                               {"TITANITE=" + on_haswell.string()});
     }
 }
 
