@@ -1,8 +1,8 @@
 // --graph, --log-collectives and --profile in a real run.
 #pragma once
 
-#include "commands/profile.h"
 #include "commands/setup/machine.h"
+#include "commands/train/profile.h"
 #include "parallel/graph_files.h"
 
 namespace titanite {

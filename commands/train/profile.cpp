@@ -1,4 +1,4 @@
-#include "commands/profile.h"
+#include "commands/train/profile.h"
 
 #include <fmt/format.h>
 
