@@ -5,7 +5,7 @@
 
 namespace titanite {
 
-constexpr int64_t most_words = 1 << 24;  // so that fp32 holds every id
+constexpr int64_t most_ids = 1 << 24;  // so that fp32 holds every id
 
 //     loss = -log(softmax(logits)[target]) = log(sum(exp(logits))) - logits[target]
 // The first term's slope in logits[j] is exp(logits[j]) / sum(exp(logits)), which is the softmax. The second's is 1 at
@@ -18,7 +18,7 @@ struct CrossEntropy {
     float gradient_scale;
 
     OpInfo describe() const {
-        EXPECT(scores.has_shape(logits.rows(), 2) && targets.size() == logits.rows() && logits.columns() <= most_words);
+        EXPECT(scores.has_shape(logits.rows(), 2) && targets.size() == logits.rows() && logits.columns() <= most_ids);
         return {"cross_entropy", reads(logits, targets), gradient_scale != 0 ? writes(scores, logits) : writes(scores),
                 6 * logits.size()};
     }
@@ -27,22 +27,22 @@ struct CrossEntropy {
 };
 
 // The same in two steps, for a vocabulary that is split over ranks, which exchange their summaries in between.
-// A part has the words from first_word on, and may have none. Targets are ids in the whole vocabulary.
+// A part has the ids from first_id on, and may have none. Targets are ids in the whole vocabulary.
 struct SummarizeLogits {
     // The columns of a summary.
-    static constexpr int largest = 0;       // logit; the lowest finite float if the part has no words
+    static constexpr int largest = 0;       // logit; the lowest finite float if the part has no ids
     static constexpr int sum = 1;           // of exp(logit - largest)
-    static constexpr int best_word = 2;     // the id of the first of the largest
+    static constexpr int best_id = 2;       // the id of the first of the largest
     static constexpr int target_logit = 3;  // 0 if the target is in another part
 
     Tensor summary;  // (N, 4) fp32
-    Tensor logits;   // (N, words of this part)
+    Tensor logits;   // (N, ids of this part)
     Tensor targets;  // (N) int32
-    int64_t first_word;
+    int64_t first_id;
 
     OpInfo describe() const {
         EXPECT(summary.has_shape(logits.rows(), 4) && targets.size() == logits.rows());
-        EXPECT(first_word >= 0 && first_word + logits.columns() <= most_words);
+        EXPECT(first_id >= 0 && first_id + logits.columns() <= most_ids);
         return {"summarize_logits", reads(logits, targets), writes(summary), 3 * logits.size()};
     }
     void cpu() const;
@@ -54,16 +54,16 @@ struct SummarizeLogits {
 struct SplitCrossEntropy {
     Tensor scores;     // (N, 2) fp32: those of CrossEntropy on the whole rows
     Tensor logits;     // this part's; replaced by dlogits, unless gradient_scale is 0
-    Tensor summaries;  // (parts N, 4) fp32: every part's, in the order of their words
+    Tensor summaries;  // (parts N, 4) fp32: every part's, in the order of their ids
     Tensor targets;    // (N) int32
-    int64_t first_word;
+    int64_t first_id;
     float gradient_scale;
 
     OpInfo describe() const {
         const int64_t rows = logits.rows();
         EXPECT(scores.has_shape(rows, 2) && targets.size() == rows && summaries.columns() == 4);
         EXPECT(rows == 0 || (summaries.rows() > 0 && summaries.rows() % rows == 0));
-        EXPECT(first_word >= 0 && first_word + logits.columns() <= most_words);
+        EXPECT(first_id >= 0 && first_id + logits.columns() <= most_ids);
         if (gradient_scale == 0) return {"split_cross_entropy", reads(summaries, targets), writes(scores), 0};
         return {"split_cross_entropy", reads(logits, summaries, targets), writes(scores, logits), 3 * logits.size()};
     }

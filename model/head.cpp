@@ -30,7 +30,7 @@ Head::Head(const Scope::Site& site, const Block* source, const ModelConfig& conf
     : Block("lm_head", {source}),
       scope_(site, *this),
       norm_(Norm::rms(scope_.at(config.decoder_prefix() + ".norm"), config.decoder.width, config.decoder.norm_eps)),
-      first_word_(share_of(config.decoder.vocabulary, site.tp).first),
+      first_id_(share_of(config.decoder.vocabulary, site.tp).first),
       output_(output_layer(scope_, *this, config.decoder, tied_table)) {}
 
 Tensor Head::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
@@ -82,10 +82,10 @@ void Head::cross_entropy(const Pass& pass, const CrossEntropy& op) const {
     Group& tp = scope_.tp();
     if (tp.size() == 1) return pass.run(op);
     const Tensor summary = pass.device.empty(DType::fp32, op.logits.rows(), 4);
-    pass.run(SummarizeLogits{summary, op.logits, op.targets, first_word_});
+    pass.run(SummarizeLogits{summary, op.logits, op.targets, first_id_});
     Tensor summaries;
     tp.all_gather(summaries, summary).wait();
-    pass.run(SplitCrossEntropy{op.scores, op.logits, summaries, op.targets, first_word_, op.gradient_scale});
+    pass.run(SplitCrossEntropy{op.scores, op.logits, summaries, op.targets, first_id_, op.gradient_scale});
 }
 
 }  // namespace titanite

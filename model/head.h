@@ -32,7 +32,7 @@ private:
 
     Scope scope_;
     Norm norm_;
-    int64_t first_word_;
+    int64_t first_id_;
     Linear output_;
 };
 

@@ -155,8 +155,8 @@ struct RunningSoftmax {
         cpu::store(totals + query, total);
     }
 
-    alignas(64) float tops[tile];
-    alignas(64) float totals[tile] = {};
+    alignas(64) float tops[tile];         // m in the FlashAttention papers
+    alignas(64) float totals[tile] = {};  // ℓ
 };
 
 // One tile of queries against all the keys that it sees.
@@ -206,11 +206,11 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
     const Rows dq_t = space.by_feature(), p_t = space.scores(), ds_t = space.scores();
 
     alignas(64) float lse[tile] = {};
-    alignas(64) float expected[tile] = {};  // rowsum(dout * out)
+    alignas(64) float expected_dp[tile] = {};  // rowsum(dout * out), the papers' D
     const Rows out = space.floats<T>(op.forward.out, queries);
     for (int64_t i = 0; i < queries.count; i++) {
         lse[i] = op.forward.lse.row<float>(queries.first + i)[head.index];
-        expected[i] = cpu::dot(dout[i], out[i], d);
+        expected_dp[i] = cpu::dot(dout[i], out[i], d);
     }
 
     const int64_t seen = head.visible(query_start + queries.count - 1);
@@ -224,7 +224,7 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
             for (int64_t i = 0; i < lanes; i += vector_lanes) {
                 const Vector p = exp_of(scale * cpu::load(p_t[key] + i) - cpu::load(lse + i));
                 cpu::store(p_t[key] + i, p);
-                cpu::store(ds_t[key] + i, scale * p * (cpu::load(ds_t[key] + i) - cpu::load(expected + i)));
+                cpu::store(ds_t[key] + i, scale * p * (cpu::load(ds_t[key] + i) - cpu::load(expected_dp + i)));
             }
         }
         tile_product(all.dv.at(start, 0), plain(p_t), dout, keys, space.padded, queries.count, true);

@@ -54,44 +54,44 @@ thread_local cpu::Scratch scratch;  // for a row's exponentials
 }  // namespace
 
 void CrossEntropy::cpu() const {
-    const int64_t words = logits.columns();
+    const int64_t ids = logits.columns();
     with_float_type(logits.dtype(), [&]<class T>(T) {
-        cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
+        cpu::parallel_rows(logits.rows(), 4 * ids, [&](int64_t t) {
             T* x = logits.row<T>(t);
             const int32_t target = targets.data<int32_t>()[t];
             const float before = largest_of(x, target);
-            const float top = std::max(before, largest_of(x + target, words - target));
+            const float top = std::max(before, largest_of(x + target, ids - target));
 
-            float* exps = scratch.get(words);
-            const double total = exponentiate(exps, x, words, top);
+            float* exps = scratch.get(ids);
+            const double total = exponentiate(exps, x, ids, top);
             scores.row<float>(t)[0] = static_cast<float>(std::log(total) + (top - widen(x[target])));
             scores.row<float>(t)[1] = widen(x[target]) == top && before < top ? 1 : 0;
-            if (gradient_scale != 0) write_gradient(x, exps, words, total, target, gradient_scale);
+            if (gradient_scale != 0) write_gradient(x, exps, ids, total, target, gradient_scale);
         });
     });
 }
 
 void SummarizeLogits::cpu() const {
-    const int64_t words = logits.columns();
+    const int64_t ids = logits.columns();
     with_float_type(logits.dtype(), [&]<class T>(T) {
-        cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
+        cpu::parallel_rows(logits.rows(), 4 * ids, [&](int64_t t) {
             const T* x = logits.row<T>(t);
-            const int64_t target = targets.data<int32_t>()[t] - first_word;
-            const float top = largest_of(x, words);
+            const int64_t target = targets.data<int32_t>()[t] - first_id;
+            const float top = largest_of(x, ids);
             float* out = summary.row<float>(t);
             out[largest] = top;
-            out[sum] = static_cast<float>(exponentiate(scratch.get(words), x, words, top));
-            out[best_word] = static_cast<float>(first_word + first_equal(x, words, top));
-            out[target_logit] = target >= 0 && target < words ? widen(x[target]) : 0;
+            out[sum] = static_cast<float>(exponentiate(scratch.get(ids), x, ids, top));
+            out[best_id] = static_cast<float>(first_id + first_equal(x, ids, top));
+            out[target_logit] = target >= 0 && target < ids ? widen(x[target]) : 0;
         });
     });
 }
 
 void SplitCrossEntropy::cpu() const {
     using Column = SummarizeLogits;
-    const int64_t words = logits.columns();
+    const int64_t ids = logits.columns();
     with_float_type(logits.dtype(), [&]<class T>(T) {
-        cpu::parallel_rows(logits.rows(), 4 * words, [&](int64_t t) {
+        cpu::parallel_rows(logits.rows(), 4 * ids, [&](int64_t t) {
             const float* best = summaries.row<float>(t);
             for (int64_t row = t; row < summaries.rows(); row += logits.rows()) {
                 const float* part = summaries.row<float>(row);
@@ -107,12 +107,12 @@ void SplitCrossEntropy::cpu() const {
             }
             const int32_t target = targets.data<int32_t>()[t];
             scores.row<float>(t)[0] = static_cast<float>(std::log(total) + (top - target_logit));
-            scores.row<float>(t)[1] = best[Column::best_word] == static_cast<float>(target) ? 1 : 0;
+            scores.row<float>(t)[1] = best[Column::best_id] == static_cast<float>(target) ? 1 : 0;
             if (gradient_scale == 0) return;
 
-            float* exps = scratch.get(words);
-            exponentiate(exps, logits.row<T>(t), words, top);
-            write_gradient(logits.row<T>(t), exps, words, total, target - first_word, gradient_scale);
+            float* exps = scratch.get(ids);
+            exponentiate(exps, logits.row<T>(t), ids, top);
+            write_gradient(logits.row<T>(t), exps, ids, total, target - first_id, gradient_scale);
         });
     });
 }

@@ -19,7 +19,7 @@ struct alignas(8) RowFacts {
     __device__ float p(float base2_score) const { return fast_exp2(base2_score - base2_lse); }
 
     float base2_lse;
-    float expected_dp;  // rowsum(dout * out)
+    float expected_dp;  // rowsum(dout * out), the FlashAttention papers' D
 };
 
 // Those of some consecutive queries. A query past the end of its sequence gets a p of 0.

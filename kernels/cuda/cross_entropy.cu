@@ -17,31 +17,31 @@ constexpr int most_threads = 1024;
 struct Summary {
     float top = -FLT_MAX;
     float total = 0;  // of exp(logit - top)
-    int best = 0;     // the first word whose logit is top
+    int best = 0;     // the first id whose logit is top
 };
 
-// A row to read from. Its first `kept` words have a copy in shared memory.
+// A row to read from. Its first `kept` ids have a copy in shared memory.
 template <class T>
 struct Logits {
-    __device__ const T* at(int word) const { return (word < kept ? copy : row) + word; }
+    __device__ const T* at(int id) const { return (id < kept ? copy : row) + id; }
 
     const T* row;
-    int words;
+    int ids;
     const T* copy = nullptr;
     int kept = 0;
 };
 
 // Each thread copies the packs that summarize() will give it, so none waits for another.
 template <int n, class T>
-__device__ Logits<T> keep_start(const T* row, int words, int kept) {
+__device__ Logits<T> keep_start(const T* row, int ids, int kept) {
     T* copy = static_cast<T*>(dynamic_shared()) + reduce_bytes / sizeof(T);
-    for (int word = static_cast<int>(threadIdx.x) * n; word < kept; word += static_cast<int>(blockDim.x) * n) {
-        copy_async(copy + word, row + word, 16);
-        if (kept + word < words) prefetch(row + kept + word);
+    for (int id = static_cast<int>(threadIdx.x) * n; id < kept; id += static_cast<int>(blockDim.x) * n) {
+        copy_async(copy + id, row + id, 16);
+        if (kept + id < ids) prefetch(row + kept + id);
     }
     commit_copies();
     wait_copies<0>();
-    return {row, words, copy, kept};
+    return {row, ids, copy, kept};
 }
 
 // In one pass: the sum is scaled down whenever the largest logit grows. The whole block must call this.
@@ -50,11 +50,11 @@ __device__ Summary summarize(const Logits<T>& x) {
     const int stride = static_cast<int>(blockDim.x) * n;
     Summary mine;
 #pragma unroll 2
-    for (int word = static_cast<int>(threadIdx.x) * n; word < x.words; word += stride) {
-        const Pack<n> pack = load<n>(x.at(word));
+    for (int id = static_cast<int>(threadIdx.x) * n; id < x.ids; id += stride) {
+        const Pack<n> pack = load<n>(x.at(id));
         const float before = mine.top;
         for (int i = 0; i < n; i++) {
-            if (pack[i] > mine.top) mine.best = word + i;
+            if (pack[i] > mine.top) mine.best = id + i;
             mine.top = fmaxf(mine.top, pack[i]);
         }
         mine.total *= fast_exp(before - mine.top);
@@ -62,7 +62,7 @@ __device__ Summary summarize(const Logits<T>& x) {
     }
     const float top = block_reduce<Max>(mine.top);
     const float total = block_reduce(mine.total * fast_exp(mine.top - top));
-    const float best = -block_reduce<Max>(-static_cast<float>(mine.top == top ? mine.best : x.words));
+    const float best = -block_reduce<Max>(-static_cast<float>(mine.top == top ? mine.best : x.ids));
     return {top, total, static_cast<int>(best)};
 }
 
@@ -76,11 +76,11 @@ template <int n, class T>
 __device__ void write_gradient(T* out, const Logits<T>& x, const Summary& row, int target, float gradient_scale) {
     const int stride = static_cast<int>(blockDim.x) * n;
     const float inverse = 1 / row.total;
-    for (int word = x.words - static_cast<int>(threadIdx.x + 1) * n; word >= 0; word -= stride) {
-        Pack<n> pack = load<n>(x.at(word));
+    for (int id = x.ids - static_cast<int>(threadIdx.x + 1) * n; id >= 0; id -= stride) {
+        Pack<n> pack = load<n>(x.at(id));
         for (int i = 0; i < n; i++)
-            pack[i] = gradient_scale * (fast_exp(pack[i] - row.top) * inverse - (word + i == target ? 1.0F : 0.0F));
-        store(out + word, pack);
+            pack[i] = gradient_scale * (fast_exp(pack[i] - row.top) * inverse - (id + i == target ? 1.0F : 0.0F));
+        store(out + id, pack);
     }
 }
 
@@ -100,30 +100,30 @@ using Column = SummarizeLogits;
 
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
-    summarize_logits_kernel(Matrix<float> summary, Matrix<const T> logits, const int32_t* targets, int first_word) {
+    summarize_logits_kernel(Matrix<float> summary, Matrix<const T> logits, const int32_t* targets, int first_id) {
     const T* x = logits[blockIdx.x];
-    const int words = static_cast<int>(logits.columns);
-    const Summary part = summarize<n>(Logits<T>{x, words});
+    const int ids = static_cast<int>(logits.columns);
+    const Summary part = summarize<n>(Logits<T>{x, ids});
     if (threadIdx.x != 0) return;
-    const int target = targets[blockIdx.x] - first_word;
+    const int target = targets[blockIdx.x] - first_id;
     float* out = summary[blockIdx.x];
     out[Column::largest] = part.top;
     out[Column::sum] = part.total;
-    out[Column::best_word] = static_cast<float>(first_word + part.best);
-    out[Column::target_logit] = target >= 0 && target < words ? load<1>(x + target)[0] : 0;
+    out[Column::best_id] = static_cast<float>(first_id + part.best);
+    out[Column::target_logit] = target >= 0 && target < ids ? load<1>(x + target)[0] : 0;
 }
 
 // There are few parts, so each thread joins their summaries for itself.
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
     split_cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, Matrix<const float> summaries,
-                               const int32_t* targets, int first_word, float gradient_scale) {
+                               const int32_t* targets, int first_id, float gradient_scale) {
     Summary row;
     float target_logit = 0;
     for (int64_t i = blockIdx.x; i < summaries.rows; i += logits.rows) {
         const float* part = summaries[i];
         const float top = fmaxf(row.top, part[Column::largest]);
-        if (top > row.top) row.best = static_cast<int>(part[Column::best_word]);
+        if (top > row.top) row.best = static_cast<int>(part[Column::best_id]);
         row.total = row.total * fast_exp(row.top - top) + part[Column::sum] * fast_exp(part[Column::largest] - top);
         row.top = top;
         target_logit += part[Column::target_logit];
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(most_threads)
     if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
     if (gradient_scale == 0) return;
     const Logits<T> x{logits[blockIdx.x], static_cast<int>(logits.columns)};
-    write_gradient<n>(logits[blockIdx.x], x, row, target - first_word, gradient_scale);
+    write_gradient<n>(logits[blockIdx.x], x, row, target - first_id, gradient_scale);
 }
 
 Shape one_block_each(const Tensor& logits, int n) {
@@ -155,14 +155,14 @@ void CrossEntropy::cuda(Gpu& gpu) const {
 void SummarizeLogits::cuda(Gpu& gpu) const {
     with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
         launch<summarize_logits_kernel<T, n>>(gpu, one_block_each(logits, n), summary, logits, targets.data<int32_t>(),
-                                              first_word);
+                                              first_id);
     });
 }
 
 void SplitCrossEntropy::cuda(Gpu& gpu) const {
     with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
         launch<split_cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, summaries,
-                                                 targets.data<int32_t>(), first_word, gradient_scale);
+                                                 targets.data<int32_t>(), first_id, gradient_scale);
     });
 }
 

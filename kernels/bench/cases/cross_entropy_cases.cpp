@@ -5,29 +5,29 @@
 namespace titanite::bench {
 namespace {
 
-// Seven rows, which repeat. In the first the target is the largest; in the next two it ties with the first word, and
+// Seven rows, which repeat. In the first the target is the largest; in the next two it ties with the first id, and
 // with the last.
 struct Predictions {
     static constexpr int64_t rows = 7;
 
     Predictions(const Random& random, int64_t vocabulary, double mean)
-        : words(vocabulary),
-          logits(noise(random, rows * words, 2, mean)),
-          tolerance{128 + 4 * std::abs(mean), 0, 1.0 / words} {
+        : ids(vocabulary),
+          logits(noise(random, rows * ids, 2, mean)),
+          tolerance{128 + 4 * std::abs(mean), 0, 1.0 / ids} {
         targets = tabulate(rows, [&](int64_t row) {
-            return row == 3 ? 0 : row == 4 ? words - 1 : random.bits(-1 - row) % words;
+            return row == 3 ? 0 : row == 4 ? ids - 1 : random.bits(-1 - row) % ids;
         });
-        const auto raise = [&](int64_t row, int64_t word) { logits[row * words + word] = mean + 8; };
+        const auto raise = [&](int64_t row, int64_t id) { logits[row * ids + id] = mean + 8; };
         for (int64_t row = 0; row < 3; row++) raise(row, targets[row]);
         raise(1, 0);
-        raise(2, words - 1);
+        raise(2, ids - 1);
     }
 
     Values columns(int64_t first, int64_t count) const {
-        return tabulate(rows * count, [&](int64_t i) { return logits[i / count * words + first + i % count]; });
+        return tabulate(rows * count, [&](int64_t i) { return logits[i / count * ids + first + i % count]; });
     }
 
-    int64_t words;
+    int64_t ids;
     Values logits;
     Values targets;
     Tolerance tolerance;
@@ -35,39 +35,39 @@ struct Predictions {
 
 }  // namespace
 
-void Cases::cross_entropy(int64_t rows, int64_t words, bool gradient, double mean) {
-    const std::string sizes = shape(rows, words) + when(!gradient, ", no gradient") + when(mean != 0, ", far from 0");
+void Cases::cross_entropy(int64_t rows, int64_t ids, bool gradient, double mean) {
+    const std::string sizes = shape(rows, ids) + when(!gradient, ", no gradient") + when(mean != 0, ", far from 0");
     declare("cross_entropy", sizes, [=](Operands& in) {
-        const Predictions whole(in.random(), words, mean);
-        return Call(CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, words, {}, whole.logits),
+        const Predictions whole(in.random(), ids, mean);
+        return Call(CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, ids, {}, whole.logits),
                                  in.given(rows, 1, indices, whole.targets), gradient ? 0.25F : 0},
                     whole.tolerance);
     });
 }
 
-void Cases::split_cross_entropy(int64_t rows, const std::vector<int64_t>& words, size_t part, bool gradient,
+void Cases::split_cross_entropy(int64_t rows, const std::vector<int64_t>& ids, size_t part, bool gradient,
                                 double mean) {
-    const std::string sizes = fmt::format("{} of {}{}{}", shape(rows, words[part]), total(words),
+    const std::string sizes = fmt::format("{} of {}{}{}", shape(rows, ids[part]), total(ids),
                                           when(!gradient, ", no gradient"), when(mean != 0, ", far from 0"));
     const auto summarize = [=](Operands& in, const Predictions& whole, size_t index, const Tensor& summary) {
-        const int64_t first = std::accumulate(words.begin(), words.begin() + index, int64_t{0});
-        return SummarizeLogits{summary, in.given(rows, words[index], {}, whole.columns(first, words[index])),
+        const int64_t first = std::accumulate(ids.begin(), ids.begin() + index, int64_t{0});
+        return SummarizeLogits{summary, in.given(rows, ids[index], {}, whole.columns(first, ids[index])),
                                in.given(rows, 1, indices, whole.targets), first};
     };
     declare("summarize_logits", sizes, [=](Operands& in) {
-        const Predictions whole(in.random(), total(words), mean);
+        const Predictions whole(in.random(), total(ids), mean);
         // Beside the lowest float, any error would pass for a rounding.
-        return Call(summarize(in, whole, part, in.output(rows, 4, flat_fp32)), words[part] == 0 ? exact : Tolerance{});
+        return Call(summarize(in, whole, part, in.output(rows, 4, flat_fp32)), ids[part] == 0 ? exact : Tolerance{});
     });
     declare("split_cross_entropy", sizes, [=](Operands& in) {
-        const Predictions whole(in.random(), total(words), mean);
-        const Tensor summaries = in.output(std::ssize(words) * rows, 4, flat_fp32);
+        const Predictions whole(in.random(), total(ids), mean);
+        const Tensor summaries = in.output(std::ssize(ids) * rows, 4, flat_fp32);
         std::vector<SummarizeLogits> parts;
-        for (size_t i = 0; i < words.size(); i++)
+        for (size_t i = 0; i < ids.size(); i++)
             parts.push_back(in.prepare(summarize(in, whole, i, summaries.slice_rows(i * rows, rows))));
         const SummarizeLogits& mine = parts[part];
         return Call(SplitCrossEntropy{in.output(rows, 2, flat_fp32), mine.logits, summaries, mine.targets,
-                                      mine.first_word, gradient ? 0.25F : 0},
+                                      mine.first_id, gradient ? 0.25F : 0},
                     whole.tolerance);
     });
 }
