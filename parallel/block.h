@@ -4,12 +4,14 @@
 // gradient of the loss with respect to the output, returns those of the inputs, and adds to those of the parameters.
 //
 // A block says which blocks feed it and which parameters it uses. It knows nothing of FSDP or pipelines: when it is
-// called its weights are there, and in the backward pass so is a place for their gradients.
+// called its weights are there, and in the backward pass so is a place for their gradients. The exception is the
+// backward of a block without sources: it has no input's gradient to make, so it gets no weights.
 #pragma once
 
 #include <algorithm>
 #include <any>
 #include <array>
+#include <functional>
 
 #include "parallel/param.h"
 #include "parallel/route.h"

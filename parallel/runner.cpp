@@ -134,7 +134,9 @@ void Runner::forward(const Pass& pass, int index, Flight& flight) {
     }
     Progress& progress = flight.blocks[index];
     progress.output = node.block->forward(pass, progress.saved, inputs);
-    if (pass.training && pass.recompute == Recompute::full && progress.saved.has_value()) progress.inputs = inputs;
+    const bool can_repeat = node.sources[0] >= 0;  // otherwise the backward has no weights
+    if (pass.training && pass.recompute == Recompute::full && progress.saved.has_value() && can_repeat)
+        progress.inputs = inputs;
     if (!pass.training || progress.inputs) progress.saved.reset();
 }
 
