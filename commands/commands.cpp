@@ -47,7 +47,7 @@ void run_command(const CommandLine& line, World& world, Train train) {
 }  // namespace
 
 int run_program(int argc, char** argv, Train train) {
-    // Each image's pixels, and oneDNN's packing buffers in each call, come from malloc. These keep the heap from
+    // Each image's pixels, and the buffers of any product left to oneDNN, come from malloc. These keep the heap from
     // handing them back to the system in between, to be faulted in again.
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);

@@ -4,7 +4,6 @@
 // step's peak memory and its list of operations.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -51,7 +50,7 @@ public:
     template <class Op>
     void run(const Op& op) {
         const OpInfo info = op.describe();
-        record(info);
+        if (info.is_product) product_flops_ += info.flops;
         for (Watcher* watcher : watchers) watcher->before_kernel(info);
         if (is_null()) {
             if (backend_ == Backend::cuda && info.gpu_scratch_bytes > gpu_scratch_outside_arena)
@@ -67,16 +66,10 @@ public:
     // Waits until all that was run is done.
     virtual void synchronize() {}
 
-    // Every operation and every collective passes through here, and on to the observer if there is one.
-    void record(const OpInfo& info) {
-        if (info.is_product) product_flops_ += info.flops;
-        if (observer) observer(info);
-    }
-    std::function<void(const OpInfo&)> observer;
-    // Those since the last call. The count then goes on from `restart`.
+    // The matrix products' operations since the last call. The count then goes on from `restart`.
     int64_t take_product_flops(int64_t restart = 0) { return std::exchange(product_flops_, restart); }
 
-    // These are told more: when each kernel and call starts and ends, and the calls' groups and messages.
+    // These are told when each kernel, and each call between ranks, starts and ends.
     std::vector<Watcher*> watchers;
     Label label;        // see Labelled
     int64_t calls = 0;  // that Groups have started

@@ -1,6 +1,7 @@
 // Between flat buffers and a checkpoint's tensors: what loading and saving share.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "model/checkpoint.h"

@@ -1,6 +1,8 @@
 // Writes a trained model as a complete Hugging Face folder.
 #pragma once
 
+#include <functional>
+
 #include "model/adapter.h"
 #include "model/folder.h"
 #include "model/weights.h"

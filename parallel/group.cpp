@@ -25,7 +25,6 @@ Group::Group(Device& device, std::unique_ptr<Link> link, std::vector<int> ranks,
 // Every tensor that leaves a rank or reaches it does so through here. `launch` hands the call to the link.
 template <class Launch>
 Pending Group::start(const Call& call, const Launch& launch) {
-    device_.record(call.info);
     for (Watcher* watcher : device_.watchers) watcher->before_call(call);
     Pending pending;
     pending.device_ = &device_;

@@ -4,6 +4,7 @@
 // tower's first rank, joined to nothing.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "core/extent.h"

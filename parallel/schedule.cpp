@@ -6,8 +6,8 @@
 #include <tuple>
 #include <utility>
 
-#include "core/arena.h"
 #include "core/error.h"
+#include "core/extent.h"
 
 namespace titanite {
 namespace {

@@ -4,7 +4,6 @@
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"
-#include "core/text.h"
 
 namespace titanite {
 namespace {

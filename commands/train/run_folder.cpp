@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "core/log.h"
-#include "core/publish.h"
 #include "core/stopwatch.h"
 
 namespace titanite {

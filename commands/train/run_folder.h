@@ -1,6 +1,8 @@
 // A run's --out: who may write there, and which of its checkpoints to go on from.
 #pragma once
 
+#include <functional>
+
 #include "commands/options.h"
 #include "model/manifest.h"
 #include "parallel/world.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <any>
+#include <functional>
 
 #include "kernels/bench/operands.h"
 #include "kernels/cuda/gpu.h"

@@ -2,6 +2,8 @@
 // the quick check of `train` differ only in the sizes that they ask for.
 #pragma once
 
+#include <functional>
+
 #include "kernels/activation.h"
 #include "kernels/bench/case.h"
 
@@ -47,8 +49,8 @@ public:
     void rope(int64_t rows, Heads heads, bool with_norm);
 
     // cross_entropy_cases.cpp
-    void cross_entropy(int64_t rows, int64_t words, bool gradient, double mean = 0);
-    void split_cross_entropy(int64_t rows, const std::vector<int64_t>& words, size_t part, bool gradient,
+    void cross_entropy(int64_t rows, int64_t ids, bool gradient, double mean = 0);
+    void split_cross_entropy(int64_t rows, const std::vector<int64_t>& ids, size_t part, bool gradient,
                              double mean = 0);
 
     // table_cases.cpp

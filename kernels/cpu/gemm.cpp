@@ -5,7 +5,7 @@
 //             for each strip of 6 rows of a     read where it lies, unless a is transposed
 //                 for each panel of the band    6 x 64 sums in registers (6 x 16 with AVX2)
 //
-// Multiply-adds are the limit. Each sum is taken in one order, whatever part of the output a call is given.
+// Multiply-adds are the limit.
 #include "kernels/cpu/gemm.h"
 
 #include <unistd.h>

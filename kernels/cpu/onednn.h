@@ -1,5 +1,5 @@
-// A matrix product on one thread by oneDNN, which chooses its instructions as it runs. No other file knows that
-// library.
+// A matrix product on one thread by oneDNN, which chooses its instructions as it runs. No other kernel knows
+// that library.
 #pragma once
 
 #include "kernels/cpu/gemm.h"

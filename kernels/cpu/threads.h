@@ -1,14 +1,14 @@
 // How the CPU kernels share out their work.
 //
-// Work is cut into pieces by its size alone, and free threads take the next piece. Sums across pieces are added in
-// order afterwards. So a thread that is held up delays nobody, and a run repeats bit for bit.
+// Work is cut into pieces beforehand, and free threads take the next piece. Sums across pieces are added in order
+// afterwards. So a thread that is held up delays nobody, and a run repeats bit for bit.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
-#include "core/arena.h"
+#include "core/extent.h"
 
 namespace titanite::cpu {
 

@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/arena.h"
 #include "core/dtype.h"
+#include "core/extent.h"
 
 namespace titanite::cpu {
 

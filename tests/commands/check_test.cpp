@@ -10,6 +10,7 @@
 #include "kernels/elementwise.h"
 #include "model/step.h"
 #include "parallel/optimizer.h"
+#include "tests/support/observer.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {
@@ -79,7 +80,7 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
         }
         const auto device = Device::null(Backend::cuda);
         Names run;
-        device->observer = [&](const OpInfo& info) { run.insert(info.name); };
+        Observer observer(*device, [&](const OpInfo& info) { run.insert(info.name); });
         for (const int tp : {1, static_cast<int>(spec.config.decoder.heads)}) {
             Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
             Model model(spec, mesh);
@@ -87,8 +88,8 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
             train_on_batch(model, optimizer, plan_batch({sample, sample}, 2, 64), {}, 1, 0);
         }
 
-        for (const char* collective : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all"})
-            run.erase(collective);
+        for (const char* transfer : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "download"})
+            run.erase(transfer);
         CHECK(run == kernels_of(cases_of_model(spec.config, {8, 8}, {std::nullopt})));
         run_by_any.merge(run);
     }

@@ -2,6 +2,7 @@
 #include "model/memory.h"
 
 #include "model/step.h"
+#include "tests/support/observer.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {
@@ -102,11 +103,11 @@ TEST_CASE("memory: a rank without samples or images makes the same collectives a
     std::vector<Words> calls(3);
     for (int rank = 0; rank < 3; rank++) {
         const auto device = Device::null();
-        device->observer = [&](const OpInfo& op) {
+        Observer observer(*device, [&](const OpInfo& op) {
             const std::string name = op.name;
             if (name == "all_gather" || name == "reduce_scatter")
                 calls[rank].push_back(name + std::to_string(op.reads[0]->bytes()));
-        };
+        });
         Mesh mesh(*device, {.fsdp = 3}, rank);
         Model model(spec, mesh);
         run_batch(model, plan, {});

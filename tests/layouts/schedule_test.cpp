@@ -5,6 +5,7 @@
 #include "model/stages.h"
 #include "model/step.h"
 #include "parallel/schedule.h"
+#include "tests/support/observer.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {
@@ -50,9 +51,8 @@ int64_t gathered_bytes(const Layout& layout, int micro_batches) {
     Model model({ModelConfig::load(fixture("llama/model"), true)}, mesh);
     model.parameters().gather_replicated();
     int64_t bytes = 0;
-    device->observer = [&](const OpInfo& op) {
-        bytes += op.name == std::string("all_gather") ? op.reads[0]->bytes() : 0;
-    };
+    Observer observer(
+        *device, [&](const OpInfo& op) { bytes += op.name == std::string("all_gather") ? op.reads[0]->bytes() : 0; });
     run_batch(model, plan_batch(std::vector(2 * micro_batches, SampleShape{10, 5}), 2, 1), {});
     return bytes;
 }
@@ -90,7 +90,9 @@ TEST_CASE("replication: a replicated parameter is not gathered in a step, and a 
     const int64_t once = gathered_bytes({.fsdp = 2, .keep_weights = true}, 1);
     CHECK(once > 0);
     CHECK(gathered_bytes({.fsdp = 2, .keep_weights = true}, 3) == once);
-    CHECK(gathered_bytes({.fsdp = 2}, 3) > 5 * once);
+    // Twice in each micro-batch, but for the table, whose backward reads no weights, and the head, which keeps its own.
+    const int64_t table = 640 * 64 * 4 / 2;
+    CHECK(gathered_bytes({.fsdp = 2}, 3) == 3 * (2 * once - 2 * table));
     CHECK(gathered_bytes({.fsdp = 2, .replication = {.below_bytes = 1 << 30}}, 3) == 0);
     // Four layers' matrices of 64 x 64 in fp32, of which this rank has half.
     CHECK(gathered_bytes({.fsdp = 2, .keep_weights = true, .replication = {1 << 30, {"*"}, {"*o_proj*"}}}, 1) ==

@@ -1,6 +1,7 @@
 // What the parts of the stand-in for the CUDA runtime share.
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <vector>
 
