@@ -34,7 +34,7 @@ struct Logits {
 // Each thread copies the packs that summarize() will give it, so none waits for another.
 template <int n, class T>
 __device__ Logits<T> keep_start(const T* row, int ids, int kept) {
-    T* copy = static_cast<T*>(dynamic_shared()) + reduce_bytes / sizeof(T);
+    T* copy = reinterpret_cast<T*>(static_cast<char*>(dynamic_shared()) + reduce_bytes);
     for (int id = static_cast<int>(threadIdx.x) * n; id < kept; id += static_cast<int>(blockDim.x) * n) {
         copy_async(copy + id, row + id, 16);
         if (kept + id < ids) prefetch(row + kept + id);

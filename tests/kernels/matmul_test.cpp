@@ -82,7 +82,7 @@ TEST_CASE("products and attention in a portable build") {
     const std::string tests = built_file("avx2/run_tests") + " --test-case='matmul:*,attention:*'";
     for (const std::string instructions : {"AVX2", "ALL"}) {
         INFO("oneDNN may use ", instructions);
-        const std::string command = "DNNL_MAX_CPU_ISA=" + instructions + " " + tests;
+        const std::string command = fmt::format("DNNL_MAX_CPU_ISA={} {}", instructions, tests);
         CHECK(std::system((command + " | grep -q '^[1-9][0-9]* passed, 0 failed'").c_str()) == 0);
     }
 }
