@@ -76,16 +76,18 @@ private:
     float* data_;
 };
 
-// sums (+)= strip * band. Each of the first panels asks for one row of the next strip. That gains 3% with AVX2's narrow
-// panels, and nothing with AVX-512's.
+// sums (+)= strip * band. The processor does not foresee the jump to the next strip, so the panels ask for its rows, a
+// few each.
 template <class T>
 void strip_product(Rows sums, AnyLayout strip, const Band& band, int64_t rows, int64_t columns, int64_t words,
                    bool accumulate) {
+    const int64_t rows_a_panel = divide_up(block_rows, divide_up(columns, block_columns));
+    int64_t asked = 0;
     for (int64_t j = 0; j < columns; j += block_columns) {
         const int64_t width = std::min<int64_t>(block_columns, round_up(columns - j, vector_lanes));
         for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);  // they have the whole product to arrive in
-        const int64_t panel = j / block_columns;
-        if (vector_lanes == 8 && panel < block_rows) prefetch(strip.from_row(block_rows + panel).data, words);
+        for (int64_t i = 0; i < rows_a_panel && asked < block_rows; i++, asked++)
+            prefetch(strip.from_row(block_rows + asked).data, words);
         tile_product<T>(sums.at(0, j), strip, band.panel_at(j), rows, width, words, accumulate);
     }
 }
