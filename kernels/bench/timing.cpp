@@ -70,6 +70,14 @@ std::vector<double> rates_up_to(Device& device, DType dtype, int64_t most,
     return rates;
 }
 
+// On a shared machine a thread can be held up for all of one short measurement, which would halve a limit.
+double best_of_tries(const std::function<double()>& measure_rate) {
+    double best = 0;
+    const Stopwatch clock;
+    for (int tries = 0; tries < 3 && clock.seconds() < 2; tries++) best = std::max(best, measure_rate());
+    return best;
+}
+
 }  // namespace
 
 Measurement measure(Device& device, const std::vector<Case>& checked, const Case& timed, DType dtype) {
@@ -92,13 +100,13 @@ Measurement measure(Device& device, const std::vector<Case>& checked, const Case
 
 // The largest copy counts, since a smaller one may stay in the cache.
 double measure_bandwidth(Device& device) {
-    return rates_up_to(device, DType::fp32, 16384, [](Cases& cases, int64_t side) { cases.copy(side, side); }).back();
+    const auto copy = [](Cases& cases, int64_t side) { cases.copy(side, side); };
+    return best_of_tries([&] { return rates_up_to(device, DType::fp32, 16384, copy).back(); });
 }
 
 double measure_flops(Device& device, DType dtype) {
-    const std::vector<double> rates =
-        rates_up_to(device, dtype, 8192, [](Cases& cases, int64_t side) { cases.linear(side, side, side); });
-    return *std::max_element(rates.begin(), rates.end());
+    const auto product = [](Cases& cases, int64_t side) { cases.linear(side, side, side); };
+    return best_of_tries([&] { return std::ranges::max(rates_up_to(device, dtype, 8192, product)); });
 }
 
 }  // namespace titanite::bench
