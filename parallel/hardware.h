@@ -22,16 +22,21 @@ struct Wire {
 // The parts of the peak figures that real work reaches.
 struct Efficiency {
     double products;
-    double own_products;  // attention's and the experts'
+    double experts;
+    double attention;
     double memory;
     double wires;
     double launch_seconds;  // added to every launch
+
+    double of_product(std::string_view kernel) const {
+        return kernel == "matmul" ? products : kernel == "grouped_matmul" ? experts : attention;
+    }
 };
 
 // For a GPU these are assumptions, since nothing has been timed on one. A CPU's peaks are those that microbench
 // measures, which are nearer to what a step reaches.
-inline constexpr Efficiency gpu_efficiency{0.7, 0.45, 0.8, 0.8, 3e-6};
-inline constexpr Efficiency cpu_efficiency{0.9, 0.5, 1, 1, 2e-6};
+inline constexpr Efficiency gpu_efficiency{0.7, 0.45, 0.45, 0.8, 0.8, 3e-6};
+inline constexpr Efficiency cpu_efficiency{0.9, 0.8, 0.5, 1, 1, 2e-6};
 
 struct Hardware {
     std::string name;
@@ -51,10 +56,8 @@ struct Hardware {
         if (bytes == 0) return 0;
         const Efficiency& reached = efficiency();
         double seconds = static_cast<double>(bytes) / (memory_bandwidth * reached.memory);
-        if (info.is_product) {
-            const double share = std::string_view(info.name) == "matmul" ? reached.products : reached.own_products;
-            seconds = std::max(seconds, static_cast<double>(info.flops) / (flops * share));
-        }
+        if (info.is_product)
+            seconds = std::max(seconds, static_cast<double>(info.flops) / (flops * reached.of_product(info.name)));
         return launches(info) * reached.launch_seconds + seconds;
     }
 
