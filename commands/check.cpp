@@ -6,16 +6,16 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "commands/bench/kernel_cases.h"
+#include "commands/bench/kernel_flags.h"
 #include "commands/commands.h"
-#include "commands/kernel_cases.h"
-#include "commands/kernel_flags.h"
 #include "commands/setup/machine.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/bench/compare.h"
 #include "kernels/bench/sizes.h"
-#include "parallel/check.h"
+#include "parallel/comm/check.h"
 
 namespace titanite {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "model/model.h"
-#include "parallel/group.h"
-#include "parallel/world.h"
+#include "parallel/comm/group.h"
+#include "parallel/comm/world.h"
 
 namespace titanite {
 

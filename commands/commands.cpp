@@ -4,10 +4,10 @@
 
 #include <cstdio>
 
-#include "commands/command_line.h"
+#include "commands/flags/command_line.h"
 #include "commands/train/run_folder.h"
 #include "commands/train/stop.h"
-#include "parallel/watchdog.h"
+#include "parallel/comm/watchdog.h"
 
 namespace titanite {
 namespace {

@@ -1,8 +1,8 @@
 // The commands, each in a file of its name. `train` is in train.cu. Results go to standard output, from rank 0.
 #pragma once
 
-#include "commands/options.h"
-#include "parallel/world.h"
+#include "commands/flags/options.h"
+#include "parallel/comm/world.h"
 
 namespace titanite {
 

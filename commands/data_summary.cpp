@@ -6,8 +6,8 @@
 
 #include "commands/setup/memory_check.h"
 #include "core/text.h"
+#include "data/media/video.h"
 #include "data/sample_order.h"
-#include "data/video.h"
 
 namespace titanite {
 namespace {

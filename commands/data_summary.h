@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "data/dataset.h"
 
 namespace titanite {

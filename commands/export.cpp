@@ -4,9 +4,9 @@
 #include "commands/train/run_folder.h"
 #include "core/log.h"
 #include "core/publish.h"
-#include "model/save.h"
-#include "model/shards.h"
-#include "model/weights.h"
+#include "model/io/save.h"
+#include "model/io/shards.h"
+#include "model/io/weights.h"
 
 namespace titanite {
 namespace {

@@ -12,7 +12,7 @@
 #include "core/stopwatch.h"
 #include "core/text.h"
 #include "data/loader.h"
-#include "data/video.h"
+#include "data/media/video.h"
 #include "data/workers.h"
 
 namespace titanite {

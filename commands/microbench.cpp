@@ -5,11 +5,11 @@
 #include <map>
 #include <set>
 
+#include "commands/bench/kernel_cases.h"
+#include "commands/bench/kernel_flags.h"
+#include "commands/bench/ladders.h"
+#include "commands/bench/measurement.h"
 #include "commands/commands.h"
-#include "commands/kernel_cases.h"
-#include "commands/kernel_flags.h"
-#include "commands/ladders.h"
-#include "commands/measurement.h"
 #include "commands/setup/machine.h"
 
 namespace titanite {

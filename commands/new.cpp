@@ -4,13 +4,13 @@
 #include "commands/commands.h"
 #include "commands/train/run_folder.h"
 #include "core/log.h"
-#include "data/byte_tokenizer.h"
-#include "data/chat.h"
-#include "data/chat_format.h"
-#include "data/tokenizer.h"
-#include "model/config.h"
-#include "model/folder.h"
-#include "model/presets.h"
+#include "data/chat/chat.h"
+#include "data/chat/chat_format.h"
+#include "data/tokenizer/byte_tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
+#include "model/config/config.h"
+#include "model/config/presets.h"
+#include "model/io/folder.h"
 
 namespace titanite {
 namespace {

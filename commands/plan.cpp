@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "commands/commands.h"
-#include "commands/layout_search.h"
-#include "commands/plan_report.h"
+#include "commands/plan/layout_search.h"
+#include "commands/plan/plan_report.h"
 #include "commands/train/step_watch.h"
 #include "core/log.h"
 #include "core/text.h"

@@ -12,7 +12,7 @@
 #include "core/text.h"
 #include "data/loader.h"
 #include "data/workers.h"
-#include "model/folder.h"
+#include "model/io/folder.h"
 
 namespace titanite {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "data/data_files.h"
+#include "data/files/data_files.h"
 #include "data/held_out.h"
 #include "data/token_stream.h"
 

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "data/video.h"
+#include "data/media/video.h"
 
 namespace titanite {
 namespace {

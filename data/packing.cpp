@@ -1,7 +1,7 @@
 #include "data/packing.h"
 
 #include "core/error.h"
-#include "data/video.h"
+#include "data/media/video.h"
 
 namespace titanite {
 namespace {

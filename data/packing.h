@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "data/image_processor.h"
+#include "data/media/image_processor.h"
 #include "data/sample.h"
 
 namespace titanite {

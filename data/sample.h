@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/batch_plan.h"
-#include "data/image.h"
+#include "data/media/image.h"
 
 namespace titanite {
 

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "data/truncation.h"
+#include "data/chat/truncation.h"
 
 namespace titanite {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "data/chat/encoder.h"
 #include "data/dataset.h"
-#include "data/encoder.h"
 #include "data/packing.h"
 
 namespace titanite {

@@ -10,8 +10,8 @@
 #include <mutex>
 
 #include "core/extent.h"
-#include "data/data_files.h"
-#include "data/encoder.h"
+#include "data/chat/encoder.h"
+#include "data/files/data_files.h"
 
 namespace titanite {
 

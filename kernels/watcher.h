@@ -8,7 +8,7 @@
 
 namespace titanite {
 
-struct Call;  // in parallel/group.h
+struct Call;  // in parallel/comm/group.h
 class Transfer;
 
 // The part of a step that is being issued.

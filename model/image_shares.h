@@ -7,7 +7,7 @@
 #pragma once
 
 #include "core/batch_plan.h"
-#include "model/config.h"
+#include "model/config/config.h"
 #include "parallel/mesh.h"
 #include "parallel/route.h"
 

@@ -5,8 +5,8 @@
 
 #include "data/sample_reader.h"
 #include "model/model.h"
-#include "parallel/calls.h"
-#include "parallel/optimizer.h"
+#include "parallel/optim/optimizer.h"
+#include "parallel/trace/calls.h"
 
 namespace titanite {
 

@@ -5,8 +5,8 @@
 #include "kernels/patches.h"
 #include "kernels/rope.h"
 #include "model/image_shares.h"
+#include "model/layers/scope.h"
 #include "model/model.h"
-#include "model/scope.h"
 
 namespace titanite {
 namespace {

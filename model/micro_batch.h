@@ -1,13 +1,13 @@
 // Everything that the blocks need to know about one micro-batch, on the device.
 //
 // There is no batch dimension and no padding: samples lie end to end, as for FlashAttention's varlen functions.
-// T counts tokens, N labels and P patches, and model/config.h has the other letters. A rank has its own rows of each,
-// and only what its blocks need.
+// T counts tokens, N labels and P patches, and model/config/config.h has the other letters. A rank has its own rows of
+// each, and only what its blocks need.
 #pragma once
 
 #include "data/packing.h"
 #include "kernels/attention.h"
-#include "model/config.h"
+#include "model/config/config.h"
 #include "parallel/layout.h"
 #include "parallel/route.h"
 #include "parallel/split.h"

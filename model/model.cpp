@@ -1,10 +1,10 @@
 #include "model/model.h"
 
-#include "model/embedding.h"
-#include "model/head.h"
+#include "model/layers/embedding.h"
+#include "model/layers/head.h"
+#include "model/layers/transformer_layer.h"
+#include "model/layers/vision.h"
 #include "model/stages.h"
-#include "model/transformer_layer.h"
-#include "model/vision.h"
 
 namespace titanite {
 namespace {

@@ -10,9 +10,9 @@
 #include <optional>
 #include <vector>
 
-#include "data/image_processor.h"
-#include "model/config.h"
-#include "model/experts.h"
+#include "data/media/image_processor.h"
+#include "model/config/config.h"
+#include "model/layers/experts.h"
 #include "parallel/runner.h"
 
 namespace titanite {
@@ -30,7 +30,7 @@ struct ModelSpec {
 
 class Model {
 public:
-    // Allocates this rank's shard of the parameters, filled with zeros. model/weights.h gives them their values.
+    // Allocates this rank's shard of the parameters, filled with zeros. model/io/weights.h gives them their values.
     Model(ModelSpec spec, Mesh& mesh);
     Model(const Model&) = delete;
 

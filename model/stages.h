@@ -1,7 +1,7 @@
 // Cutting a model into a pipeline's chunks, so that the stages have about equal work.
 #pragma once
 
-#include "model/config.h"
+#include "model/config/config.h"
 #include "parallel/layout.h"
 
 namespace titanite {

@@ -5,7 +5,7 @@
 
 #include "data/packing.h"
 #include "model/model.h"
-#include "parallel/optimizer.h"
+#include "parallel/optim/optimizer.h"
 
 namespace titanite {
 

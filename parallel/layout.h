@@ -45,9 +45,9 @@ struct Replication {
 struct Layout {
     int dp = 1;         // data parallelism with whole copies, as in DDP
     int fsdp = 1;       // data parallelism with sharded parameters, gradients and moments (ZeRO-3). With dp, HSDP
-    int cp = 1;         // context parallelism: model/head_exchange.h
+    int cp = 1;         // context parallelism: model/layers/head_exchange.h
     int tp = 1;         // tensor and sequence parallelism: parallel/split.h
-    int ep = 1;         // expert parallelism, among a stage's ranks: model/experts.h
+    int ep = 1;         // expert parallelism, among a stage's ranks: model/layers/experts.h
     int vision_tp = 1;  // tp for the ViT, among its own ranks
     Pipeline pipeline;  // pp: parallel/schedule.h
     Recompute recompute = Recompute::none;

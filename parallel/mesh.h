@@ -8,7 +8,7 @@
 #include <map>
 
 #include "core/extent.h"
-#include "parallel/group.h"
+#include "parallel/comm/group.h"
 #include "parallel/layout.h"
 
 namespace titanite {

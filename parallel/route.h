@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "core/extent.h"
-#include "parallel/group.h"
+#include "parallel/comm/group.h"
 
 namespace titanite {
 

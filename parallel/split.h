@@ -11,7 +11,7 @@
 #pragma once
 
 #include "core/extent.h"
-#include "parallel/group.h"
+#include "parallel/comm/group.h"
 
 namespace titanite {
 

@@ -36,16 +36,17 @@ SANITIZERS := $(if $(SANITIZE),$(ASAN_AND_UBSAN))
 COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(filter-out -march=% -mtune=%,$(CXXFLAGS)) $(SANITIZERS)
 
 ROOMS := commands model parallel kernels data core
-ALL_CODE := train.cu $(sort $(shell find $(ROOMS) kit peers tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
-NEEDS_CUDA := kernels/cuda/% kit/% parallel/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
+ALL_CODE := train.cu $(sort $(shell find $(ROOMS) examples peers scripts tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
+NEEDS_CUDA := kernels/cuda/% scripts/kit/% parallel/comm/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
 SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
-LIBRARY_SOURCES := $(filter-out train.cu data/fashion_mnist.cpp peers/% tests/%,$(SOURCES))
+LIBRARY_SOURCES := $(filter-out train.cu examples/fashion_mnist.cpp peers/% tests/%,$(SOURCES))
 # Parsing the libraries' headers is most of the work, so the files of each of these folders are compiled as one unit.
 # UNITY=0 compiles every file alone: much slower from clean, but quicker after an edit.
 UNITY := 1
 JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
-    $(addprefix tests/,commands core cuda data docs kernels layouts model runs support))
-files_in = $(filter-out commands/version.cpp data/fashion_mnist.cpp parallel/nccl.cpp kernels/bench/ladders/%,$(filter $(1)/%.cpp,$(ALL_CODE)))
+    $(addprefix tests/,commands commands/plan commands/train core cuda data docs kernels model parallel support))
+ALONE := commands/version.cpp parallel/comm/nccl.cpp kernels/bench/ladders/%
+files_in = $(filter-out $(ALONE) $(addsuffix /%,$(filter $(1)/%,$(JOINED))),$(filter $(1)/%.cpp,$(ALL_CODE)))
 unit_of = $(or $(firstword $(foreach folder,$(JOINED),$(if $(filter $(1),$(call files_in,$(folder))),$(folder)/all.cpp))),$(1))
 units = $(sort $(foreach file,$(1),$(call unit_of,$(file))))
 objects = $(patsubst %,$(BUILD)/%.o,$(call units,$(1)))
@@ -65,7 +66,7 @@ $(PROGRAM): $(call objects,train.cu $(LIBRARY_SOURCES)) $(BUILD)/link-flags
 	$(call link,$(CUDA_LIBS))
 $(BUILD)/run_tests: $(call objects,$(filter tests/%,$(SOURCES)) $(LIBRARY_SOURCES))
 	$(call link,$(SIMT_LIBS))
-$(BUILD)/fashion_mnist: $(call objects,data/fashion_mnist.cpp core/files.cpp)
+$(BUILD)/fashion_mnist: $(call objects,examples/fashion_mnist.cpp core/files.cpp)
 	$(call link)
 
 UNOPTIMISED := -O0$(if $(findstring FORTIFY,$(CPPFLAGS)), -U_FORTIFY_SOURCE)
@@ -103,7 +104,7 @@ remember = @echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@
 .SECONDARY:
 
 ifndef CUDA_MISSING
-include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk kit/*.mk)
+include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk scripts/kit/*.mk)
 else
 CUDA_LIBS :=
 .PHONY: simt gpu-kit gpu-kit-rehearsal

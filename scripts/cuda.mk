@@ -10,7 +10,7 @@ CUDA_PACKAGES := $(if $(wildcard $(FRONTEND_HEADER)),,pip)
 
 KERNEL_SOURCES := $(filter kernels/%.cu,$(ALL_CODE))
 FRONTEND_SOURCE := $(wildcard kernels/cuda/cudnn_graph.cpp)
-CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE),$(filter kernels/cuda/%.cpp parallel/nccl.cpp,$(ALL_CODE)))
+CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE),$(filter kernels/cuda/%.cpp parallel/comm/nccl.cpp,$(ALL_CODE)))
 SOURCES += $(CUDA_HOST_SOURCES)
 
 $(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOURCE))

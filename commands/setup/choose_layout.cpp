@@ -7,7 +7,7 @@
 
 #include "commands/setup/placement.h"
 #include "core/text.h"
-#include "model/pieces.h"
+#include "model/io/pieces.h"
 #include "model/stages.h"
 
 namespace titanite {

@@ -1,7 +1,7 @@
 // The layout that the flags ask for.
 #pragma once
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "model/model.h"
 
 namespace titanite {

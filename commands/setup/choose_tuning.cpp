@@ -8,7 +8,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "model/pieces.h"
+#include "model/io/pieces.h"
 
 namespace titanite {
 namespace {

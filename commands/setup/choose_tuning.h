@@ -1,7 +1,7 @@
 // From --freeze, --lr-scale and the LoRA flags to what a run trains.
 #pragma once
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "model/model.h"
 
 namespace titanite {

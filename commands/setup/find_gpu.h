@@ -1,9 +1,9 @@
 // Whether this job runs on GPUs, and if so this rank's.
 #pragma once
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "model/model.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace titanite {
 

@@ -11,8 +11,8 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/cpu/gemm.h"
-#include "parallel/mpi_link.h"
-#include "parallel/nccl.h"
+#include "parallel/comm/mpi_link.h"
+#include "parallel/comm/nccl.h"
 
 namespace titanite {
 namespace {

@@ -1,12 +1,12 @@
 // This rank's device, and its connection to the other ranks.
 #pragma once
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "model/model.h"
-#include "parallel/calls.h"
-#include "parallel/host_share.h"
+#include "parallel/comm/host_share.h"
+#include "parallel/comm/world.h"
 #include "parallel/mesh.h"
-#include "parallel/world.h"
+#include "parallel/trace/calls.h"
 
 namespace titanite {
 

@@ -1,6 +1,6 @@
 #include "commands/setup/memory_check.h"
 
-#include "commands/layout_search.h"
+#include "commands/plan/layout_search.h"
 #include "core/log.h"
 #include "core/text.h"
 

@@ -3,8 +3,8 @@
 #include "commands/setup/choose_tuning.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "model/folder.h"
-#include "model/weights.h"
+#include "model/io/folder.h"
+#include "model/io/weights.h"
 
 namespace titanite {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <memory>
 
-#include "commands/options.h"
-#include "data/encoder.h"
-#include "model/checkpoint.h"
+#include "commands/flags/options.h"
+#include "data/chat/encoder.h"
+#include "model/config/presets.h"
+#include "model/io/checkpoint.h"
 #include "model/model.h"
-#include "model/presets.h"
 
 namespace titanite {
 

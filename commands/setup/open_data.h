@@ -1,9 +1,9 @@
 // From --data and --seq-len to a data set.
 #pragma once
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "data/dataset.h"
-#include "parallel/world.h"
+#include "parallel/comm/world.h"
 
 namespace titanite {
 

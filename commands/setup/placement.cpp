@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "parallel/calls.h"
+#include "parallel/trace/calls.h"
 
 namespace titanite {
 namespace {

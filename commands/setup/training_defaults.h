@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "core/error.h"
 #include "core/extent.h"
-#include "parallel/lr_schedule.h"
+#include "parallel/optim/lr_schedule.h"
 
 namespace titanite {
 

@@ -10,8 +10,8 @@
 #include "commands/setup/data_feed.h"
 #include "commands/train/run_folder.h"
 #include "core/stopwatch.h"
-#include "model/save.h"
-#include "model/shards.h"
+#include "model/io/save.h"
+#include "model/io/shards.h"
 
 namespace titanite {
 

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "parallel/graph.h"
+#include "parallel/trace/graph.h"
 
 namespace titanite {
 

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "commands/flags.h"
+#include "commands/flags/flags.h"
 #include "commands/setup/training_defaults.h"
 #include "core/checksum.h"
 #include "core/log.h"

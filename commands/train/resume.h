@@ -2,9 +2,9 @@
 #pragma once
 
 #include "commands/setup/data_feed.h"
-#include "model/folder.h"
-#include "model/manifest.h"
-#include "parallel/lr_schedule.h"
+#include "model/io/folder.h"
+#include "model/io/manifest.h"
+#include "parallel/optim/lr_schedule.h"
 
 namespace titanite {
 

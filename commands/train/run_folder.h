@@ -3,9 +3,9 @@
 
 #include <functional>
 
-#include "commands/options.h"
-#include "model/manifest.h"
-#include "parallel/world.h"
+#include "commands/flags/options.h"
+#include "model/io/manifest.h"
+#include "parallel/comm/world.h"
 
 namespace titanite {
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <span>
 
-#include "commands/config_file.h"
+#include "commands/flags/config_file.h"
 #include "commands/setup/open_data.h"
 #include "commands/train/run_folder.h"
 #include "core/json.h"

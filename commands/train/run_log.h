@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 #include "commands/train/tensorboard.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"

@@ -3,7 +3,7 @@
 
 #include "commands/setup/machine.h"
 #include "commands/train/profile.h"
-#include "parallel/graph_files.h"
+#include "parallel/trace/graph_files.h"
 
 namespace titanite {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "commands/options.h"
+#include "commands/flags/options.h"
 
 namespace titanite {
 

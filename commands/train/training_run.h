@@ -5,7 +5,7 @@
 #include "commands/train/evaluation.h"
 #include "commands/train/run_log.h"
 #include "commands/train/step_watch.h"
-#include "parallel/lr_schedule.h"
+#include "parallel/optim/lr_schedule.h"
 
 namespace titanite {
 

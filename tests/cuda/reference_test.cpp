@@ -4,8 +4,8 @@
 #include <sstream>
 
 #include "commands/setup/placement.h"
+#include "tests/commands/train/live_run.h"
 #include "tests/cuda/emulated.h"
-#include "tests/runs/live_run.h"
 
 namespace titanite::test {
 namespace {

@@ -6,7 +6,7 @@
 namespace titanite::test {
 namespace {
 
-// A link whose text is code, as in [`Mlp::backward`](../model/mlp.cpp), names the file or something in it.
+// A link whose text is code, as in [`Mlp::backward`](../model/layers/mlp.cpp), names the file or something in it.
 std::string fault_in_code_link(const Link& link, const fs::path& file, const std::string& anchor) {
     const Words lines = lines_of(read_file(file));
     int first = 1, last = static_cast<int>(lines.size());

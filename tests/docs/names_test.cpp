@@ -38,7 +38,7 @@ public:
             if (line->starts_with("  ") && (*line)[2] != ' ') read_flags(words_of(*line)[0]);
         }
         read_makefile("Makefile");
-        for (const char* folder : {"kernels", "kit", "scripts", "tests"}) {
+        for (const char* folder : {"kernels", "scripts", "tests"}) {
             for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
                 if (entry.path().extension() == ".mk") read_makefile(entry.path());
             }

@@ -20,7 +20,7 @@ fs::path emulator_folder() { return fs::absolute(use_program("simt").substr(size
 // Only the project's own names are linked, or a page's commands could write into a reader's runs/ or models/.
 void imitate_checkout(const fs::path& folder) {
     fs::create_directories(folder / "build");
-    for (const std::string& name : words_of("Makefile README.md commands core data docs examples kernels kit model "
+    for (const std::string& name : words_of("Makefile README.md commands core data docs examples kernels model "
                                             "parallel peers scripts tests train.cu")) {
         fs::create_symlink(fs::absolute(name), folder / name);
     }

@@ -7,11 +7,11 @@
 #include <map>
 
 #include "core/safetensors.h"
-#include "data/chat_format.h"
+#include "data/chat/chat_format.h"
+#include "data/chat/encoder.h"
 #include "data/dataset.h"
-#include "data/encoder.h"
-#include "data/image_formats.h"
-#include "data/unicode.h"
+#include "data/media/image_formats.h"
+#include "data/tokenizer/unicode.h"
 
 namespace titanite {
 namespace {

@@ -1,7 +1,7 @@
 // Freezing and LoRA take the same steps as transformers and PEFT, and cost only what they must.
 #include "commands/setup/choose_tuning.h"
 #include "model/step.h"
-#include "parallel/optimizer.h"
+#include "parallel/optim/optimizer.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "parallel/calls.h"
+#include "parallel/trace/calls.h"
 
 namespace titanite::test {
 

@@ -1,0 +1,159 @@
+#include "commands/bench/kernel_cases.h"
+
+#include <algorithm>
+
+#include "model/config/presets.h"
+#include "model/io/folder.h"
+
+namespace titanite {
+namespace {
+
+using bench::cut;
+
+class ModelCases {
+public:
+    ModelCases(const KernelWorkload& workload, const bench::Implementations& attention)
+        : workload_(workload), tokens_(workload.tokens), attention_(attention) {}
+
+    void decoder(const DecoderConfig& config) {
+        const bench::Heads heads{config.heads, config.key_heads, config.head_size};
+        part("embedding").embedding(tokens_, std::min(config.vocabulary, workload_.most_outputs), config.width);
+        part("decoder").rope_table(tokens_, heads.size, 3);
+        cases.norm(tokens_, config.width, false, false);
+        cases.norm(tokens_, config.width, false, true);
+        cases.add(tokens_, config.width, true);
+        linear("decoder qkv", tokens_, config.width, (heads.query + 2 * heads.key) * heads.size);
+        part("decoder").rope(tokens_, heads, config.qk_norm);
+        attention(cut(tokens_, workload_.longest), heads, true);
+        if (workload_.uneven_too) {
+            std::vector<bench::Length> uneven = cut(tokens_ / 2, divide_up(workload_.longest, 16));
+            uneven.push_back({tokens_ - tokens_ / 2});
+            attention(uneven, heads, true);
+        }
+        linear("decoder out", tokens_, heads.query * heads.size, config.width);
+
+        if (config.experts) experts(*config.experts, config.width);
+        if (config.experts && std::count(config.experts->in_layer.begin(), config.experts->in_layer.end(), false) == 0)
+            return;
+        linear("decoder gate_up", tokens_, config.width, 2 * config.mlp_width);
+        part("decoder").swiglu(tokens_, config.mlp_width);
+        linear("decoder down", tokens_, config.mlp_width, config.width);
+    }
+
+    void head(const DecoderConfig& config) {
+        const int64_t rows = std::min(tokens_, workload_.most_labels);
+        linear("head", rows, config.width, config.vocabulary);
+        cases.cross_entropy(rows, config.vocabulary, true);
+        cases.copy(rows, config.width);
+        // What tensor parallelism adds, on two ranks.
+        part("tp").split_cross_entropy(rows, {config.vocabulary / 2, config.vocabulary - config.vocabulary / 2}, 1,
+                                       true);
+        cases.sum_parts(2, divide_up(tokens_, 2), config.width);
+        part("head");
+        cases.zero(tokens_ * config.width);
+        cases.add_to_rows(rows, tokens_, config.width);
+    }
+
+    void optimizer(int64_t width) {
+        const int64_t count = 4 * tokens_ * width;
+        part("optimizer").optimizer(count);
+        cases.copy(count, 1, true);
+    }
+
+    void vision(const VisionConfig& config, int64_t decoder_width) {
+        const bench::Heads heads{config.heads, config.heads, config.width / config.heads};
+        const int64_t image_patches = divide_up(workload_.longest, 2);
+        std::vector<std::pair<int, int>> grids;
+        for (const bench::Length& image : cut(tokens_, image_patches)) {
+            auto rows = static_cast<int>(std::sqrt(image.queries));
+            while (image.queries % rows != 0) rows--;
+            grids.emplace_back(rows, image.queries / rows);
+        }
+        part("patches").normalize_pixels(tokens_, config.patch_values());
+        linear("patches", tokens_, config.patch_values(), config.width, true);
+        cases.positions(grids, config.table_side, config.width);
+
+        part("vit").norm(tokens_, config.width, true, true);
+        linear("vit qkv", tokens_, config.width, 3 * config.width, true);
+        part("vit").rope(tokens_, heads, false);
+        attention(cut(tokens_, image_patches), heads, false);
+        linear("vit out", tokens_, config.width, config.width, true);
+        linear("vit fc1", tokens_, config.width, config.mlp_width, true);
+        cases.add_row_sum(tokens_, config.mlp_width);
+        part("vit").gelu(tokens_, config.mlp_width, config.exact_gelu ? Gelu::erf : Gelu::tanh, false);
+        linear("vit fc2", tokens_, config.mlp_width, config.width, true);
+
+        const int64_t merged = divide_up(tokens_, config.merge * config.merge);
+        const int64_t width = config.merge * config.merge * config.width;
+        part("merger").norm(merged, width, true, false);
+        cases.gelu(merged, width, Gelu::erf, false);
+        linear("merger fc1", merged, width, width, true);
+        linear("merger fc2", merged, width, decoder_width, true);
+    }
+
+    bench::Cases cases;
+
+private:
+    bench::Cases& part(const char* name) {
+        cases.treatment.part = name;
+        return cases;
+    }
+
+    int64_t inputs(int64_t count) const { return std::min(count, workload_.most_inputs); }
+    int64_t outputs(int64_t count) const { return std::min(count, workload_.most_outputs); }
+
+    void linear(const char* name, int64_t rows, int64_t in, int64_t out, bool bias = false) {
+        part(name).linear(rows, inputs(in), outputs(out), bias);
+    }
+
+    void attention(const std::vector<bench::Length>& lengths, bench::Heads heads, bool causal) {
+        for (const auto& implementation : attention_) {
+            cases.treatment.attention = implementation;
+            cases.attention(lengths, heads, causal);
+        }
+        cases.treatment.attention.reset();
+    }
+
+    void experts(const ExpertsConfig& config, int64_t width) {
+        const int64_t k = config.per_token;
+        std::vector<int64_t> counts(std::min(config.count, workload_.most_experts));  // of a router that is even-handed
+        const Random random(0, "routing");
+        for (int64_t choice = 0; choice < tokens_ * k; choice++) counts[random.bits(choice) % counts.size()]++;
+
+        part("router").linear(tokens_, inputs(width), config.count, false, true);
+        cases.router(tokens_, config.count, k, config.normalize);
+        cases.sort_by_expert(tokens_, config.count, k);
+        cases.balance({tokens_ - tokens_ / 2, tokens_ / 2}, config.count, k);
+        cases.add_row_sum(2, config.count);
+        part("experts gate_up").grouped_linear(counts, inputs(width), outputs(2 * config.width));
+        part("experts").swiglu(tokens_ * k, config.width);
+        part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));
+        part("experts").combine(tokens_, k, width);
+    }
+
+    KernelWorkload workload_;
+    int64_t tokens_;
+    const bench::Implementations& attention_;
+};
+
+}  // namespace
+
+std::vector<bench::Case> cases_of_model(const ModelConfig& config, const KernelWorkload& workload,
+                                        const bench::Implementations& attention) {
+    ModelCases model(workload, attention);
+    model.decoder(config.decoder);
+    model.head(config.decoder);
+    model.optimizer(config.decoder.width);
+    if (config.vision) model.vision(*config.vision, config.decoder.width);
+    return std::move(model.cases.list);
+}
+
+ModelConfig shapes_of(const std::string& model) {
+    if (!is_preset(model)) return ModelConfig::load(find_model_folder(model), false);
+    ModelConfig config = ModelConfig::load(PresetFolder(model).path(), false);
+    // The tiny presets get experts beside their MLP, so that a toy run covers every kernel.
+    if (model.starts_with("tiny")) config.decoder.experts = {8, 2, 32, true, {true, false}};
+    return config;
+}
+
+}  // namespace titanite

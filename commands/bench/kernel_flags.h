@@ -1,0 +1,26 @@
+// Which kernels, types and sizes `check` and `microbench` try, given their flags and their device.
+#pragma once
+
+#include "commands/flags/options.h"
+#include "kernels/bench/cases.h"
+
+namespace titanite {
+
+// A CPU is not, nor is the emulator with its handful of multiprocessors. Even a slice of a real GPU is.
+inline bool is_large(const Device& device) {
+    return device.gpu() != nullptr && device.gpu()->facts().multiprocessors > 8;
+}
+
+// On a GPU, what --attention names. For `auto` that is our own kernels, and cuDNN's where training would take them.
+bench::Implementations attention_to_try(const Device& device);
+
+std::vector<DType> dtypes_to_try(const Options& options);
+const char* name_of(DType dtype);
+
+// By --kernel.
+bool is_picked(const Options& options, const std::string& name);
+bool is_picked(const Options& options, const bench::Case& candidate);
+void require_known_kernels(const Options& options, const std::vector<bench::Case>& cases,
+                           const std::vector<std::string>& other_names = {});
+
+}  // namespace titanite

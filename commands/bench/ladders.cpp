@@ -1,0 +1,86 @@
+#include "commands/bench/ladders.h"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <set>
+
+#include "commands/bench/kernel_cases.h"
+#include "commands/bench/kernel_flags.h"
+#include "commands/bench/measurement.h"
+#include "commands/setup/machine.h"
+#include "kernels/bench/ladder.h"
+
+namespace titanite {
+namespace {
+
+std::vector<bench::Ladder> chosen_ladders(const Options& options, const DecoderConfig& config, const Device& device) {
+    // Enough to outgrow the caches, and few enough for the first rung to end in seconds.
+    const auto tokens = [&](int64_t on_cpu) {
+        return options.micro_tokens.value_or(device.gpu() == nullptr ? on_cpu : is_large(device) ? 8192 : 128);
+    };
+    auto rmsnorm = bench::rmsnorm_cpu_rungs();
+    auto attention = bench::attention_cpu_rungs();
+    if constexpr (built_with_cuda) {
+        if (device.gpu() != nullptr) {
+            rmsnorm = bench::rmsnorm_cuda_rungs();
+            attention = bench::attention_cuda_rungs();
+        }
+    }
+
+    std::vector<bench::Ladder> ladders;
+    if (options.ladder != "attention") ladders.push_back(bench::rmsnorm_ladder(rmsnorm, tokens(8192), config.width));
+    if (options.ladder != "rmsnorm") {
+        const bench::Heads heads{config.heads, config.key_heads, config.head_size};
+        ladders.push_back(bench::attention_ladder(attention, tokens(1024), heads, attention_to_try(device)));
+    }
+
+    std::vector<std::string> names;
+    for (const bench::Ladder& ladder : ladders) {
+        for (const bench::RungCases& rung : ladder.rungs) names.push_back(rung.name);
+    }
+    require_known_kernels(options, {}, names);
+    return ladders;
+}
+
+// Prints a line for each rung, and adds the wrong ones to `failed`.
+void climb(const Options& options, Device& device, const bench::Ladder& ladder, DType dtype,
+           std::set<std::string>& failed) {
+    if (!options.json) {
+        fmt::print("\n{} on {}, {}: {}\n{:<18}{:>11}{:>19}{:>10}  {}\n", ladder.name, name_of(device), name_of(dtype),
+                   ladder.rungs[0].timed.sizes, "rung", "time", "rate", "speed-up", "idea");
+    }
+    double first_seconds = 0;
+    for (const bench::RungCases& rung : ladder.rungs) {
+        if (!is_picked(options, rung.name) || !rung.timed.takes(dtype)) continue;
+        const bench::Measurement result = bench::measure(device, rung.checked, rung.timed, dtype);
+        if (result.failed()) failed.insert(ladder.name + " " + rung.name);
+
+        Json object{{"ladder", ladder.name}, {"device", name_of(device)}, {"dtype", name_of(dtype)},
+                    {"rung", rung.name},     {"idea", rung.idea},         {"sizes", rung.timed.sizes}};
+        object.update(fields_of(result));
+        std::string text = fmt::format("{:<18}{}", rung.name, columns_of(result));
+        if (result.timing) {
+            if (first_seconds == 0) first_seconds = result.timing->seconds;
+            const double speed_up = first_seconds / result.timing->seconds;
+            object["speed_up"] = speed_up;
+            text += fmt::format("{:>9.1f}x  {}", speed_up, rung.idea);
+        }
+        fmt::print("{}", options.json ? json_line(object) : text + "\n");
+        std::fflush(stdout);
+    }
+}
+
+}  // namespace
+
+void run_ladders(const Options& options, World& world) {
+    const ModelConfig config = shapes_of(options.model.empty() ? "qwen3-vl-2b" : options.model);
+    const Machine machine(options, world);
+    std::set<std::string> failed;
+    for (const bench::Ladder& ladder : chosen_ladders(options, config.decoder, *machine.device)) {
+        for (const DType dtype : dtypes_to_try(options)) climb(options, *machine.device, ladder, dtype, failed);
+    }
+    if (!failed.empty()) throw RunError("these rungs failed the check: {}", fmt::join(failed, ", "));
+}
+
+}  // namespace titanite

@@ -1,0 +1,167 @@
+#include "commands/flags/command_line.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <set>
+
+#include "commands/flags/config_file.h"
+#include "commands/version.h"
+#include "core/error.h"
+
+namespace titanite {
+namespace {
+
+struct CommandInfo {
+    Command command;
+    std::string name;
+    std::string job;
+    std::string example;
+    std::vector<std::string> required;
+};
+
+const std::vector<CommandInfo> commands{
+    {Command::train,
+     "train",
+     "Fine-tune or pre-train, alone or under mpirun",
+     "mpirun -np 2 titanite train --model Qwen/Qwen3-VL-2B-Instruct --data chats.jsonl --out runs/first",
+     {"model", "data", "out"}},
+    {Command::eval,
+     "eval",
+     "Loss, perplexity and exact match on a data set",
+     "titanite eval --model runs/first/model --data test.jsonl --json",
+     {"model", "data"}},
+    {Command::generate,
+     "generate",
+     "Answer a prompt",
+     "titanite generate --model runs/first/model --image photo.jpg --prompt 'What is this?'",
+     {"model", "prompt"}},
+    {Command::inspect,
+     "inspect",
+     "Show samples as the model will see them; needs no weights",
+     "titanite inspect --model Qwen/Qwen3-0.6B --data chats.jsonl --json",
+     {"model", "data"}},
+    {Command::plan,
+     "plan",
+     "Run a step of train without computing, for any number of ranks: its memory, traffic and time",
+     "titanite plan --model qwen3-vl-8b --ranks 16 --gpu h100 --dtype bf16 --batch-size 64 --seq-len 4096 --images 1",
+     {"model"}},
+    {Command::prepare,
+     "prepare",
+     "Tokenize text into llm.c's token shards",
+     "titanite prepare --model models/tiny --data corpus.jsonl --out shards",
+     {"data", "out"}},
+    {Command::new_model,
+     "new",
+     "Write a folder without weights, for --init scratch",
+     "titanite new --model tiny-vl --out models/tiny",
+     {"model", "out"}},
+    {Command::export_model,
+     "export",
+     "Turn a checkpoint into a Hugging Face folder",
+     "titanite export --checkpoint runs/first/checkpoints/step-100 --out models/first-100",
+     {"checkpoint", "out"}},
+    {Command::check,
+     "check",
+     "Compare every kernel on this machine's device with its reference, and try the collectives",
+     "mpirun -np 2 titanite check",
+     {}},
+    {Command::microbench,
+     "microbench",
+     "Check and time each kernel at the published models' shapes",
+     "titanite microbench --model qwen3-vl-2b --kernel 'attention*' --dtype bf16",
+     {}},
+};
+
+void declare(CLI::App& parser, const Flag& flag) {
+    CLI::Option* option = nullptr;
+    if (flag.is_switch()) {
+        option = parser.add_flag("--" + flag.name);
+        option->description(flag.help);
+    } else {
+        const std::vector<std::string> usual = flag.words();
+        std::string help = usual.empty() ? flag.help : flag.help + ". Default: " + usual[0];
+        option = parser.add_option("--" + flag.name)->description(help);
+        option->type_name(flag.choices.empty() ? flag.value_name : fmt::to_string(fmt::join(flag.choices, "|")));
+        if (flag.is_list()) option->expected(1, -1)->allow_extra_args();
+    }
+    option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.group);
+}
+
+// The command line wins. Keys of other commands are passed over, so that one file can serve several.
+void apply_config(const std::string& path, const std::vector<Flag>& flags, Command command,
+                  std::set<std::string> given) {
+    if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
+    if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
+    for (const ConfigEntry& entry : read_config_file(path)) {
+        if (std::none_of(flags.begin(), flags.end(), [&](const Flag& flag) { return flag.name == entry.name; })) {
+            throw InputError("{} is not a flag; `titanite COMMAND --help` lists them", entry.place);
+        }
+        for (const Flag& flag : flags) {
+            if (flag.name == entry.name && flag.belongs_to(command) && !given.contains(flag.name))
+                flag.set(entry.words, entry.place);
+        }
+    }
+}
+
+Options read_options(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
+    Options options{.command = info.command};
+    const std::vector<Flag> flags = flags_of(options);
+    std::set<std::string> given;
+    for (const Flag& flag : flags) {
+        if (!flag.belongs_to(info.command) || parser.count("--" + flag.name) == 0) continue;
+        const std::vector<std::string>& words = parser.get_option("--" + flag.name)->results();
+        flag.set(flag.is_list() ? words : std::vector{words.back()}, "--" + flag.name);
+        given.insert(flag.name);
+    }
+    if (!config.empty()) apply_config(config, flags, info.command, given);
+    for (const Flag& flag : flags) {
+        if (std::count(info.required.begin(), info.required.end(), flag.name) > 0 && flag.words().empty()) {
+            throw InputError("{} needs --{}. For example:\n  {}", info.name, flag.name, info.example);
+        }
+    }
+    if (options.steps && options.epochs) throw InputError("--steps and --epochs both set the run's length; give one");
+    if (options.eval_split && !options.eval_data.empty())
+        throw InputError("--eval-data and --eval-split both say what to evaluate on; give one");
+    if (options.eval_every && !options.evaluates()) throw InputError("--eval-every needs --eval-data or --eval-split");
+    return options;
+}
+
+}  // namespace
+
+CommandLine parse_command_line(int argc, const char* const* argv) {
+    CLI::App app("Trains Qwen3-VL, Qwen3 and Llama, from Hugging Face checkpoints or from scratch.", "titanite");
+    app.set_version_flag("--version", describe_version,
+                         "Print the version, the commit, the back ends and the libraries");
+    app.footer("Each command has its own --help.")->require_subcommand(0, 1);
+    app.get_formatter()->column_width(32);
+    Options defaults;
+    std::string config;
+    for (const CommandInfo& info : commands) {
+        CLI::App& parser = *app.add_subcommand(info.name, info.job)->footer("Example:\n  " + info.example);
+        parser.add_option("--config", config, "A TOML file of flags, such as `batch-size = 8`")->type_name("FILE");
+        for (const Flag& flag : flags_of(defaults)) {
+            if (flag.belongs_to(info.command)) declare(parser, flag);
+        }
+    }
+    try {
+        app.parse(argc, argv);
+    } catch (const CLI::CallForHelp&) {
+        return {.answer = app.help()};
+    } catch (const CLI::CallForVersion& version) {
+        return {.answer = version.what()};
+    } catch (const CLI::ParseError& error) {
+        const auto chosen = app.get_subcommands();
+        const std::vector<std::string> unknown = app.remaining(true);
+        const std::string cause =
+            unknown.empty() ? error.what()
+                            : unknown[0] + (chosen.empty() ? " is not a command" : " is not a flag of this command");
+        throw InputError("{}\nSee `titanite {}--help`", cause, chosen.empty() ? "" : chosen[0]->get_name() + " ");
+    }
+    for (const CommandInfo& info : commands) {
+        if (app.got_subcommand(info.name)) return {read_options(*app.get_subcommand(info.name), info, config)};
+    }
+    throw InputError("a command is needed\n\n{}", app.help());
+}
+
+}  // namespace titanite

@@ -1,0 +1,20 @@
+// Flags in a TOML file: `batch-size = 8` stands for `--batch-size 8`.
+#pragma once
+
+#include "commands/flags/flags.h"
+#include "core/files.h"
+
+namespace titanite {
+
+struct ConfigEntry {
+    std::string name;  // the flag's
+    std::vector<std::string> words;
+    std::string place;  // "FILE:LINE: key"
+};
+
+std::vector<ConfigEntry> read_config_file(const fs::path& path);
+
+// All the command's flags that have a value, as a file that repeats the run from any folder.
+std::string config_file_text(Options options);
+
+}  // namespace titanite

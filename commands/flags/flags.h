@@ -1,0 +1,11 @@
+// The table of flags. The command line, config files and --help are all made from it.
+#pragma once
+
+#include "commands/flags/flag.h"
+
+namespace titanite {
+
+// They point into `options`.
+std::vector<Flag> flags_of(Options& options);
+
+}  // namespace titanite

@@ -1,0 +1,219 @@
+// There are thousands of layouts, and each takes a dry run. So this climbs: it tries every change of one flag to the
+// best few so far, until those stay the best. That need not find the best of all.
+#include "commands/plan/layout_search.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "commands/flags/flags.h"
+#include "commands/setup/choose_layout.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "data/workers.h"
+
+namespace titanite {
+namespace {
+
+constexpr size_t climbers = 3;
+constexpr int64_t most_stages = 16;
+constexpr int most_ranks_advised = 4096;
+
+const Options defaults;
+
+std::string layout_flags(Options options) {
+    static const std::set<std::string> names{"dp",        "fsdp", "cp",          "tp",        "vision-tp",    "ep",
+                                             "pp-chunks", "pp",   "pp-schedule", "recompute", "fsdp-weights", "place"};
+    Options usual;
+    const std::vector<Flag> unchanged = flags_of(usual);
+    const std::vector<Flag> flags = flags_of(options);
+    std::vector<std::string> words;
+    for (size_t i = 0; i < flags.size(); i++) {
+        if (!names.contains(flags[i].name) || flags[i].words() == unchanged[i].words()) continue;
+        for (std::string value : flags[i].words()) {
+            std::erase(value, ' ');
+            words.push_back(fmt::format("--{} {}", flags[i].name, value));
+        }
+    }
+    std::stable_partition(words.begin(), words.end(),
+                          [](const std::string& word) { return !word.starts_with("--rec"); });
+    return fmt::to_string(fmt::join(words, " "));
+}
+
+// Of those that do not fit, the smaller is nearer to it. Of two alike, the simpler is better.
+bool is_better(const Candidate& a, const Candidate& b) {
+    const auto cost = [](const Candidate& c) {
+        return std::tuple(!c.fits, c.fits ? c.seconds : static_cast<double>(c.peak_bytes), c.flags.size());
+    };
+    return cost(a) < cost(b);
+}
+
+// The memory check takes many dry runs, and the smaller micro-batches that it may call for are seldom faster. So a
+// layout that is too slow without it is dropped.
+std::optional<Candidate> judge(const Options& options, const Workload& workload, const Cluster& cluster,
+                               std::optional<double> to_beat = {}) {
+    Planner planner(options, workload, cluster, 1);
+    const std::vector<int>& ranks = planner.one_of_each_role();
+    Rehearsal rehearsal = planner.rehearse(ranks);
+    if (to_beat && rehearsal.seconds() > *to_beat) return std::nullopt;
+    const int64_t unchecked = planner.micro_tokens();
+    planner.check_memory(ranks);
+    if (planner.micro_tokens() != unchecked) rehearsal = planner.rehearse(ranks);
+    return Candidate{options,
+                     layout_flags(options),
+                     planner.problem(rehearsal).empty(),
+                     rehearsal.seconds(),
+                     rehearsal.peak_bytes(),
+                     rehearsal.mfu(cluster.hardware)};
+}
+
+class Search {
+public:
+    Search(const Options& given, const Workload& workload, const Cluster& cluster, int threads)
+        : given_(given), workload_(workload), cluster_(cluster), threads_(threads) {
+        Options plain = defaults;
+        plain.place = given.place;
+        ranks_ = choose_layout(plain, cluster.ranks, &workload.spec, cluster.hosts()).size_of(Tower::decoder);
+    }
+
+    std::vector<Candidate> best(size_t count) {
+        Options start = given_;
+        fill_in(start);
+        seen_.insert(layout_flags(start));
+        tried_.push_back(
+            *judge(start, workload_, cluster_));  // what is wrong with the flags as given is the user's to hear
+        for (std::set<std::string> climbed;;) {
+            const auto end = tried_.begin() + std::min(climbers, tried_.size());
+            const auto next =
+                std::find_if(tried_.begin(), end, [&](const Candidate& c) { return climbed.insert(c.flags).second; });
+            if (next == end) break;
+            try_all(neighbours_of(next->options), std::max(count, climbers));
+            if (log::on_terminal()) log::progress(fmt::format("tried {}", count_of(std::ssize(seen_), "layout")));
+        }
+        log::end_progress();
+        if (!tried_[0].fits) return {tried_[0]};
+        std::erase_if(tried_, [](const Candidate& c) { return !c.fits; });
+        tried_.resize(std::min(count, tried_.size()));
+        return tried_;
+    }
+
+private:
+    // Gives the ranks that are left to FSDP, or if that is fixed, to dp. False if they do not come out even.
+    bool fill_in(Options& options) const {
+        const double others = 1.0 * options.cp * options.tp * options.pp;
+        const auto left = [&](int64_t taken) { return std::max<int64_t>(1, ranks_ / (others * taken)); };
+        if (!given_.fsdp) options.fsdp = left(options.dp);
+        if (given_.fsdp && given_.dp == 1) options.dp = left(*given_.fsdp);
+        if (options.pp == 1) options.pp_schedule = given_.pp_schedule;
+        return others * options.dp * *options.fsdp == ranks_;
+    }
+
+    std::vector<Options> neighbours_of(const Options& from) {
+        std::vector<Options> list;
+        const auto offer = [&](Options options) {
+            if (fill_in(options) && seen_.insert(layout_flags(options)).second) list.push_back(std::move(options));
+        };
+        const auto vary = [&]<class T>(const Options& base, T Options::*field, const std::vector<T>& values) {
+            if (given_.*field != defaults.*field) return;
+            Options options = base;
+            for (const T& value : values) {
+                options.*field = value;
+                offer(options);
+            }
+        };
+        const auto divisors = [&](int64_t most) {
+            std::vector<int64_t> values;
+            for (int64_t value = 1; value <= std::min(most, ranks_); value++) {
+                if (ranks_ % value == 0) values.push_back(value);
+            }
+            return values;
+        };
+        const DecoderConfig& decoder = workload_.spec.config.decoder;
+        const bool has_images = std::any_of(workload_.samples.begin(), workload_.samples.end(),
+                                            [](const SampleShape& sample) { return !sample.images.empty(); });
+        vary(from, &Options::dp, divisors(ranks_));
+        vary(from, &Options::tp, divisors(cluster_.ranks_per_host));
+        vary(from, &Options::cp, divisors(decoder.heads));
+        vary(from, &Options::pp, divisors(most_stages));
+        vary(from, &Options::ep, divisors(decoder.experts ? decoder.experts->count : 1));
+        vary(from, &Options::vision_tp, divisors(has_images ? cluster_.ranks_per_host : 1));
+        vary(from, &Options::pp_schedule, {"1f1b", "interleaved", "zbv"});
+        vary(from, &Options::recompute, {"none", "selective", "full"});
+        vary(from, &Options::fsdp_weights, {"regather", "keep"});
+
+        // A pipeline has many micro-batches, and seldom pays if it gathers its weights for each.
+        Options keeping = from;
+        keeping.fsdp_weights = "keep";
+        vary(keeping, &Options::pp, divisors(most_stages));
+        return list;
+    }
+
+    void try_all(const std::vector<Options>& list, size_t places) {
+        std::optional<double> to_beat;
+        if (tried_.size() >= places && tried_[places - 1].fits) to_beat = tried_[places - 1].seconds;
+        const auto judge_if_possible = [&](int64_t index) -> std::optional<Candidate> {
+            try {
+                return judge(list[index], workload_, cluster_, to_beat);
+            } catch (const InputError&) {
+                return std::nullopt;
+            }
+        };
+        for (std::optional<Candidate>& candidate : map_on_threads(std::ssize(list), threads_, judge_if_possible)) {
+            if (candidate) tried_.push_back(std::move(*candidate));
+        }
+        std::stable_sort(tried_.begin(), tried_.end(), is_better);
+        // The best with each set of degrees stands for them all, or its variants would fill the list.
+        std::set<std::array<int64_t, 5>> degrees;
+        std::vector<Candidate> kept;
+        for (Candidate& candidate : tried_) {
+            const Options& o = candidate.options;
+            if (degrees.insert({o.dp, o.cp, o.tp, o.pp, o.ep}).second) kept.push_back(std::move(candidate));
+        }
+        tried_ = std::move(kept);
+    }
+
+    const Options& given_;
+    const Workload& workload_;
+    const Cluster& cluster_;
+    int threads_;
+    int64_t ranks_ = 0;  // of the decoder
+    std::set<std::string> seen_;
+    std::vector<Candidate> tried_;  // the best first
+};
+
+}  // namespace
+
+std::vector<Candidate> search_layouts(const Options& options, const Workload& workload, const Cluster& cluster,
+                                      int threads, int count) {
+    return Search(options, workload, cluster, threads).best(count);
+}
+
+std::string what_would_fit(Options options, const Workload& workload, Cluster cluster, int threads) {
+    for (const auto degree :
+         {&Options::dp, &Options::cp, &Options::tp, &Options::pp, &Options::ep, &Options::vision_tp})
+        options.*degree = 1;
+    for (const auto word : {&Options::pp_schedule, &Options::recompute, &Options::fsdp_weights})
+        options.*word = defaults.*word;
+    options.fsdp = options.pp_chunks = std::nullopt;
+    options.place.clear();
+
+    Candidate best = search_layouts(options, workload, cluster, threads, 1)[0];
+    if (best.fits)
+        return fmt::format("It would fit, in {}, with these layout flags: {}", format_bytes(best.peak_bytes),
+                           best.flags);
+
+    // More ranks take the layout that came nearest, as long as doubling its shards helps.
+    options = best.options;
+    while ((cluster.ranks *= 2) <= most_ranks_advised) {
+        *options.fsdp *= 2;
+        const int64_t before = std::exchange(best, *judge(options, workload, cluster)).peak_bytes;
+        if (best.fits) {
+            return fmt::format("It would fit, in {}, on {} with as much memory each, and these layout flags: {}",
+                               format_bytes(best.peak_bytes), count_of(cluster.ranks, "rank"), best.flags);
+        }
+        if (best.peak_bytes > before - before / 16) break;
+    }
+    return "";
+}
+
+}  // namespace titanite

@@ -1,0 +1,23 @@
+// What `plan` prints. docs/planning.md explains each figure.
+#pragma once
+
+#include "commands/plan/layout_search.h"
+
+namespace titanite {
+
+std::string format_seconds(double seconds);  // "12.3 ms"
+
+struct PlanReport {
+    std::string text() const;
+    std::string json() const;
+
+    const Options& options;
+    const Workload& workload;
+    const Cluster& cluster;
+    const Planner& planner;
+    const Rehearsal& rehearsal;
+    const std::optional<Rehearsal>& skewed;  // if the experts are shared out
+    const std::vector<Candidate>& layouts;   // from --auto
+};
+
+}  // namespace titanite

@@ -1,0 +1,218 @@
+#include "commands/plan/planner.h"
+
+#include <charconv>
+
+#include "commands/setup/choose_layout.h"
+#include "commands/setup/data_feed.h"
+#include "commands/setup/memory_check.h"
+#include "commands/setup/training_defaults.h"
+#include "core/text.h"
+#include "data/workers.h"
+
+namespace titanite {
+namespace {
+
+constexpr int64_t usual_tokens = 2048;
+constexpr int64_t most_images = 1 << 22;  // in a step
+
+ImageSize parse_image_size(const std::string& text) {
+    const auto side = [](std::string_view digits) {
+        int64_t value = 0;
+        const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+        return error == std::errc() && end == digits.data() + digits.size() && value <= 100'000 ? value : 0;
+    };
+    const size_t cross = text.find_first_of("xX");
+    ImageSize size{};
+    if (cross != std::string::npos) {
+        size.width = side(text.substr(0, cross));
+        size.height = side(text.substr(cross + 1));
+    }
+    if (size.width <= 0 || size.height <= 0) {
+        throw InputError(
+            "--image-size must be a width and a height of 1 to 100000 pixels, as in 640x480, not \"{:.80}\"", text);
+    }
+    return size;
+}
+
+// Its images come first, each between two markers.
+SampleShape describe_sample(const Options& options, const ModelSpec& spec) {
+    SampleShape sample{options.seq_len.value_or(options.max_tokens.value_or(usual_tokens))};
+    sample.tokens = std::min(sample.tokens, options.max_tokens.value_or(sample.tokens));
+    const int64_t images = options.sample_images.value_or(options.image_size.empty() ? 0 : 1);
+    int64_t taken = 1;  // nothing predicts the first token
+    if (images > 0) {
+        if (!spec.images) throw InputError("--images and --image-size are for a model with a vision tower");
+        if (images * options.batch_size > most_images)
+            throw InputError("--images x --batch-size may be at most {}", format_count(most_images));
+        const ImageSize size = parse_image_size(options.image_size.empty() ? "512x512" : options.image_size);
+        Grid grid;
+        try {
+            grid = spec.images->grid_for(size);
+        } catch (const InputError& error) {
+            throw InputError("--image-size {}: {}", options.image_size, error.what());
+        }
+        const int64_t each = spec.images->tokens(grid) + 2;
+        taken = images * each;
+        if (taken >= sample.tokens) {
+            throw InputError(
+                "{} of {}x{} would take {} of a sample's {}. Raise --seq-len, which counts them too, or lower "
+                "--max-pixels",
+                count_of(images, "image"), size.width, size.height, format_count(taken),
+                count_of(sample.tokens, "token"));
+        }
+        for (int64_t image = 0; image < images; image++) sample.images.push_back({grid, image * each + 1});
+    }
+    sample.labels = options.sample_labels.value_or(sample.tokens - taken);
+    if (sample.labels > sample.tokens - taken)
+        throw InputError("--labels {} is more than the {} that a sample can have", sample.labels,
+                         sample.tokens - taken);
+    return sample;
+}
+
+}  // namespace
+
+Workload::Workload(const Options& options) {
+    const ModelFolder model(options);
+    spec = model.spec;
+    Options filled = options;
+    apply_training_defaults(filled, spec.config.decoder.width, options.batch_size);  // for what it refuses
+    if (options.data.empty()) {
+        samples.assign(options.batch_size, describe_sample(options, spec));
+        return;
+    }
+    if (options.sample_images || options.sample_labels || !options.image_size.empty())
+        throw InputError("--images, --image-size and --labels describe a sample where there is no --data; give either");
+    Batch batch = read_batch(options, model, options.graph_step.value_or(1));
+    samples = std::move(batch.plan.samples);
+    target_rows.resize(samples.size());
+    for (size_t index = 0; index < batch.packs.size(); index++) {
+        for (const int sample : batch.plan.packs[0][index].samples)
+            target_rows[sample] = std::move(batch.packs[index].target_rows);
+    }
+}
+
+std::vector<std::string> Cluster::hosts() const {
+    std::vector<std::string> names(ranks);
+    for (int rank = 0; rank < ranks; rank++) names[rank] = fmt::format("host {}", rank / ranks_per_host);
+    return names;
+}
+
+double Rehearsal::seconds() const {
+    double longest = 0;
+    for (const PlayedRank& rank : played) longest = std::max(longest, rank.end);
+    return longest;
+}
+
+int64_t Rehearsal::peak_bytes() const {
+    int64_t most = 0;
+    for (const Footprint& footprint : footprints) most = std::max(most, footprint.peak);
+    return most;
+}
+
+double Rehearsal::mfu(const Hardware& hardware) const {
+    double flops = 0;
+    for (const int entry : entry_of) flops += static_cast<double>(traces[entry].product_flops);
+    return flops / (hardware.flops * static_cast<double>(entry_of.size()) * seconds());
+}
+
+Planner::Planner(const Options& options, const Workload& workload, const Cluster& cluster, int threads)
+    : options_(options),
+      workload_(workload),
+      cluster_(cluster),
+      threads_(threads),
+      layout_(choose_layout(options, cluster.ranks, &workload.spec, cluster.hosts())),
+      stand_in_for_(cluster.ranks, -1) {
+    std::map<std::string, int> first_with;
+    const auto visit = [&](int rank) {
+        if (stand_in_for_[rank] >= 0) return;
+        stand_in_for_[rank] = first_with.emplace(layout_.role_of(rank), rank).first->second;
+        if (stand_in_for_[rank] == rank) stand_ins_.push_back(rank);
+    };
+    for (int place = 0; place < layout_.size_of(Tower::decoder); place++) visit(layout_.rank_at(Tower::decoder, place));
+    for (const Tower tower : {Tower::embedding, Tower::vision}) {
+        if (layout_.is_placed(tower)) visit(layout_.rank_at(tower, layout_.servers(tower)[0]));
+    }
+    for (int rank = 0; rank < cluster.ranks; rank++) visit(rank);
+    std::sort(stand_ins_.begin(), stand_ins_.end());
+    pack(wanted_micro_tokens(options, layout_, cluster.hardware.backend));
+}
+
+void Planner::pack(int64_t micro_tokens) {
+    if (std::exchange(micro_tokens_, micro_tokens) != micro_tokens)
+        batch_ = plan_batch(workload_.samples, layout_.data_ranks(), micro_tokens, least_micro_batches(layout_));
+}
+
+void Planner::check_memory(const std::vector<int>& ranks) {
+    check_ = worst_of(map_on_threads(std::ssize(ranks), threads_, [&](int64_t index) {
+        return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(usual_skew),
+                                 cluster_.hardware.memory_bytes, options_.batch_size);
+    }));
+    pack(std::min(micro_tokens_, fitting_micro_tokens(check_.limit)));
+}
+
+std::string Planner::problem(const Rehearsal& rehearsal) const {
+    const std::string has = format_bytes(cluster_.hardware.memory_bytes);
+    if (!check_.fits())
+        return fmt::format("even the shortest sample needs {}, and a rank has {}", format_bytes(check_.least_bytes),
+                           has);
+    if (rehearsal.peak_bytes() > cluster_.hardware.memory_bytes)
+        return fmt::format("the step needs {}, and a rank has {}", format_bytes(rehearsal.peak_bytes()), has);
+    for (const SampleShape& sample : batch_.samples) {
+        const int64_t in_images = sample.images.empty() ? 0 : workload_.spec.images->tokens({1, sample.patches()});
+        if (check_.limit.admits(sample.tokens, in_images)) continue;
+        return fmt::format("train allows for the worst batch, and would refuse a sample of {} as too long for {}",
+                           count_of(sample.tokens, "token"), has);
+    }
+    return "";
+}
+
+// Of the data, only where the labels lie decides any size.
+std::vector<PackedSamples> Planner::packs_of(int rank) const {
+    std::vector<PackedSamples> packs;
+    if (workload_.target_rows.empty() || !layout_.has_head(rank)) return packs;
+    for (const Pack& pack : batch_.packs[layout_.data_rank_of(rank)]) {
+        std::vector<int32_t>& rows = packs.emplace_back().target_rows;
+        int64_t start = 0;
+        for (const int sample : pack.samples) {
+            for (const int32_t row : workload_.target_rows[sample]) rows.push_back(static_cast<int32_t>(start + row));
+            start += batch_.samples[sample].tokens;
+        }
+    }
+    return packs;
+}
+
+Rehearsal Planner::rehearse(const std::vector<int>& ranks, double skew) const {
+    Rehearsal rehearsal{.footprints = std::vector<Footprint>(ranks.size())};
+    rehearsal.traces = map_on_threads(std::ssize(ranks), threads_, [&](int64_t entry) {
+        DryRun run(workload_.spec, layout_, ranks[entry], imitation(skew));
+        Tracer tracer(run.mesh(), cluster_.hardware, cluster_.transport);
+        const Watching watching(run.mesh().device(), tracer);
+        rehearsal.footprints[entry] = run.step(batch_, packs_of(ranks[entry]));
+        if (entry == 0) rehearsal.parameters = run.parameters().count();
+        return tracer.finish();
+    });
+    // With skew, each rank supposes that it is the one that gets more than its share.
+    const bool on_gpu = cluster_.transport != Transport::mpi;
+    rehearsal.played = play(rehearsal.traces, on_gpu ? Wires::beside_kernels : Wires::when_waited, skew == 1);
+    for (int rank = 0; rank < cluster_.ranks; rank++) {
+        const int runner = std::binary_search(ranks.begin(), ranks.end(), rank) ? rank : stand_in_for_[rank];
+        rehearsal.entry_of.push_back(std::lower_bound(ranks.begin(), ranks.end(), runner) - ranks.begin());
+    }
+    return rehearsal;
+}
+
+Graph Planner::record(int rank, const Rehearsal& rehearsal, bool log_calls) const {
+    DryRun run(workload_.spec, layout_, rank, imitation(1));
+    Device& device = run.mesh().device();
+    Recorder recorder(run.mesh(), cluster_.transport);
+    Replay replay(device, cluster_.hardware, rehearsal.played[rehearsal.entry_of[rank]]);
+    CallLog log(run.mesh(), cluster_.transport);
+    const Watching recording(device, recorder);
+    const Watching replaying(device, replay);
+    std::optional<Watching> logging;
+    if (log_calls) logging.emplace(device, log);
+    run.step(batch_, packs_of(rank));
+    return recorder.finish(replay.times, false);
+}
+
+}  // namespace titanite

@@ -1,0 +1,92 @@
+// From a record, or a prompt, to the tokens and labels that the model sees: the job of transformers' processor.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/chat/chat.h"
+#include "data/chat/chat_format.h"
+#include "data/chat/record.h"
+#include "data/media/image_processor.h"
+#include "data/media/video_processor.h"
+#include "data/sample.h"
+#include "data/tokenizer/tokenizer.h"
+
+namespace titanite {
+
+struct EncoderOptions {
+    std::string chat_format;               // empty: recognise it from the template
+    int64_t max_tokens = 0;                // 0: no cut
+    int64_t vocabulary = 0;                // the embedding's rows
+    std::optional<ImageProcessor> images;  // absent for a text model
+    VideoFlags video;
+
+    std::vector<int32_t> end_tokens;  // the model's own; the first ends documents if the tokenizer names none
+
+    // From a vision model's config.json.
+    int32_t image_token = -1;
+    int32_t vision_start_token = -1;
+    int32_t vision_end_token = -1;
+};
+
+// Threads can share one.
+class Encoder {
+public:
+    struct Prompt {
+        std::string text;
+        std::vector<fs::path> images;  // they come before the text
+        std::optional<std::string> system;
+        bool raw = false;              // continue the text, with no chat round it
+        bool no_think = false;         // give a thinking model an empty think block
+        std::vector<fs::path> videos;  // between the images and the text
+    };
+
+    Encoder(const fs::path& model_folder, EncoderOptions options);
+
+    const Tokenizer& tokenizer() const { return tokenizer_; }
+    const EncoderOptions& options() const { return options_; }
+    bool takes_chats() const { return has_template_ && format_; }
+    const std::optional<VideoProcessor>& videos() const { return videos_; }  // absent for a text model
+
+    // A bad sample is an InputError that gives the cause, but not the place.
+    Sample encode(const Record& record) const;
+
+    // For joining to others, so it is never cut.
+    Sample encode_document(const Record& record) const;
+
+    // Has no labels, and is never cut. A model without a template gets the plain text.
+    Sample encode_prompt(const Prompt& prompt) const;
+
+    // The tokens that end an answer.
+    std::vector<int32_t> stop_tokens() const;
+
+private:
+    void check_vision_tokens(const fs::path& model_folder) const;
+    void choose_format(const fs::path& model_folder);
+    const ChatFormat& format() const;
+    void use_format(const ChatFormat& format);
+    void check_takes_images() const;
+    int32_t opening_token(const ChatPiece& piece) const;
+
+    Sample encode_plain_prompt(const Prompt& prompt) const;
+    Sample encode_chat(const Record& record, ChatEnding ending) const;
+    void add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, Sample& sample) const;
+    std::vector<int32_t> encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const;
+    void add_image(const Media& source, Sample& sample) const;
+    std::shared_ptr<const Video> open_video(std::shared_ptr<const VideoSource> source, Sample& sample) const;
+    void add_video(const std::shared_ptr<const Video>& video, bool first_time_written, Sample& sample) const;
+    void add_placeholders(SampleImage image, int32_t token, Sample& sample) const;
+    void check_ids(const Sample& sample) const;
+
+    Tokenizer tokenizer_;
+    EncoderOptions options_;
+    std::optional<VideoProcessor> videos_;
+    bool has_template_ = true;
+    std::optional<ChatFormat> format_;
+    std::string why_no_format_;
+    std::vector<int32_t> plain_in_turns_;      // the tokens that give a chat its structure
+    std::vector<int32_t> plain_in_documents_;  // the tokens that stand for pixels
+};
+
+}  // namespace titanite

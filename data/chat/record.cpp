@@ -1,0 +1,294 @@
+// Every spelling of a chat becomes a list of messages, and those become turns.
+#include "data/chat/record.h"
+
+#include <algorithm>
+#include <array>
+
+#include "data/chat/record_content.h"
+#include "data/chat/record_fields.h"
+#include "data/files/json_text.h"
+
+namespace titanite {
+namespace {
+
+using namespace record_fields;
+
+// --- Tools
+
+// ms-swift and LLaMA-Factory keep tools and calls as JSON inside strings.
+Json unwrap(const Json& value, std::string_view what) {
+    if (!value.is_string()) return value;
+    try {
+        return parse_json(value.get_ref<const std::string&>());
+    } catch (const InputError& error) {
+        throw InputError("{} must hold JSON, but is {}", what, error.what());
+    }
+}
+
+Json as_list(const Json& value) { return value.is_array() ? value : Json::array({value}); }
+
+std::vector<std::string> read_tools(const Json& tools) {
+    std::vector<std::string> descriptions;
+    for (const Json& entry : as_list(unwrap(tools, "\"tools\""))) {
+        Json tool = unwrap(entry, "a tool");
+        // Those two trainers put a bare description into this wrapper. transformers writes a list as it is.
+        if (!object_of(tool, "a tool").contains("type") && (tools.is_string() || entry.is_string()))
+            tool = {{"type", "function"}, {"function", tool.value("function", tool)}};
+        descriptions.push_back(python_json(tool));
+    }
+    return descriptions;
+}
+
+ToolCall read_tool_call(const Json& entry) {
+    const Json* function = field(object_of(entry, "a tool call"), "function");
+    const Json& call = function != nullptr ? object_of(*function, "\"function\"") : entry;
+    const Json& arguments = required(call, {"arguments"}, "a tool call");
+    ToolCall result{text_of(required(call, {"name"}, "a tool call"), "a tool's name"), python_json(arguments)};
+    if (arguments.is_string()) result.arguments_text = arguments.get<std::string>();
+    return result;
+}
+
+// --- Turns
+
+Role read_role(const std::string& name) {
+    if (name == "system" || name == "developer") return Role::system;
+    if (name == "user" || name == "human") return Role::user;
+    if (name == "assistant" || name == "gpt") return Role::assistant;
+    if (name == "tool" || name == "tool_response" || name == "observation") return Role::tool;
+    throw InputError("unknown role {}; the roles are system, user (or human), assistant (or gpt) and tool",
+                     excerpt(name));
+}
+
+void read_answer_fields(const Json& message, Turn& turn) {
+    if (const Json* reasoning = field(message, "reasoning_content"))
+        turn.reasoning = text_of(*reasoning, "\"reasoning_content\"");
+    if (const Json* calls = filled_field(message, "tool_calls")) {
+        for (const Json& call : as_list(unwrap(*calls, "\"tool_calls\"")))
+            turn.tool_calls.push_back(read_tool_call(call));
+    }
+}
+
+// Calls that are messages of their own belong to the answer before them, unless a think block opens a new one.
+void add_calls(Json calls, std::vector<Turn>& turns) {
+    constexpr std::string_view think_end = "</think>";
+    const std::string text = calls.is_string() ? calls.get<std::string>() : "";
+    if (const size_t end = text.find(think_end); text.starts_with("<think>") && end != text.npos) {
+        turns.push_back({Role::assistant, {{.text = text.substr(0, end + think_end.size())}}});
+        calls = text.substr(end + think_end.size());
+    }
+    if (turns.empty() || turns.back().role != Role::assistant) turns.push_back({Role::assistant});
+    for (const Json& call : as_list(unwrap(calls, "a tool call")))
+        turns.back().tool_calls.push_back(read_tool_call(call));
+}
+
+void add_message(const Json& message, ContentReader& contents, std::vector<Turn>& turns) {
+    const std::string& role = text_of(required(object_of(message, "it"), {"role", "from"}, "it"), "\"role\"");
+    refuse_media_lists(message, "make it a part of the content, or list it in the record and put a marker here");
+    refuse_keys(message, {"tools"}, "move it from the message to the record");
+    refuse_keys(message, {"function_call"}, "write it under \"tool_calls\"");
+    refuse_keys(message, {"thinking", "reasoning"}, "write it under \"reasoning_content\"");
+    const bool is_call = role == "function_call" || role == "tool_call";
+    refuse_weights(message, is_call || read_role(role) == Role::assistant);
+    if (is_call || read_role(role) != Role::assistant)
+        refuse_keys(message, {"tool_calls", "reasoning_content"}, "only an assistant turn can have it");
+
+    if (is_call) return add_calls(required(message, {"content", "value"}, "it"), turns);
+    Turn& turn = turns.emplace_back(Turn{read_role(role)});
+    if (turn.role == Role::assistant) read_answer_fields(message, turn);
+    if (turn.tool_calls.empty() || any_field(message, {"content", "value"}) != nullptr)
+        turn.parts = contents.read(required(message, {"content", "value"}, "it"), turn.role);
+}
+
+Json message_of(const char* role, const Json& content) { return {{"role", role}, {"content", content}}; }
+
+bool says_only(const Turn& turn, const Json& text) {
+    return turn.parts.size() == 1 && turn.parts[0].kind == Part::Kind::text && text == turn.parts[0].text;
+}
+
+// ms-swift's ShareGPT form has a question and its answer in one entry.
+void add_pair(const Json& pair, ContentReader& contents, std::vector<Turn>& turns) {
+    refuse_weights(pair);
+    refuse_media_lists(pair, "list it in the record");
+    refuse_keys(pair, {"tools", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking"},
+                "write the chat as \"messages\", with one turn in each");
+    if (const Json* system = filled_field(pair, "system")) {
+        const auto latest =
+            std::find_if(turns.rbegin(), turns.rend(), [](const Turn& turn) { return turn.role == Role::system; });
+        if (latest == turns.rend() || !says_only(*latest, *system))
+            add_message(message_of("system", *system), contents, turns);
+    }
+    add_message(message_of("user", pair["human"]), contents, turns);
+    add_message(message_of("assistant", required(pair, {"assistant"}, "it")), contents, turns);
+}
+
+std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentReader& contents) {
+    std::vector<Turn> turns;
+    const Json* system = any_field(object, {"system", "system_prompt"});
+    if (system != nullptr && !is_empty_string(*system)) {
+        text_of(*system, "\"system\"");
+        const Json& first = messages[0];
+        const Json* first_role = any_field(first, {"role", "from"});
+        if (first_role == nullptr || (*first_role != "system" && *first_role != "developer")) {
+            turns.push_back({Role::system, contents.read(*system, Role::system)});
+        } else if (required(first, {"content", "value"}, "message 1") != *system) {
+            throw InputError("\"system\" differs from the first message, which is a system turn too; remove one");
+        }
+    }
+    for (size_t index = 0; index < messages.size(); ++index) {
+        try {
+            const Json& message = messages[index];
+            (field(message, "human") != nullptr ? add_pair : add_message)(message, contents, turns);
+        } catch (const InputError& error) {
+            throw InputError("message {}: {}", index + 1, error.what());
+        }
+    }
+    return turns;
+}
+
+// --- Records
+
+// These keys are also the names of harmless columns, so the record is read, and a warning says what it is read without.
+void warn_of_unread(const Json& object, Keys keys, std::string_view why, Record& record) {
+    for (const char* key : keys) {
+        const Json* value = filled_field(object, key);
+        const auto repeats = [&](const Turn& turn) { return says_only(turn, *value); };
+        if (value == nullptr || std::any_of(record.turns.begin(), record.turns.end(), repeats)) continue;
+        record.warnings.push_back(fmt::format("the record's \"{}\" is left out, since {}", key, why));
+    }
+}
+
+bool chat_has(const Record& record, Part::Kind kind) {
+    return std::any_of(record.turns.begin(), record.turns.end(), [&](const Turn& turn) {
+        return std::any_of(turn.parts.begin(), turn.parts.end(), [&](const Part& part) { return part.kind == kind; });
+    });
+}
+
+// Whether the text is the chat once more, as some template writes it.
+bool is_rendering(const Json* text, const Record& record) {
+    if (text == nullptr || !text->is_string()) return false;
+    size_t at = 0;
+    for (const Turn& turn : record.turns) {
+        for (const Part& part : turn.parts) at = text->get_ref<const std::string&>().find(part.text, at);
+    }
+    return at != std::string::npos;
+}
+
+Record read_chat(const Json& object, const Json& messages, const fs::path& media_folder) {
+    refuse_keys(object, {"functions"}, "write it under \"tools\"");
+    refuse_keys(object, {"objects", "chat_template_kwargs"}, "write what it stands for into the messages");
+    for (const char* key : {"label", "kto_tag"}) {
+        if (object.value(key, Json()) == false) refuse_keys(object, {key}, "remove answers that are marked as bad");
+    }
+
+    Record record;
+    if (const Json* tools = filled_field(object, "tools")) record.tools = read_tools(*tools);
+    // The rule that the record was written for is the first that uses up its lists.
+    for (const MarkerRule rule : {MarkerRule::in_questions, MarkerRule::image_for_video, MarkerRule::everywhere}) {
+        ContentReader contents(object, media_folder, rule);
+        record.turns = read_turns(object, messages, contents);
+        if (contents.has_unused_media() && rule != MarkerRule::everywhere) continue;
+        contents.check_markers_match();
+        record.stray_marker = contents.stray_marker();
+        break;
+    }
+    if (chat_has(record, Part::Kind::video)) {
+        refuse_keys(object, {"video_start", "video_end"}, "cut that stretch into a file of its own");
+        warn_of_unread(object, {"fps", "sample_fps"}, "a rate belongs in the video's part, or in --video-fps", record);
+    }
+    for (const char* key : {"label", "kto_tag"}) {  // 0 may be a class, as well as a bad answer's mark
+        if (object.value(key, Json()) == 0)
+            warn_of_unread(object, {key}, "every answer is trained on; if 0 marks bad ones, remove those", record);
+    }
+    return record;
+}
+
+Record read_messages(const Json& object, const Json& messages, const fs::path& media_folder) {
+    refuse_keys(object, {"history"}, "put its turns before the other messages");
+    Record record = read_chat(object, list_of(messages, "the chat"), media_folder);
+    constexpr const char* why = "only its messages are read";
+    warn_of_unread(object, {"instruction", "query", "input", "output", "response", "completion"}, why, record);
+    if (!is_rendering(field(object, "text"), record)) warn_of_unread(object, {"text"}, why, record);
+    if (!chat_has(record, Part::Kind::image)) warn_of_unread(object, {"image_url"}, why, record);
+    if (!chat_has(record, Part::Kind::video)) warn_of_unread(object, {"video_url"}, why, record);
+    return record;
+}
+
+Record read_document(const Json& object, const Json& text) {
+    refuse_media_lists(object, "only a chat can have media, so write the record as \"messages\"");
+    Record record{.text = text_of(text, "\"text\"")};
+    warn_of_unread(object,
+                   {"system", "system_prompt", "instruction", "query", "input", "output", "response", "completion",
+                    "history", "tools", "image_url", "video_url"},
+                   "its \"text\" makes it a document; write a chat as \"messages\"", record);
+    return record;
+}
+
+// Alpaca's instruction, input and output, and ms-swift's query and response, as LLaMA-Factory and ms-swift read them.
+Json alpaca_messages(const Json& object) {
+    refuse_keys(object, {"context"}, "write it under \"input\"");
+    if (any_field(object, {"images", "image"}) == nullptr && any_field(object, {"videos", "video"}) == nullptr)
+        refuse_keys(object, {"image_url", "video_url"},
+                    R"(list the file under "images" or "videos", and add its marker)");
+    Json messages = Json::array();
+    if (const Json* history = filled_field(object, "history")) {
+        for (const Json& pair : list_of(*history, "\"history\"")) {
+            if (!pair.is_array() || pair.size() != 2)
+                throw InputError(R"(each entry of "history" must be ["question", "answer"])");
+            messages.push_back(message_of("user", pair[0]));
+            messages.push_back(message_of("assistant", pair[1]));
+        }
+    }
+    std::string question;
+    if (const Json* instruction = any_field(object, {"instruction", "query"}))
+        question = text_of(*instruction, "\"instruction\"");
+    if (const Json* input = filled_field(object, "input"))
+        question += (question.empty() ? "" : "\n") + text_of(*input, "\"input\"");
+    const std::string& answer = text_of(required(object, {"output", "response"}, "the record"), "\"output\"");
+    messages.push_back(message_of("user", question));
+    messages.push_back(message_of("assistant", answer));
+
+    // The original Alpaca table has a column that only repeats the others, inside a prompt for models without chats.
+    const Json* text = filled_field(object, "text");
+    if (text != nullptr && text_of(*text, "\"text\"").find(answer) == std::string::npos)
+        refuse_keys(object, {"text"}, "a record is either a chat or a text, so remove one");
+    return messages;
+}
+
+InputError unknown_form(const Json& value) {
+    std::string found = value.is_object() ? "" : fmt::format("a JSON {}", value.type_name());
+    for (auto item = value.begin(); value.is_object() && item != value.end() && found.size() < 100; ++item)
+        found += (found.empty() ? "" : ", ") + excerpt(item.key());
+    return InputError(
+        R"(found {}, but a record is an object with "messages", "conversations", "instruction" and "output", or "text")",
+        found.empty() ? "no keys" : found);
+}
+
+}  // namespace
+
+const char* role_name(Role role) {
+    constexpr std::array names{"system", "user", "assistant", "tool"};
+    return names[static_cast<size_t>(role)];
+}
+
+Record parse_record(std::string_view json, const fs::path& media_folder, int64_t first_line) {
+    const Json object = parse_json(json, first_line);
+    if (!object.is_object()) throw unknown_form(object);
+    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
+                "preferences cannot be trained on, so keep only the wanted chat, under \"messages\"");
+    refuse_weights(object);
+
+    const Json* text = field(object, "text");
+    const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
+    if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, media_folder);
+    const auto has = [&](const char* key) { return field(object, key) != nullptr; };
+    const bool asks = has("instruction") || has("query") || has("input");
+    const bool answers = filled_field(object, "output") != nullptr || filled_field(object, "response") != nullptr;
+    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), media_folder);
+    if (text == nullptr) {
+        if (messages != nullptr) throw InputError("the chat is empty; remove the record");
+        throw unknown_form(object);
+    }
+    return read_document(object, *text);
+}
+
+}  // namespace titanite

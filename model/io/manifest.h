@@ -1,0 +1,49 @@
+// What a training checkpoint says of itself. docs/checkpoints.md describes the format, which every later version must
+// be able to read.
+#pragma once
+
+#include "data/loader.h"
+#include "model/io/checkpoint.h"
+
+namespace titanite {
+
+struct FileRecord {
+    std::string name;  // from the checkpoint's folder
+    int64_t bytes = 0;
+    std::string crc32;
+
+    static FileRecord of(const fs::path& folder, const fs::path& name);
+    void verify(const fs::path& folder) const;  // an InputError names the file, and says how it differs
+};
+
+// The checkpoint is whole, but from a later version.
+class NewerFormatError : public InputError {
+    using InputError::InputError;
+};
+
+struct Manifest {
+    // A setting that is unset or off has no line, so a later version can add its own.
+    using Lines = std::map<std::string, std::string>;
+
+    // It checks the manifest's own checksum, but not the other files'.
+    static Manifest read(const fs::path& folder);
+    void write(const fs::path& into) const;
+
+    std::vector<FileRecord> all_files() const;
+
+    fs::path folder;  // where it was read
+    int64_t step = 0;
+    DataPosition data;
+    Lines fixed;  // what a resume must not change
+    Lines free;   // the schedule and what else it may
+
+    // The run's --model, where the tensors that are not trained are, and how it stores its weights.
+    std::string model_folder;
+    ExpertLayout expert_layout = ExpertLayout::fused;
+    TensorTypes types;
+
+    std::vector<FileRecord> shards;
+    std::vector<FileRecord> model_files;
+};
+
+}  // namespace titanite

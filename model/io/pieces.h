@@ -1,0 +1,47 @@
+// Between flat buffers and a checkpoint's tensors: what loading and saving share.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "model/io/checkpoint.h"
+#include "model/model.h"
+
+namespace titanite {
+
+// Some consecutive elements of a piece, few enough to pass through the host. In a transposed piece they lie in one
+// matrix. (A pipeline's chunks are another thing.)
+struct Chunk {
+    ParamBuffer& buffer;
+    const Param& param;
+    const Piece& piece;
+    Extent extent;      // in the piece
+    int64_t in_buffer;  // where they start
+
+    // Calls visit(first element in the whole tensor, those of the chunk) for each run that is consecutive in both.
+    void for_each_run(const std::function<void(int64_t first, Extent part)>& visit) const;
+
+    void read(const SafetensorsFile& file, const std::string& name, std::span<float> values) const;
+    void write(const SafetensorsFile& file, const std::string& name, std::span<const float> values) const;
+};
+
+// Over this rank's shards. The second gives all that the rank has of a piece as one chunk, however large.
+void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit);
+void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit);
+
+// The checkpoint's tensors, in the model's order.
+std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too = false);
+
+inline std::vector<int64_t> stored_shape(const Piece& piece) {
+    return piece.transposed ? std::vector{piece.shape[0], piece.shape[2], piece.shape[1]} : piece.shape;
+}
+
+// The names that a piece has in a checkpoint. A tied table may be there as the embedding, as the head, or as both.
+inline std::vector<std::string> stored_names(const Piece& piece, const ModelConfig& config, const TensorTypes& stored) {
+    const std::string head = "lm_head.weight";
+    const bool tied_table = config.decoder.tied && piece.name == config.decoder_prefix() + ".embed_tokens.weight";
+    if (!tied_table || !stored.contains(head)) return {piece.name};
+    return stored.contains(piece.name) ? std::vector{piece.name, head} : std::vector{head};
+}
+
+}  // namespace titanite

@@ -1,0 +1,191 @@
+#include "model/io/shards.h"
+
+#include <sys/mman.h>
+
+#include <sstream>
+
+#include "core/checksum.h"
+
+namespace titanite {
+namespace {
+
+constexpr int64_t write_elements = 1 << 20;
+constexpr int64_t sync_bytes = 256 << 20;  // so that a writer that is told to stop is never long in fsync
+constexpr int64_t huge_page = 2 << 20;
+constexpr size_t most_open_files = 256;
+
+// Calls visit(rows, columns, first element in the chunk) for the chunk's rectangles in the whole tensor. A shard may
+// start and end within a row, so there are up to three.
+template <class Visit>
+void for_each_rectangle(const Chunk& chunk, const Visit& visit) {
+    const Piece& piece = chunk.piece;
+    const int64_t width = piece.columns.count;
+    for (int64_t done = 0; done < chunk.extent.count;) {
+        const int64_t left = chunk.extent.count - done;
+        const int64_t row = (chunk.extent.first + done) / width;
+        const int64_t column = (chunk.extent.first + done) % width;
+        const int64_t columns = std::min(left, width - column);
+        const int64_t rows = columns == width ? left / width : 1;
+        visit(Extent{piece.rows.first + row, rows}, Extent{piece.columns.first + column, columns}, done);
+        done += rows * columns;
+    }
+}
+
+// Some of the chunk's elements in a tensor that is laid out like its buffer's shard.
+Tensor part_of(const Tensor& shard, const Chunk& chunk, Extent part) {
+    return shard.slice_rows(chunk.in_buffer - chunk.buffer.shard().first + part.first, part.count);
+}
+
+std::map<const ParamBuffer*, const Optimizer::Moments*> moments_by_buffer(const Optimizer& optimizer) {
+    std::map<const ParamBuffer*, const Optimizer::Moments*> moments;
+    for (const Optimizer::Moments& each : optimizer.moments()) moments[each.buffer] = &each;
+    return moments;
+}
+
+}  // namespace
+
+StateWriter::StateWriter(Model& model, const Optimizer& optimizer) : device_(model.device()) {
+    const auto moments = moments_by_buffer(optimizer);
+    for_each_share(model, [&](const Chunk& share) {
+        if (!share.buffer.is_first_copy() || !moments.contains(&share.buffer)) return;
+        const Optimizer::Moments& own = *moments.at(&share.buffer);
+        for_each_rectangle(share, [&](Extent rows, Extent columns, int64_t first) {
+            const Extent part{first, rows.count * columns.count};
+            entries_[fmt::format("{}@{},{}", share.piece.name, rows.first, columns.first)] = {
+                {3, rows.count, columns.count},
+                {part_of(share.buffer.own().master, share, part), part_of(own.m, share, part),
+                 part_of(own.v, share, part)}};
+            elements_ += 3 * part.count;
+        });
+    });
+}
+
+void StateWriter::take_snapshot() {
+    const int64_t room = round_up(bytes(), huge_page);
+    snapshot_.reset(static_cast<float*>(std::aligned_alloc(huge_page, room)));
+    if (!snapshot_) throw RunError("the host has no memory for a copy of this rank's shards");
+    // Faulting the pages in takes longer than copying, so ask for large ones, and let all threads touch them.
+    madvise(snapshot_.get(), room, MADV_HUGEPAGE);
+    float* next = snapshot_.get();
+#pragma omp parallel for if (room > huge_page)
+    for (int64_t i = 0; i < elements_; i += 1024) next[i] = 0;
+    for (auto& entry : entries_) {
+        for (Tensor& plane : entry.second.planes) {
+            device_.download(next, plane);
+            next += std::exchange(plane, {}).size();  // only the main thread may let go of a tensor
+        }
+    }
+}
+
+FileRecord StateWriter::write(const fs::path& path, const std::stop_token& stop) const {
+    SafetensorsFile::Tensors tensors;
+    for (const auto& [name, entry] : entries_) tensors[name] = {"F32", entry.shape};
+    const SafetensorsFile created = SafetensorsFile::create(path, std::move(tensors));
+    const File& file = created.file();
+    int64_t end = file.size();
+    Checksum sum;
+    sum.add(File::open(path), 0, end);
+
+    // source(some elements) says where they are on the host.
+    const auto append = [&](int64_t elements, const auto& source) {
+        for (int64_t done = 0; done < elements; done += write_elements) {
+            if (stop.stop_requested()) throw RunError("{}: the run ended before it was written", path.string());
+            const Extent part{done, std::min(write_elements, elements - done)};
+            const float* values = source(part);
+            sum.add(values, 4 * part.count);
+            file.write(end, values, 4 * part.count);
+            if ((end + 4 * part.count) / sync_bytes != end / sync_bytes) file.sync();
+            end += 4 * part.count;
+        }
+    };
+    if (snapshot_) {
+        append(elements_, [&](Extent part) { return snapshot_.get() + part.first; });
+    } else {
+        std::vector<float> values(write_elements);
+        for (const auto& entry : entries_) {
+            for (const Tensor& plane : entry.second.planes) {
+                append(plane.size(), [&](Extent part) {
+                    device_.download(values.data(), plane.slice_rows(part.first, part.count));
+                    return values.data();
+                });
+            }
+        }
+    }
+    file.sync();
+    return {path.filename(), end, sum.text()};
+}
+
+StateReader::StateReader(const Manifest& manifest) : folder_(manifest.folder) {
+    for (const FileRecord& record : manifest.shards) {
+        const SafetensorsFile file = SafetensorsFile::open(paths_.emplace_back(folder_ / record.name));
+        for (const auto& [key, stored] : file.tensors()) {
+            const size_t at = key.rfind('@');
+            int64_t row = 0;
+            int64_t column = 0;
+            char comma = 0;
+            if (at == std::string::npos || !(std::istringstream(key.substr(at + 1)) >> row >> comma >> column) ||
+                stored.dtype != "F32" || stored.shape.size() != 3 || stored.shape[0] != 3) {
+                throw InputError("{}: {:.200} is not a part of a checkpoint", paths_.back().string(), key);
+            }
+            entries_[key.substr(0, at)].push_back(
+                {{row, stored.shape[1]}, {column, stored.shape[2]}, paths_.size() - 1, stored.offset});
+        }
+    }
+}
+
+void StateReader::read(const Chunk& chunk, Plane plane, std::span<float> values) {
+    int64_t found = 0;
+    for_each_rectangle(chunk, [&](Extent rows, Extent columns, int64_t first) {
+        if (!has(chunk.piece.name)) return;
+        for (const Entry& entry : entries_.at(chunk.piece.name)) {
+            const Extent from_rows = rows.within(entry.rows);
+            const Extent from_columns = columns.within(entry.columns);
+            const int64_t width = from_columns.count;
+            if (width == 0) continue;
+            const int64_t from =
+                (plane * entry.rows.count + from_rows.first) * entry.columns.count + from_columns.first;
+            const int64_t to =
+                first + entry.rows.within(rows).first * columns.count + entry.columns.within(columns).first;
+            const int64_t at_once = width == columns.count && width == entry.columns.count ? from_rows.count : 1;
+            for (int64_t row = 0; row < from_rows.count; row += at_once) {
+                open(entry.file)
+                    .read(entry.offset + 4 * (from + row * entry.columns.count), &values[to + row * columns.count],
+                          4 * at_once * width);
+            }
+            found += from_rows.count * width;
+        }
+    });
+    if (found != chunk.extent.count)
+        throw InputError("{}: its shards do not hold all of tensor {}", folder_.string(), chunk.piece.name);
+}
+
+// A job may have had more ranks than a process can have open files.
+const File& StateReader::open(size_t file) {
+    if (!open_.contains(file)) {
+        if (open_.size() == most_open_files) open_.clear();
+        open_.emplace(file, File::open(paths_[file]));
+    }
+    return open_.at(file);
+}
+
+void load_shards(Model& model, const Optimizer& optimizer, const Manifest& manifest) {
+    StateReader shards(manifest);
+    const auto moments = moments_by_buffer(optimizer);
+    std::vector<float> values;
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        if (!moments.contains(&chunk.buffer)) return;
+        values.resize(chunk.extent.count);
+        shards.read(chunk, StateReader::master, values);
+        chunk.buffer.write(chunk.in_buffer, values);
+        const auto load = [&](StateReader::Plane plane, const Tensor& shard) {
+            shards.read(chunk, plane, values);
+            model.device().upload(part_of(shard, chunk, {0, chunk.extent.count}), values.data(),
+                                  4 * chunk.extent.count);
+        };
+        load(StateReader::first_moment, moments.at(&chunk.buffer)->m);
+        load(StateReader::second_moment, moments.at(&chunk.buffer)->v);
+    });
+    model.parameters().gather_replicated();
+}
+
+}  // namespace titanite

@@ -1,0 +1,68 @@
+// The state of training, as one safetensors file for each rank. docs/checkpoints.md describes the format.
+//
+// An entry is a rectangle of one trained tensor, named "TENSOR@ROW,COLUMN" after its first element, with the shape
+// (3, rows, columns): master weights, then Adam's two moments. Nothing in it tells of the layout that wrote it.
+#pragma once
+
+#include <cstdlib>
+#include <stop_token>
+
+#include "model/io/manifest.h"
+#include "model/io/pieces.h"
+#include "parallel/optim/optimizer.h"
+
+namespace titanite {
+
+// What this rank saves: its shards, of which it has the first copy.
+class StateWriter {
+public:
+    StateWriter(Model& model, const Optimizer& optimizer);
+
+    int64_t bytes() const { return 4 * elements_; }
+
+    // After this the model may change, and any thread may write. Without it, write() reads from the device.
+    void take_snapshot();
+    FileRecord write(const fs::path& path, const std::stop_token& stop) const;
+
+private:
+    struct Entry {
+        std::vector<int64_t> shape;
+        std::array<Tensor, 3> planes;
+    };
+
+    Device& device_;
+    std::map<std::string, Entry> entries_;  // in the file's order
+    int64_t elements_ = 0;
+    std::unique_ptr<float, void (*)(void*)> snapshot_{nullptr, std::free};
+};
+
+class StateReader {
+public:
+    enum Plane { master, first_moment, second_moment };
+
+    // Reads the headers.
+    explicit StateReader(const Manifest& manifest);
+
+    bool has(const std::string& tensor) const { return entries_.contains(tensor); }
+    void read(const Chunk& chunk, Plane plane, std::span<float> values);
+
+private:
+    struct Entry {
+        Extent rows;
+        Extent columns;
+        size_t file;
+        int64_t offset;
+    };
+
+    const File& open(size_t file);
+
+    fs::path folder_;
+    std::vector<fs::path> paths_;
+    std::map<size_t, File> open_;
+    std::map<std::string, std::vector<Entry>> entries_;
+};
+
+// Each rank reads only its own shards. Tensors that are not trained keep the values that they have.
+void load_shards(Model& model, const Optimizer& optimizer, const Manifest& manifest);
+
+}  // namespace titanite

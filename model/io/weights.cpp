@@ -1,0 +1,83 @@
+#include "model/io/weights.h"
+
+#include <fmt/ranges.h>
+
+#include <cstring>
+#include <set>
+
+#include "core/random.h"
+
+namespace titanite {
+namespace {
+
+void draw(const Chunk& chunk, uint64_t seed, std::span<float> values) {
+    const Random random(seed, chunk.piece.name);
+    const Init init = chunk.param.init;
+    chunk.for_each_run([&](int64_t first, Extent part) {
+#pragma omp parallel for if (part.count > 256)
+        for (int64_t i = 0; i < part.count; i++) {
+            values[part.first + i] = init.bound > 0
+                                         ? static_cast<float>((2 * random.uniform(first + i) - 1) * init.bound)
+                                         : init.mean + init.deviation * random.normal(first + i);
+        }
+    });
+}
+
+void check_tensor(const Checkpoint& checkpoint, const std::string& name, const Piece& piece) {
+    const StoredTensor& tensor = checkpoint.tensor(name);
+    const std::string file = checkpoint.file_of(name).file().path().string();
+    if (tensor.shape != stored_shape(piece)) {
+        throw InputError("{}: tensor {} has shape {}, but config.json calls for {}", file, name, tensor.shape,
+                         stored_shape(piece));
+    }
+    if (!tensor.is_float()) {
+        throw InputError("{}: tensor {} is {}; use a checkpoint in F32, BF16 or F16", file, name, tensor.dtype);
+    }
+}
+
+// transformers would untie such a pair, against the config, so there is no safe guess.
+void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& names, const Chunk& chunk,
+                std::span<const float> values) {
+    std::vector<float> copy(values.size());
+    chunk.read(checkpoint.file_of(names[1]), names[1], copy);
+    if (std::memcmp(copy.data(), values.data(), values.size_bytes()) != 0) {
+        throw InputError("{}: config.json ties {} to {}, but they differ; set tie_word_embeddings to false",
+                         checkpoint.folder().string(), names[1], names[0]);
+    }
+}
+
+}  // namespace
+
+void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
+    std::set<std::string> used;
+    for (const Piece& piece : all_tensors(spec)) {
+        for (const std::string& name : stored_names(piece, spec.config, checkpoint.types())) {
+            check_tensor(checkpoint, name, piece);
+            used.insert(name);
+        }
+    }
+    for (const std::string& name : checkpoint.names()) {
+        if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;  // old files store RoPE's table
+        throw InputError("{}: tensor {} has no place in the model that config.json describes",
+                         checkpoint.file_of(name).file().path().string(), name);
+    }
+}
+
+void FirstWeights::fill(const Chunk& chunk, const ModelConfig& config, std::span<float> values) const {
+    if (checkpoint == nullptr || is_adapter(chunk.piece.name)) return draw(chunk, seed, values);
+    const std::vector<std::string> names = stored_names(chunk.piece, config, checkpoint->types());
+    chunk.read(checkpoint->file_of(names[0]), names[0], values);
+    if (names.size() > 1) check_copy(*checkpoint, names, chunk, values);
+}
+
+void load_weights(Model& model, const FirstWeights& first) {
+    std::vector<float> values;
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        values.resize(chunk.extent.count);
+        first.fill(chunk, model.spec().config, values);
+        chunk.buffer.write(chunk.in_buffer, values);
+    });
+    model.parameters().gather_replicated();
+}
+
+}  // namespace titanite

@@ -1,0 +1,178 @@
+#include "model/layers/attention.h"
+
+#include <numeric>
+
+#include "kernels/rope.h"
+
+namespace titanite {
+
+Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const {  // x: (T / cp tp, H)
+    const AttentionContext& context = pass.batch.*context_;
+    saved.qkv = project(pass, context.tp.all_gather(x));  // (T / cp, (Hq + 2 Hk) d / tp)
+    const Tensor qk = queries_and_keys(saved.qkv);
+    const Tensor rotated = pass.device.empty_like(qk);
+    pass.run(RopeForward{rotated, qk, context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
+    saved.mixed = attend(pass, saved, split(rotated, saved.qkv));  // (T / cp, Hq d / tp)
+    return out_.forward(pass, context.tp, saved.mixed);
+}
+
+Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
+    const AttentionContext& context = pass.batch.*context_;
+    const Tensor dqkv = attend_backward(pass, saved, out_.backward(pass, context.tp, saved.mixed, dy));
+    const Tensor dqk = queries_and_keys(dqkv);  // changed in place; v is not rotated, so dv is final
+    pass.run(RopeBackward{dqk, gradient_of(pass, q_norm_), gradient_of(pass, k_norm_), queries_and_keys(saved.qkv),
+                          context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
+    return context.tp.reduce_scatter(project_backward(pass, context.tp.all_gather(x), dqkv));
+}
+
+Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
+    const AttentionContext& context = pass.batch.*context_;
+    if (context.cache != nullptr) heads = extend_cache(pass, *context.cache, heads);
+    if (regrouping_) heads = split_regrouped(regrouping_->inputs.to_heads(pass, context.cp, heads));
+
+    const auto& [q, k, v] = heads;  // q: (T, Hq d / cp tp)
+    const Tensor lse = pass.device.empty(DType::fp32, q.rows(), q.columns() / head_size_);
+    saved.attention = {pass.device.empty_like(q), lse, q, k, v, context.sequences};
+    pass.run(saved.attention);
+    if (!regrouping_) return saved.attention.out;
+
+    Tensor mixed = pass.device.zeros(pass.dtype, saved.qkv.rows(), heads_ * head_size_);
+    regrouping_->output.add_to_tokens(pass, context.cp, saved.attention.out, {&mixed, 1});
+    return mixed;
+}
+
+// Returns the gradient of q, k and v after RoPE, side by side. Each of the forward's exchanges becomes the other one.
+Tensor Attention::attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const {
+    if (!regrouping_) {
+        Tensor dqkv = pass.device.empty_like(saved.qkv);
+        const auto [dq, dk, dv] = split(dqkv, dqkv);
+        pass.run(AttentionBackward{dq, dk, dv, dmixed, saved.attention});
+        return dqkv;
+    }
+    const Split& cp = (pass.batch.*context_).cp;
+    const Tensor dregrouped =
+        pass.empty(cp.cuts.total(), (regrouping_->heads + 2 * regrouping_->key_heads) * head_size_);
+    const auto [dq, dk, dv] = split_regrouped(dregrouped);
+    pass.run(AttentionBackward{dq, dk, dv, regrouping_->output.to_heads(pass, cp, {&dmixed, 1}), saved.attention});
+    Tensor dqkv = pass.device.zeros(pass.dtype, saved.qkv.rows(), saved.qkv.columns());
+    regrouping_->inputs.add_to_tokens(pass, cp, dregrouped, split(dqkv, dqkv));
+    return dqkv;
+}
+
+Tensor Attention::project(const Pass& pass, const Tensor& x) const {
+    Tensor qkv = pass.empty(x.rows(), (heads_ + 2 * key_heads_) * head_size_);
+    qkv_.forward_into(pass, qkv.slice_columns(0, qkv_.outputs()), x);
+    if (kv_) kv_->forward_into(pass, qkv.slice_columns(qkv_.outputs(), kv_->outputs()), x);
+    return qkv;
+}
+
+// Where two products read x, its gradient is the sum of theirs.
+Tensor Attention::project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const {
+    Tensor dx = qkv_.backward(pass, x, dqkv.slice_columns(0, qkv_.outputs()));
+    if (kv_) pass.run(Add{dx, dx, kv_->backward(pass, x, dqkv.slice_columns(qkv_.outputs(), kv_->outputs()))});
+    return dx;
+}
+
+// q and k are columns of the first tensor, and v of the second.
+Attention::Heads Attention::split(const Tensor& qk, const Tensor& qkv, int64_t heads, int64_t key_heads) const {
+    const int64_t q_width = heads * head_size_;
+    const int64_t k_width = key_heads * head_size_;
+    return {qk.slice_columns(0, q_width), qk.slice_columns(q_width, k_width),
+            qkv.slice_columns(q_width + k_width, k_width)};
+}
+
+// Appends the new keys and values, and returns the new queries with all the keys and values so far.
+Attention::Heads Attention::extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const {
+    const int64_t count = fresh[1].rows();
+    const int64_t width = fresh[1].columns();
+    const Tensor filled = cache.layers[layer_].slice_rows(0, cache.length + count);
+    Heads all{fresh[0], filled.slice_columns(0, width), filled.slice_columns(width, width)};
+    for (const int i : {1, 2}) pass.run(Copy{all[i].slice_rows(cache.length, count), fresh[i]});
+    return all;
+}
+
+// --- The parameters, and which heads each rank has
+
+namespace {
+
+// This rank's rows of a matrix that makes `heads` heads.
+Extent my_heads(const Scope& scope, int64_t heads, int64_t head_size) {
+    return Cuts::even(heads, scope.tp().size())[scope.tp().index()].times(head_size);
+}
+
+std::vector<Piece> key_and_value(const Scope& scope, const DecoderConfig& config) {
+    const std::vector<int64_t> shape{config.key_heads * config.head_size, config.width};
+    return {(scope / "k_proj").weight(shape), (scope / "v_proj").weight(shape)};
+}
+
+Linear decoder_qkv(const Scope& scope, const DecoderConfig& config, bool only_q) {
+    const Piece q = (scope / "q_proj").weight({config.heads * config.head_size, config.width});
+    std::vector<Piece> pieces{q.only_rows(my_heads(scope, config.heads, config.head_size))};
+    for (const Piece& piece : key_and_value(scope, config)) {
+        if (!only_q) pieces.push_back(piece.only_rows(my_heads(scope, config.key_heads, config.head_size)));
+    }
+    return {scope, pieces, SplitBy::outputs};
+}
+
+// The checkpoint has all of q, then k, then v, in one tensor.
+Linear vision_qkv(const Scope& scope, const VisionConfig& config) {
+    const Extent mine = my_heads(scope, config.heads, config.width / config.heads);
+    const auto thirds = [&](const Piece& whole) {
+        std::vector<Piece> pieces;
+        for (const int third : {0, 1, 2})
+            pieces.push_back(whole.only_rows({third * config.width + mine.first, mine.count}));
+        return pieces;
+    };
+    const Param& bias = scope.split().zeros(thirds(scope.bias(3 * config.width)));
+    return {scope, thirds(scope.weight({3 * config.width, config.width})), SplitBy::outputs, &bias};
+}
+
+}  // namespace
+
+Attention::Attention(const Scope& scope, const DecoderConfig& config, int64_t layer)
+    : context_(&MicroBatch::decoder),
+      layer_(layer),
+      whole_keys_(config.key_heads % scope.tp().size() != 0),
+      heads_(config.heads / scope.tp().size()),
+      key_heads_(whole_keys_ ? config.key_heads : config.key_heads / scope.tp().size()),
+      head_size_(config.head_size),
+      qkv_(decoder_qkv(scope, config, whole_keys_)),
+      out_(scope / "o_proj", config.width, config.heads * head_size_, my_heads(scope, config.heads, head_size_), false),
+      q_norm_(config.qk_norm ? &(scope / "q_norm").ones(head_size_) : nullptr),
+      k_norm_(config.qk_norm ? &(scope / "k_norm").ones(head_size_) : nullptr),
+      norm_eps_(config.norm_eps) {
+    if (whole_keys_) kv_.emplace(scope, key_and_value(scope, config), SplitBy::nothing);
+    if (whole_keys_ || scope.mesh().cp().size() > 1) regrouping_ = plan_regrouping(scope, config);
+}
+
+Attention::Attention(const Scope& scope, const VisionConfig& config)
+    : context_(&MicroBatch::vision),
+      heads_(config.heads / scope.tp().size()),
+      key_heads_(heads_),
+      head_size_(config.width / config.heads),
+      qkv_(vision_qkv(scope / "qkv", config)),
+      out_(scope / "proj", config.width, config.width, my_heads(scope, config.heads, head_size_), true) {}
+
+// A rank's queries may use only part of a key head's group, or parts of two. So key heads are repeated until each
+// serves a number of queries that divides both a group and a rank's share.
+Attention::Regrouping Attention::plan_regrouping(const Scope& scope, const DecoderConfig& config) const {
+    const int members = scope.mesh().cp().size();
+    const int64_t heads = heads_ / members;
+    const int64_t group = config.heads / config.key_heads;
+    const int64_t served = std::gcd(group, heads);
+    const int64_t first_query = whole_keys_ ? scope.tp().index() * heads_ : 0;  // as the key heads at hand count them
+
+    Regrouping plan{heads, heads / served, HeadExchange(members), HeadExchange(members)};
+    for (int member = 0; member < members; member++) {
+        const Extent queries{member * heads, heads};
+        plan.output.give(member, 0, queries.times(head_size_));
+        plan.inputs.give(member, 0, queries.times(head_size_));
+        for (const int tensor : {1, 2}) {
+            for (int64_t query = queries.first; query < queries.end(); query += served)
+                plan.inputs.give(member, tensor, Extent{(first_query + query) / group, 1}.times(head_size_));
+        }
+    }
+    return plan;
+}
+
+}  // namespace titanite

@@ -1,0 +1,79 @@
+// Self-attention, for the decoder and the ViT alike. The decoder's is causal, with grouped queries (GQA).
+//
+//     qkv = x w_qkvᵀ                       dx = dqkv w_qkv
+//     q, k = rope(norm(q, k))              dq, dk = norm'(rope'(dq, dk))          kernels/rope.h
+//     mixed = softmax(q kᵀ / sqrt(d)) v    dq, dk, dv = attention'(dmixed)        kernels/attention.h
+//     y = mixed w_outᵀ                     dmixed = dy w_out
+//
+// The right column is the backward pass, read from the bottom up. Each product also gives its matrix a gradient.
+//
+// Under tensor parallelism a rank has some of the heads. If the key heads do not divide among the ranks, each makes
+// them all, in a product of their own, and picks those that its queries use. Context parallelism then shares out a
+// rank's heads further, for the third line only: see head_exchange.h.
+#pragma once
+
+#include <optional>
+
+#include "model/config/config.h"
+#include "model/layers/head_exchange.h"
+#include "model/layers/linear.h"
+#include "model/micro_batch.h"
+
+namespace titanite {
+
+class Attention {
+public:
+    Attention(const Scope& scope, const DecoderConfig& config, int64_t layer);
+    Attention(const Scope& scope, const VisionConfig& config);
+
+    struct Saved {
+        Tensor qkv;                  // before the norm and RoPE
+        AttentionForward attention;  // with its q, k, v, result and logsumexp
+        Tensor mixed;                // that result, by tokens again
+    };
+    Tensor forward(const Pass& pass, Saved& saved, const Tensor& x) const;
+    Tensor backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const;
+
+private:
+    using Heads = std::array<Tensor, 3>;  // q, k and v
+
+    // Under context parallelism, or with whole keys, attention itself runs on other heads than the products make.
+    struct Regrouping {
+        int64_t heads;
+        int64_t key_heads;
+        HeadExchange inputs;
+        HeadExchange output;
+    };
+    Regrouping plan_regrouping(const Scope& scope, const DecoderConfig& config) const;
+
+    Tensor queries_and_keys(const Tensor& qkv) const {
+        return qkv.slice_columns(0, (heads_ + key_heads_) * head_size_);
+    }
+    Heads split(const Tensor& qk, const Tensor& qkv, int64_t heads, int64_t key_heads) const;
+    Heads split(const Tensor& qk, const Tensor& qkv) const { return split(qk, qkv, heads_, key_heads_); }
+    Heads split_regrouped(const Tensor& qkv) const {
+        return split(qkv, qkv, regrouping_->heads, regrouping_->key_heads);
+    }
+    Heads extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const;
+
+    Tensor project(const Pass& pass, const Tensor& x) const;
+    Tensor project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const;
+    Tensor attend(const Pass& pass, Saved& saved, Heads heads) const;
+    Tensor attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const;
+
+    AttentionContext MicroBatch::*context_;  // the decoder's or the ViT's
+    int64_t layer_ = 0;
+    bool whole_keys_ = false;  // every rank of tp makes all the keys and values
+    int64_t heads_;            // that this rank's products make
+    int64_t key_heads_;
+    int64_t head_size_;
+    Linear qkv_;  // with whole keys, only q
+    std::optional<Linear> kv_;
+    SummedLinear out_;
+    const Param* q_norm_ = nullptr;
+    const Param* k_norm_ = nullptr;
+    float norm_eps_ = 0;
+    std::optional<Regrouping> regrouping_;
+};
+
+}  // namespace titanite

@@ -1,0 +1,49 @@
+// A mixture of experts: each token goes through the k SwiGLU MLPs that a router picks for it, and their results are
+// mixed by the router's weights.
+//
+//     logits = x w_routerᵀ                       dx = dlogits w_router + the sum of each token's k rows of dsorted
+//     weights = top_k(softmax(logits))           dlogits = router'(dweights) + the balancing loss's
+//     sorted = k copies of x, by expert
+//     results = each expert's MLP of its rows    dsorted = mlp'(dresults)
+//     y = the sum of weights * results           dresults = weights * dy,  dweights = dy · results
+//
+// The right column is the backward pass, read from the bottom up. kernels/router.h derives its parts.
+//
+// Every rank routes its own tokens. Under expert parallelism it has only some of the experts, whole, and the tokens
+// travel.
+#pragma once
+
+#include "kernels/router.h"
+#include "model/config/config.h"
+#include "model/layers/mlp.h"
+
+namespace titanite {
+
+// How a checkpoint stores the experts. In memory they are always `fused`.
+enum class ExpertLayout {
+    separate,          // K.gate_proj.weight, K.up_proj.weight and K.down_proj.weight for each expert K
+    fused,             // gate_up_proj (E, 2I, H) and down_proj (E, H, I)
+    fused_transposed,  // gate_up_proj (E, H, 2I) and down_proj (E, I, H)
+};
+
+class Experts final : public FeedForward {
+public:
+    Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout, int64_t layer);
+    Tensor forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const override;
+    Tensor backward(const Pass& pass, const Split& tp, const std::any& saved, const Tensor& x,
+                    const Tensor& dy) const override;
+
+private:
+    void add_balancing(const Pass& pass, const RouterForward& routing, const Tensor& dlogits) const;
+
+    Mesh& mesh_;
+    int64_t layer_;
+    int64_t count_;
+    int64_t per_token_;
+    bool normalize_;
+    Linear router_;
+    const Param& gate_up_;  // (E 2I / ep, H)
+    const Param& down_;     // (E H / ep, I)
+};
+
+}  // namespace titanite

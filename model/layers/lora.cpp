@@ -1,0 +1,74 @@
+#include "model/layers/lora.h"
+
+#include <cmath>
+
+#include "kernels/matmul.h"
+
+namespace titanite {
+namespace {
+
+Tensor columns(const Tensor& x, Extent part) { return x.slice_columns(part.first, part.count); }
+
+}  // namespace
+
+// As in PEFT, a starts as any new linear layer does, and b as zeros, so the first step computes with the model as it
+// is.
+Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
+    const Tuning& tuning = scope.tuning();
+    if (tuning.adapted.empty()) return;
+    const auto holder = [&](SplitBy way) { return split == way ? scope.split() : scope; };
+    std::vector<Piece> a;
+    int64_t output = 0;
+    for (auto piece = weight.pieces.begin(); piece != weight.pieces.end();) {
+        const Piece& first = *piece;
+        const std::string module = module_of(first.name);
+        std::vector<Piece> b;
+        Extent outputs{output, 0};
+        for (; piece != weight.pieces.end() && piece->name == first.name; ++piece) {
+            b.push_back(Piece(lora_b(module), {first.shape[0], tuning.rank}).only_rows(piece->rows));
+            outputs.count += piece->rows.count;
+        }
+        output = outputs.end();
+        if (!tuning.adapted.contains(module)) continue;
+        modules_.push_back({holder(SplitBy::outputs).zeros(b), outputs, Extent{std::ssize(a), 1}.times(tuning.rank)});
+        a.push_back(Piece(lora_a(module), {tuning.rank, first.shape[1]}).only_columns(first.columns));
+    }
+    if (a.empty()) return;
+    a_ = &holder(SplitBy::inputs).uniform(a, 1 / std::sqrt(static_cast<float>(a[0].shape[1])));
+    scale_ = tuning.adapter_scale();
+}
+
+Tensor Lora::project(const Pass& pass, const Tensor& x) const {
+    Tensor u = pass.empty(x.rows(), a_->rows);
+    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .product = Product::a_bt, .scale = scale_});
+    return u;
+}
+
+void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
+    if (a_ == nullptr) return;
+    const Tensor u = project(pass, x);
+    for (const auto& [b, outputs, inner] : modules_) {
+        pass.run(Matmul{.out = columns(y, outputs),
+                        .a = columns(u, inner),
+                        .b = b.weight(),
+                        .product = Product::a_bt,
+                        .add = true});
+    }
+}
+
+// These gradients are too small to fill a pipeline's bubbles, so they are never put off.
+void Lora::backward(const Pass& pass, const Tensor& dx, const Tensor& x, const Tensor& dy) const {
+    if (a_ == nullptr) return;
+    const Tensor u = project(pass, x);
+    const Tensor du = pass.device.empty_like(u);
+    for (const auto& [b, outputs, inner] : modules_) {
+        const Tensor its_dy = columns(dy, outputs);
+        pass.run(
+            Matmul{.out = columns(du, inner), .a = its_dy, .b = b.weight(), .product = Product::a_b, .scale = scale_});
+        pass.run(Matmul{b.gradient(), its_dy, columns(u, inner), Product::at_b});
+    }
+    pass.run(Matmul{a_->gradient(), du, x, Product::at_b});
+    pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .product = Product::a_b, .add = true});
+}
+
+}  // namespace titanite

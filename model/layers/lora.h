@@ -1,0 +1,41 @@
+// LoRA: a frozen product y = x wᵀ learns through two thin matrices, a: (r, in) and b: (out, r).
+//
+//     u = s x aᵀ        y += u bᵀ                              s = alpha / r
+//     du = s dy b       dx += du a       db += dyᵀ u       da += duᵀ x
+//
+// The second line is a linear layer's backward twice over, with s moved into du so that it is applied once.
+//
+// Tensor parallelism needs no collective of its own. Where w is split by outputs, so is b; where by inputs, so is a.
+// The other matrix is whole on every rank, which makes one term of its gradient, as it does of a norm's.
+#pragma once
+
+#include "model/layers/scope.h"
+
+namespace titanite {
+
+enum class SplitBy { nothing, outputs, inputs };
+
+// The adapters of one product. That may join several modules, as q, k and v do, of which any may have one.
+class Lora {
+public:
+    Lora() = default;
+    Lora(const Scope& scope, const Param& weight, SplitBy split);
+
+    void forward(const Pass& pass, const Tensor& y, const Tensor& x) const;
+    void backward(const Pass& pass, const Tensor& dx, const Tensor& x, const Tensor& dy) const;
+
+private:
+    struct Module {
+        const Param& b;
+        Extent outputs;  // of the product
+        Extent inner;    // of u
+    };
+
+    Tensor project(const Pass& pass, const Tensor& x) const;
+
+    const Param* a_ = nullptr;     // all the adapters', one below the other, so that x is read once
+    std::vector<Module> modules_;  // those that have an adapter
+    float scale_ = 0;
+};
+
+}  // namespace titanite

@@ -1,0 +1,86 @@
+// Where a layer declares its parameters: under a name in the checkpoint, on behalf of a block. It does the job
+// of nn.Module's registering of parameters, and gives them the names of transformers' state_dict.
+#pragma once
+
+#include <string>
+
+#include "model/config/tuning.h"
+#include "parallel/block.h"
+
+namespace titanite {
+
+// For a parameter that only some layers have, such as a bias. Kernels take an absent tensor in its place.
+inline Tensor weight_of(const Param* param) { return param != nullptr ? param->weight() : Tensor(); }
+
+// For a kernel that makes a vector's gradient on its way to dx. If the vector is frozen, that is thrown away.
+inline Tensor gradient_of(const Pass& pass, const Param* param) {
+    if (param == nullptr) return {};
+    return param->learns() ? param->gradient() : pass.device.zeros(DType::fp32, param->rows, param->columns);
+}
+
+class Scope {
+public:
+    // What a tower's blocks have in common. Random weights start with this `deviation`.
+    struct Site {
+        Parameters& parameters;
+        const Tuning& tuning;
+        Tower tower;
+        Group& tp;
+        float deviation;
+    };
+
+    Scope(const Site& site, Block& block) : site_(site), block_(block), name_(block.name()) {}
+
+    // (scope / "mlp").name() is "model.layers.0.mlp".
+    Scope operator/(const std::string& child) const { return at(name_ + "." + child); }
+    Scope at(std::string name) const {
+        Scope scope = *this;
+        scope.name_ = std::move(name);
+        return scope;
+    }
+
+    const std::string& name() const { return name_; }
+    Piece weight(std::vector<int64_t> shape) const { return {name_ + ".weight", std::move(shape)}; }
+
+    Piece bias(int64_t size) const { return {name_ + ".bias", {size}}; }
+
+    Mesh& mesh() const { return site_.parameters.mesh(); }
+    Group& tp() const { return site_.tp; }
+    const Tuning& tuning() const { return site_.tuning; }
+
+    // For declaring a parameter that tensor or expert parallelism splits: each member of the group has its own part.
+    Scope split() const { return split(tp()); }
+    Scope split(const Group& group) const {
+        Scope scope = *this;
+        scope.parts_ = group.size();
+        return scope;
+    }
+
+    // Each declares a parameter, and is named for the values that it starts with from scratch.
+    const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, site_.deviation}); }
+    const Param& uniform(std::vector<Piece> pieces, float bound) const {
+        return add(std::move(pieces), {.bound = bound});
+    }
+    const Param& zeros(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, 0}); }
+    const Param& ones(int64_t size) const { return add({weight({size})}, {1, 0}); }
+
+    // A copy of the embedding's table, of which this rank has some rows.
+    const Param& borrow(const Param& table, Extent rows) const {
+        const Piece whole(table.pieces[0].name, table.pieces[0].shape);
+        return block_.use(site_.parameters.borrow(block_.name(), table, whole.only_rows(rows)));
+    }
+
+private:
+    const Param& add(std::vector<Piece> pieces, Init init) const {
+        const std::string& tensor = pieces[0].name;
+        const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor)};
+        return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, learning, site_.tower, parts_));
+    }
+
+    Site site_;
+    Block& block_;
+    std::string name_;
+    int parts_ = 1;
+};
+
+}  // namespace titanite

@@ -1,0 +1,79 @@
+#include "model/layers/transformer_layer.h"
+
+#include "model/layers/image_tokens.h"
+
+namespace titanite {
+namespace {
+
+struct LayerSaved {
+    Tensor x;
+    Tensor normed1;
+    Attention::Saved attention;
+    Tensor middle;
+    Tensor normed2;
+    std::any mlp;
+};
+
+std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig& config, int64_t index,
+                                         ExpertLayout layout) {
+    if (config.experts && config.experts->in_layer[index])
+        return std::make_unique<Experts>(scope, config.width, *config.experts, layout, index);
+    return std::make_unique<SwigluMlp>(scope, config.width, config.mlp_width);
+}
+
+}  // namespace
+
+TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, Sources sources,
+                                   const DecoderConfig& config, int64_t index, ExpertLayout layout)
+    : Block(std::move(name), sources),
+      context_(&MicroBatch::decoder),
+      width_(config.width),
+      scope_(site, *this),
+      norm1_(Norm::rms(scope_ / "input_layernorm", config.width, config.norm_eps)),
+      attention_(scope_ / "self_attn", config, index),
+      norm2_(Norm::rms(scope_ / "post_attention_layernorm", config.width, config.norm_eps)),
+      mlp_(decoder_mlp(scope_ / "mlp", config, index, layout)) {}
+
+TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, const Block* source,
+                                   const VisionConfig& config)
+    : Block(std::move(name), {source}),
+      context_(&MicroBatch::vision),
+      width_(config.width),
+      scope_(site, *this),
+      norm1_(Norm::layer(scope_ / "norm1", config.width)),
+      attention_(scope_ / "attn", config),
+      norm2_(Norm::layer(scope_ / "norm2", config.width)),
+      mlp_(std::make_unique<GeluMlp>(scope_ / "mlp", config.width, config.mlp_width, config.width,
+                                     config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
+
+Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
+    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<LayerSaved>();  // all kept for backward
+    const Split& tp = (pass.batch.*context_).tp;
+    x = inputs[0];  // (T, H)
+
+    normed1 = norm1_.forward(pass, x);
+    middle = attention_.forward(pass, attention, normed1);
+    normed2 = norm2_.add_and_forward(pass, middle, x);  // first middle += x, in the same kernel
+    Tensor y = mlp_->forward(pass, tp, mlp, normed2);
+    pass.run(Add{y, y, middle});
+    if (inputs[1]) add_at_image_tokens(pass, y, inputs[1]);
+
+    normed1 = pass.unless_recomputed(normed1);
+    normed2 = pass.unless_recomputed(normed2);
+    return y;
+}
+
+Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
+    const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
+    const Split& tp = (pass.batch.*context_).tp;
+
+    const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
+    Tensor dnormed2 = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
+    const Tensor dmiddle = norm2_.backward(pass, middle, dnormed2, /*dskip=*/dy);
+    dnormed2 = {};  // frees it
+    const Tensor dnormed1 = attention_.backward(pass, attention, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
+    const Tensor dx = norm1_.backward(pass, x, dnormed1, /*dskip=*/dmiddle);
+    return {dx, dfeatures};
+}
+
+}  // namespace titanite
