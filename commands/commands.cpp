@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "commands/flags/command_line.h"
+#include "commands/setup/find_gpu.h"
 #include "commands/train/run_folder.h"
 #include "commands/train/stop.h"
 #include "parallel/comm/watchdog.h"
@@ -24,9 +25,9 @@ void run_command(const CommandLine& line, World& world, Train train) {
         case Command::train:
             return run_in_folder(options.out, [&] { train(options, world); });
         case Command::eval:
-            return run_eval(options, world);
+            return run_eval(with_dtype(options, world), world);
         case Command::generate:
-            return run_generate(options, world);
+            return run_generate(with_dtype(options, world), world);
         case Command::check:
             return run_check(options, world);
         case Command::microbench:
@@ -38,7 +39,7 @@ void run_command(const CommandLine& line, World& world, Train train) {
         case Command::export_model:
             return first ? run_export(options) : void();
         case Command::plan:
-            return run_plan(options, world);
+            return run_plan(with_dtype(options, world), world);
         case Command::new_model:
             return first ? run_new(options) : void();
     }

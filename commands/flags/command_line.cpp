@@ -44,7 +44,7 @@ const std::vector<CommandInfo> commands{
     {Command::plan,
      "plan",
      "Run a step of train without computing, for any number of ranks: its memory, traffic and time",
-     "titanite plan --model qwen3-vl-8b --ranks 16 --gpu h100 --dtype bf16 --batch-size 64 --seq-len 4096 --images 1",
+     "titanite plan --model qwen3-vl-8b --ranks 16 --gpu h100 --batch-size 64 --seq-len 4096 --images 1",
      {"model"}},
     {Command::prepare,
      "prepare",

@@ -212,7 +212,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"timeout", &o.timeout, "TIME", "End with a report if the ranks hang for so many seconds; 0 for never", count},
     });
     add("Machine", {train, eval, generate}, {
-        {"dtype", &o.dtype, "", "Of the arithmetic; master weights are fp32 in both", {}, {"fp32", "bf16"}},
+        {"dtype", &o.dtype, "", "Of the arithmetic; auto is bf16 on a GPU, fp32 on a CPU", {}, {"auto", "fp32", "bf16"}},
         {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
     });
     add("Machine", {train}, {

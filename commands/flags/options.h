@@ -63,7 +63,7 @@ struct Options {
 
     // Machine
     std::string device = "auto";
-    std::string dtype = "fp32";
+    std::string dtype = "auto";
     std::optional<int64_t> threads;
     std::optional<int64_t> micro_tokens;
 

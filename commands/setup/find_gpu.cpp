@@ -2,20 +2,46 @@
 
 #include <dlfcn.h>
 
-#include "core/log.h"
+#include <cstdlib>
+
+#include "core/files.h"
 #include "kernels/cuda/gpu.h"
 
 namespace titanite {
 namespace {
 
+constexpr const char* driver_library = "libcuda.so.1";
+
 // Asks the driver itself, which needs no part of the CUDA Toolkit.
 bool driver_sees_a_gpu() {
-    void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    void* driver = dlopen(driver_library, RTLD_LAZY);
     if (driver == nullptr) return false;
     const auto start = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
     const auto count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
     int found = 0;
     return start != nullptr && count != nullptr && start(0) == 0 && count(&found) == 0 && found > 0;
+}
+
+// Why there is no GPU for this rank; empty if there is one, whether or not it can be used.
+std::string why_no_gpu() {
+    if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+        const std::string_view list = visible;  // the last is what Slurm writes for a job without GPUs
+        if (list.empty() || list.starts_with('-') || list == "NoDevFiles") return "CUDA_VISIBLE_DEVICES hides all GPUs";
+    }
+    if (driver_sees_a_gpu()) return "";
+    if constexpr (built_with_cuda) {
+        try {
+            Gpu::count();
+        } catch (const NoGpuError& error) {
+            // A container may be given the devices, and not the driver's library.
+            const bool lacks_library = dlopen(driver_library, RTLD_LAZY) == nullptr;
+            if (std::error_code unreadable; !lacks_library || !fs::exists("/dev/nvidia0", unreadable))
+                return error.what();
+        } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): opening the GPU says what is wrong
+        }
+        return "";
+    }
+    return "this build has no CUDA back end";
 }
 
 [[maybe_unused]] void check_head_sizes(const ModelConfig& config) {
@@ -47,6 +73,15 @@ std::string demand_for_gpu(const Options& options) {
 
 }  // namespace
 
+Options with_dtype(Options options, const World& world) {
+    if (options.dtype != "auto") return options;
+    const bool on_gpu =
+        options.device != "cpu" && (options.command == Command::plan || !demand_for_gpu(options).empty() ||
+                                    std::ranges::max(world.all_gather_values<int>(why_no_gpu().empty())) > 0);
+    options.dtype = on_gpu ? "bf16" : "fp32";
+    return options;
+}
+
 GpuSearch find_gpu(const Options& options, const World& world, int place_on_host, const ModelSpec* spec) {
     const std::string demand = demand_for_gpu(options);
     if (options.device == "cpu") {
@@ -56,13 +91,15 @@ GpuSearch find_gpu(const Options& options, const World& world, int place_on_host
     if (options.attention == "cudnn" && spec != nullptr && spec->dtype != DType::bf16)
         throw InputError("--attention cudnn needs --dtype bf16; for fp32 there is --attention native");
 
-    GpuSearch search;
+    GpuSearch search{.why_not = why_no_gpu()};
+    const bool present = search.why_not.empty();
     try {
-        search.gpu = open_gpu(options, place_on_host, spec);
-    } catch (const InputError& error) {
+        if (present) search.gpu = open_gpu(options, place_on_host, spec);
+    } catch (const std::runtime_error& error) {  // also a lack of memory, on a GPU that others are using
         search.why_not = error.what();
     }
     const std::vector<std::string> reasons = world.all_gather(search.why_not);
+    const bool any_present = std::ranges::max(world.all_gather_values<int>(present)) > 0;
     const auto lacking = std::find_if(reasons.begin(), reasons.end(), [](const auto& why) { return !why.empty(); });
     if (lacking == reasons.end()) return search;
     // One broken host must not put a whole cluster on its CPUs.
@@ -73,7 +110,8 @@ GpuSearch find_gpu(const Options& options, const World& world, int place_on_host
     }
     const std::string remedy = built_with_cuda ? "" : ". Build again where `make` finds CUDA; see docs/building.md";
     if (!demand.empty()) throw InputError("{} needs a CUDA GPU, but {}{}", demand, *lacking, remedy);
-    if (driver_sees_a_gpu()) log::warning(fmt::format("THIS HOST'S GPU WILL STAY IDLE: {}{}", *lacking, remedy));
+    if (any_present)
+        throw InputError("cannot use the GPU: {}{}\nTo run without it, pass --device cpu", *lacking, remedy);
     return search;
 }
 

@@ -12,8 +12,11 @@ struct GpuSearch {
     std::string why_not;          // if it was wanted
 };
 
-// Every rank must call this. `spec` is the model to be run, if there is one. Where a flag demands a GPU, not finding
-// one is an InputError.
+// The same, with `--dtype auto` replaced by the device's type. Every rank must call this.
+Options with_dtype(Options options, const World& world);
+
+// Every rank must call this. `spec` is the model to be run, if there is one. A GPU that cannot be used is an
+// InputError, as is finding none where a flag demands one.
 GpuSearch find_gpu(const Options& options, const World& world, int place_on_host, const ModelSpec* spec);
 
 }  // namespace titanite

@@ -34,8 +34,9 @@ int64_t asked_memory(const Options& options) { return static_cast<int64_t>(*opti
 std::unique_ptr<Device> open_cpu(const Options& options, const World& world, const HostShare& share,
                                  const std::string& why) {
     const int threads = choose_threads(options, share);
-    log::note(fmt::format("device: cpu{}, {}, {} of {}", why.empty() ? "" : " (" + why + ")", options.dtype,
-                          count_of(world.size(), "rank"), count_of(threads, "thread")));
+    log::note(fmt::format("device: cpu{}, {}{} of {}", why.empty() ? "" : " (" + why + ")",
+                          options.dtype == "auto" ? "" : options.dtype + ", ", count_of(world.size(), "rank"),
+                          count_of(threads, "thread")));
     if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
         log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
     }

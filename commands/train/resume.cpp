@@ -101,6 +101,12 @@ void compare(const Manifest& resumed, const Manifest& run) {
 
 }  // namespace
 
+Options keeping_dtype(Options options, const std::optional<Manifest>& resumed) {
+    if (resumed && options.dtype == "auto" && resumed->free.contains("--dtype"))
+        options.dtype = resumed->free.at("--dtype") == "bf16" ? "bf16" : "fp32";
+    return options;
+}
+
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
                            const std::optional<Manifest>& resumed) {
     // The default is a share of the steps, and would send a run that is made longer back into its warm-up.

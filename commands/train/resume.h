@@ -11,6 +11,9 @@ namespace titanite {
 // The line of Manifest::fixed that a run from scratch lacks.
 inline const std::string weights_line = "model weights";
 
+// `--dtype auto` gives way to the type that the run has had, on whatever device it goes on.
+Options keeping_dtype(Options options, const std::optional<Manifest>& resumed);
+
 // As apply_training_defaults, but a resumed run keeps its warm-up, and must not already be past its end.
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
                            const std::optional<Manifest>& resumed);

@@ -131,9 +131,8 @@ std::string summarize_run(const Options& options, bool has_vision, bool has_chat
     }
     if (options.lora_rank)
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());
-    return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {}{} {}",
+    return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {} {}",
                               for_shell(out / "tensorboard"), for_shell(out / "model"),
-                              options.dtype == "bf16" ? " --dtype bf16" : "",
                               !has_chat    ? "--raw --prompt 'Once upon a time'"
                               : has_vision ? "--prompt 'What is this?' --image PHOTO"
                                            : "--prompt 'Who are you?'");

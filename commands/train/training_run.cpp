@@ -2,6 +2,7 @@
 
 #include "commands/setup/choose_layout.h"
 #include "commands/setup/choose_tuning.h"
+#include "commands/setup/find_gpu.h"
 #include "commands/setup/memory_check.h"
 #include "commands/train/resume.h"
 #include "commands/train/stop.h"
@@ -43,12 +44,12 @@ TrainingRun::TrainingRun(Options options, World& world)
     : options_(std::move(options)),
       world_(world),
       folder_(options_, world),
-      source_(options_),
+      resumed_(folder_.find_checkpoint()),
+      source_(options_ = with_dtype(keeping_dtype(options_, resumed_), world)),
       machine_(options_, world, &source_.spec),
       watch_(options_, machine_, world),
       data_(options_, source_, machine_, world),
       evaluation_(options_, source_, machine_.layout, data_, world),
-      resumed_(folder_.find_checkpoint()),
       schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
       saving_(prepare_saving(options_, source_, schedule_, world)),
       manifest_(describe_run(options_, source_, saving_.files, data_, world, resumed_)),

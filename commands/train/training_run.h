@@ -41,12 +41,12 @@ private:
     Options options_;
     World& world_;
     RunFolder folder_;
+    std::optional<Manifest> resumed_;
     ModelSource source_;
     Machine machine_;
     StepWatch watch_;
     DataFeed data_;
     Evaluation evaluation_;
-    std::optional<Manifest> resumed_;
     LrSchedule schedule_;
     SaveSource saving_;
     Manifest manifest_;

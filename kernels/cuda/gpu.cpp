@@ -91,7 +91,7 @@ int Gpu::count() {
     if (status == cudaSuccess && found > 0) return found;
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    if (driver == 0 || status == cudaErrorStubLibrary) throw InputError("no NVIDIA driver is installed");
+    if (driver == 0 || status == cudaErrorStubLibrary) throw NoGpuError("no NVIDIA driver is installed");
     if (status == cudaErrorInsufficientDriver) {
         throw InputError("the NVIDIA driver is for CUDA {}, which is too old for this build's CUDA {}",
                          cuda_version(driver), cuda_version(CUDART_VERSION));
@@ -99,8 +99,8 @@ int Gpu::count() {
     if (status != cudaSuccess && status != cudaErrorNoDevice)
         throw InputError("the NVIDIA driver does not work: {}", cudaGetErrorString(status));
     const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-    throw InputError("the NVIDIA driver finds no GPU{}",
-                     visible != nullptr ? fmt::format(" (CUDA_VISIBLE_DEVICES is \"{:.80}\")", visible) : "");
+    if (visible == nullptr) throw NoGpuError("the NVIDIA driver finds no GPU");
+    throw InputError("the NVIDIA driver finds no GPU (CUDA_VISIBLE_DEVICES is \"{:.80}\")", visible);
 }
 
 Gpu::Gpu(int index, GpuSettings chosen) : Device(Backend::cuda, this), settings(chosen), facts_(select(index)) {

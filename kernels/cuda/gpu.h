@@ -7,6 +7,7 @@
 #include <string>
 #include <typeindex>
 
+#include "core/error.h"
 #include "kernels/device.h"
 
 struct CUstream_st;
@@ -27,6 +28,11 @@ struct GpuFacts {
     int multiprocessors;
     int64_t shared_bytes;  // the most that a block can have
     double bf16_peak;      // in FLOP/s, from the data sheet; 0 if it is not known
+};
+
+// There is no GPU at all, as against one that cannot be used.
+class NoGpuError : public InputError {
+    using InputError::InputError;
 };
 
 class Gpu final : public Device {

@@ -17,17 +17,52 @@ Words one_token(const Words& flags) {
 
 }  // namespace
 
-TEST_CASE("gpu: --device cuda says what is missing, and auto says why it took the CPU") {
-    const std::map<std::string, std::string> causes{
-        {"TITANITE_SIMT_DRIVER=none", "no NVIDIA driver"}, {"TITANITE_SIMT_DRIVER=stub", "no NVIDIA driver"},
-        {"TITANITE_SIMT_DRIVER=old", "too old"},           {"TITANITE_SIMT_GPUS=0", "finds no GPU"},
-        {"CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES"}, {"TITANITE_SIMT_ARCH=75", "needs sm_80"}};
-    for (const auto& cause : causes) {
-        const Words environment = emulated({cause.first});
-        check_refused(one_token(on_gpu), {"--device cuda", cause.second}, 1, environment);
-        check_mentions(succeed(one_token({}), 1, environment).errors, {"device: cpu (", cause.second});
+TEST_CASE("gpu: without one, auto takes the CPU and fp32, and says why") {
+    std::vector<std::pair<Words, std::string>> causes{
+        {{"CUDA_VISIBLE_DEVICES="}, "CUDA_VISIBLE_DEVICES"},
+        {{"CUDA_VISIBLE_DEVICES=-1", "TITANITE_SIMT_DRIVER=old"}, "CUDA_VISIBLE_DEVICES"}};
+    if (!fs::exists("/dev/nvidia0")) {  // the emulator does not hide a real one
+        causes.push_back({{"TITANITE_SIMT_DRIVER=none"}, "no NVIDIA driver"});
+        causes.push_back({{"TITANITE_SIMT_DRIVER=stub"}, "no NVIDIA driver"});
+        causes.push_back({{"TITANITE_SIMT_GPUS=0"}, "finds no GPU"});
     }
-    check_mentions(succeed(one_token({}), 1, emulated()).errors, {"test instrument", "device: cuda (found "});
+    for (const auto& cause : causes) {
+        check_refused(one_token(on_gpu), {"--device cuda", cause.second}, 1, emulated(cause.first));
+        check_mentions(succeed(one_token({}), 1, emulated(cause.first)).errors,
+                       {"device: cpu (", cause.second, "fp32"});
+    }
+    check_mentions(succeed(one_token({}), 1, emulated()).errors, {"test instrument", "device: cuda (found ", "bf16"});
+}
+
+TEST_CASE("gpu: one that cannot be used stops the run, unless the CPU is asked for") {
+    const std::map<std::string, std::string> causes{{"TITANITE_SIMT_DRIVER=old", "too old"},
+                                                    {"TITANITE_SIMT_ARCH=75", "needs sm_80"},
+                                                    {"TITANITE_SIMT_MEMORY=1M", "out of GPU memory"},
+                                                    {"CUDA_VISIBLE_DEVICES=99", "CUDA_VISIBLE_DEVICES"}};
+    for (const auto& cause : causes) {
+        check_refused(one_token({}), {"--device cpu", cause.second}, 1, emulated({cause.first}));
+        check_mentions(succeed(one_token({"--device", "cpu"}), 1, emulated({cause.first})).errors, {"cpu, fp32"});
+    }
+}
+
+TEST_CASE("gpu: a run records its device's type, and keeps it when it resumes on another") {
+    const Scratch scratch;
+    const ReferenceCase reference("qwen3-moe");
+    const fs::path config = scratch.write("auto.toml", "dtype = 'auto'\nbatch-size = 1\nmax-tokens = 30\n");
+    const auto check_kept = [&](const std::string& dtype, const std::string& first, const std::string& second) {
+        const Words train{"train",         "--model", reference.folder / "model",
+                          "--config",      config,    "--out",
+                          scratch / dtype, "--data",  scratch.write("a.jsonl", R"({"text": "some words"})"),
+                          "--save-every",  "1",       "--resume",
+                          "--no-check"};
+        for (const Words& part :
+             {Words{"--device", first, "--steps", "1"}, Words{"--device", second, "--steps", "2"}}) {
+            check_mentions(succeed(train + part, 1, emulated()).errors, {"arithmetic in " + dtype});
+            check_mentions(read_file(scratch / dtype / "config.toml"), {"\ndtype = \"" + dtype});
+        }
+    };
+    check_kept("bf16", "auto", "cpu");
+    check_kept("fp32", "cpu", "auto");
 }
 
 TEST_CASE("gpu: a GPU that the driver sees and the run cannot use is not passed over quietly") {
@@ -37,13 +72,12 @@ TEST_CASE("gpu: a GPU that the driver sees and the run cannot use is not passed 
     const std::string compile =
         fmt::format("g++ -x c -shared -fPIC '{}' -o '{}'", source.string(), (scratch / "libcuda.so.1").string());
     REQUIRE(std::system(compile.c_str()) == 0);
-    const Words host = emulated({"TITANITE_SIMT_ARCH=75", "LD_LIBRARY_PATH=" + source.parent_path().string()});
-    check_mentions(succeed(one_token({}), 1, host).errors, {"GPU WILL STAY IDLE"});
-    CHECK(succeed(one_token({"--device", "cpu"}), 1, host).errors.find("IDLE") == std::string::npos);
+    const Words host = emulated({"TITANITE_SIMT_DRIVER=none", "LD_LIBRARY_PATH=" + source.parent_path().string()});
+    check_refused(one_token({}), {"cannot use the GPU", "--device cpu"}, 1, host);
 }
 
 TEST_CASE("gpu: flags that cannot be met are refused") {
-    check_refused(one_token({"--attention", "cudnn"}), {"--dtype bf16"}, 1, emulated());
+    check_refused(one_token({"--attention", "cudnn", "--dtype", "fp32"}), {"--dtype bf16"}, 1, emulated());
     check_refused(one_token({"--device", "cpu", "--transport", "nccl"}), {"--transport nccl", "GPU"}, 1, emulated());
 
     const Scratch scratch;
@@ -51,7 +85,7 @@ TEST_CASE("gpu: flags that cannot be met are refused") {
     patch_json(wide / "config.json", R"({"head_dim": 256})");
     const Words words = one_token({"--model", wide, "--init", "scratch"});
     check_refused(words + on_gpu, {"256", "up to 128"}, 1, emulated());
-    check_mentions(succeed(words, 1, emulated()).errors, {"device: cpu", "up to 128"});
+    check_refused(words, {"--device cpu", "up to 128"}, 1, emulated());
 }
 
 TEST_CASE("gpu: ranks that share one go through the host") {
@@ -68,7 +102,7 @@ TEST_CASE("gpu: too little memory is refused with the size needed") {
                       "--init",        "scratch", "--out",
                       scratch / "run", "--data",  scratch.write("a.jsonl", R"({"text": "some words"})")};
     // 16 bytes for each of 1.24 billion parameters.
-    check_refused(train + on_gpu, {"needs at least 18.", "GiB", "It would fit", "--fsdp"}, 1,
+    check_refused(train + Words{"--dtype", "fp32"}, {"needs at least 18.", "GiB", "It would fit", "--fsdp"}, 1,
                   emulated({"TITANITE_SIMT_MEMORY=5G"}));
     const Outcome tiny = attempt(one_token(on_gpu), 1, emulated({"TITANITE_SIMT_MEMORY=1M"}));
     CHECK(tiny.status != 0);

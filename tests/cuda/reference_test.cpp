@@ -185,11 +185,12 @@ TEST_CASE("gpu reference: freezing and LoRA") {
 
 TEST_CASE("gpu reference: generate gives the greedy answer") {
     const ReferenceCase reference("vl-odd");
-    CHECK(succeed(reference.generate_words() + on_gpu, 1, emulated()).out == reference.greedy_answer());
+    CHECK(succeed(reference.generate_words() + on_gpu + Words{"--dtype", "fp32"}, 1, emulated()).out ==
+          reference.greedy_answer());
 }
 
 TEST_CASE("gpu reference: eval gives the CPU's figures") {
-    const Words words = ReferenceCase("qwen3-moe").words("eval") + Words{"--json", "--batch-size", "5"};
+    const Words words = ReferenceCase("qwen3-moe").words("eval") + words_of("--json --batch-size 5 --dtype fp32");
     const Json expected = succeed(words).json_lines()[0],
                actual = succeed(words + on_gpu, 2, emulated()).json_lines()[0];
     CHECK(actual["loss"].get<double>() == doctest::Approx(expected["loss"].get<double>()).epsilon(1e-6));

@@ -23,7 +23,7 @@ struct SteadyStep {
         const fs::path copy = scratch.copy(reference.folder, "case");  // for its images
         const Words words =
             Words{"--model", copy / "model", "--data", scratch.write("case/one.jsonl", json_line(record))} + on_gpu +
-            words_of("--steps 3 --batch-size 2 --no-check " + flags);
+            words_of("--steps 3 --batch-size 2 --no-check --dtype fp32 " + flags);
         succeed(Words{"train", "--out", scratch / "run"} + words, ranks,
                 emulated({"TITANITE_SIMT_LOG=" + (scratch / "log-").string()}));
         plan = succeed(Words{"plan", "--json", "--ranks", std::to_string(ranks)} + words).json_lines()[0];

@@ -95,7 +95,7 @@ WeightMap take_adapter(const fs::path& out, const WeightMap& initial, WeightMap&
 Words ReferenceCase::train_words(const fs::path& out) const {
     Words result = words("train") +
                    Words{"--out",         out,        "--device",       "cpu", "--no-shuffle", "--save-dtype", "fp32",
-                         "--lr-schedule", "constant", "--warmup-steps", "0"};
+                         "--lr-schedule", "constant", "--warmup-steps", "0",   "--dtype",      "fp32"};
     for (const auto& [name, value] : expected["flags"].items())
         result = result + Words{"--" + name, value.is_string() ? value.get<std::string>() : value.dump()};
     return result;
