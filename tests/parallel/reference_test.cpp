@@ -79,4 +79,28 @@ TEST_CASE("reference: eval counts each sample once, on any number of ranks") {
     }
 }
 
+TEST_CASE("reference: in bf16, a wrong ViT cannot hide behind a right decoder") {
+    for (const std::string name : {"vl-dense", "vl-moe"}) {
+        INFO(name);
+        const ReferenceCase reference(name);
+        const Scratch scratch;
+        succeed(reference.train_words(scratch / "run") + words_of("--dtype bf16 --lr-scale vision=0.1 merger=0.1"));
+        auto errors = update_errors(read_weights(reference.folder / "model"),
+                                    read_weights(reference.results / "expected.safetensors"),
+                                    read_weights(scratch / "run/model"), true);
+        CHECK(errors.at("*visual.*") > reference.update_tolerance(true));
+    }
+    // An error that the decoder's tensors would water down, if all were taken together.
+    const ReferenceCase reference("vl-dense");
+    const WeightMap initial = read_weights(reference.folder / "model"),
+                    right = read_weights(reference.results / "expected.safetensors");
+    WeightMap wrong = right;
+    for (auto& [name, tensor] : wrong) {
+        for (size_t i = 0; i < tensor.values.size() && name.starts_with("model.visual."); i++)
+            tensor.values[i] += 0.125F * (initial.at(name).values[i] - tensor.values[i]);
+    }
+    for (const auto& entry : update_errors(initial, right, wrong, true))
+        CHECK_MESSAGE((entry.second > reference.update_tolerance(true)) == (entry.first == "*visual.*"), entry.first);
+}
+
 }  // namespace titanite::test

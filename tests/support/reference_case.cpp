@@ -9,7 +9,7 @@ struct Tolerance {
     double loss, grad_norm, update;
 };
 
-// In bf16, `update` bounds all the tensors together. Rounding flips a router's choices, so MoE gets more room.
+// In bf16, `update` bounds the tensors of each part together. Rounding flips a router's choices, so MoE gets more room.
 constexpr Tolerance bf16_dense{5e-3, 1e-1, 1.2e-1};
 constexpr Tolerance bf16_moe{2e-2, 5e-1, 6e-1};
 
@@ -46,22 +46,11 @@ double check_steps(const Json& expected, const std::vector<Json>& actual, const 
     return worst;
 }
 
-// The distance from the expected weights, over the length of the expected update.
 void check_weights(const WeightMap& initial, const WeightMap& expected, const WeightMap& actual, double tolerance,
                    bool pooled) {
     REQUIRE(actual.size() == expected.size());
-    double misses = 0, moves = 0;
-    for (const auto& entry : expected) {
-        const std::string& name = entry.first;
-        INFO(name);
-        REQUIRE(actual.at(name).shape == entry.second.shape);
-        const double miss = squared_distance(actual.at(name), entry.second),
-                     move = squared_distance(initial.at(name), entry.second);
-        if (!pooled) CHECK(std::sqrt(miss / move) <= tolerance);
-        misses += miss;
-        moves += move;
-    }
-    CHECK(std::sqrt(misses / moves) <= tolerance);
+    for (const auto& entry : update_errors(initial, expected, actual, pooled))
+        CHECK_MESSAGE(entry.second <= tolerance, entry.first);
 }
 
 // Returns the adapter's matrices by the names of their modules, after checking that the model has them merged in.
@@ -91,6 +80,24 @@ WeightMap take_adapter(const fs::path& out, const WeightMap& initial, WeightMap&
 }
 
 }  // namespace
+
+std::map<std::string, double> update_errors(const WeightMap& initial, const WeightMap& expected,
+                                            const WeightMap& actual, bool by_part) {
+    const Words parts{"visual.", ".experts.", "_attn.", ".mlp.", ""};  // a tensor is in the first that its name has
+    std::map<std::string, double> misses, moves;
+    for (const auto& entry : expected) {
+        const std::string& name = entry.first;
+        REQUIRE_MESSAGE(actual.at(name).shape == entry.second.shape, name);
+        const auto part = std::ranges::find_if(parts, [&](const auto& word) { return name.find(word) != name.npos; });
+        const std::string group = by_part ? "*" + *part + "*" : name;
+        misses[group] += squared_distance(actual.at(name), entry.second);
+        moves[group] += squared_distance(initial.at(name), entry.second);
+    }
+    for (auto& [group, miss] : misses) miss = std::sqrt(miss / moves[group]);
+    return misses;
+}
+
+double ReferenceCase::update_tolerance(bool bf16) const { return tolerance_of(*this, bf16).update; }
 
 Words ReferenceCase::train_words(const fs::path& out) const {
     Words result = words("train") +

@@ -7,6 +7,11 @@ namespace titanite::test {
 
 inline const Words case_names{"llama", "qwen3", "qwen3-moe", "vl-dense", "vl-moe", "vl-odd"};
 
+// The distance from the expected weights over the length of the expected update, so 1 for what never learns. It is
+// for each tensor, or for each part of the model: the ViT, the experts, attention, the MLPs and the rest.
+std::map<std::string, double> update_errors(const WeightMap& initial, const WeightMap& expected,
+                                            const WeightMap& actual, bool by_part);
+
 class ReferenceCase {
 public:
     explicit ReferenceCase(const std::string& name)
@@ -25,6 +30,7 @@ public:
     // Trains, and compares every step and every final weight.
     void check_training(int ranks, const Words& flags = {}, const Words& environment = {}) const;
     void check_run(const fs::path& out, bool bf16) const;  // the comparison alone
+    double update_tolerance(bool bf16) const;
 
     // Trains only so far, and compares those steps.
     void check_first_steps(int steps, int ranks, const Words& flags, const Words& environment) const;
