@@ -56,7 +56,7 @@ demo:
 	@scripts/demo $(PROGRAM) $(BUILD)
 
 test:
-	@scripts/packages build test $(CUDA_PACKAGES) $(SIMT_PACKAGES)
+	@scripts/packages build test $(if $(filter slow%,$(TESTS)),demo) $(CUDA_PACKAGES) $(SIMT_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests $(CUDA_TEST_PROGRAMS)
 	@$(if $(CUDA_MISSING),echo "The CUDA back end is left untested: $(CUDA_MISSING)." >&2)
 	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--no-skip --test-case='$(TESTS)')

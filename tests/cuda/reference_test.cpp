@@ -218,4 +218,27 @@ TEST_CASE("slow: whole runs in fp32, in layouts of emulated GPUs" * doctest::ski
     check_whole("vl-moe", 16, words_of("--place embedding=0-15:4 vision=0-15:4 --ep 4"), {"TITANITE_SIMT_GPUS=16"});
 }
 
+TEST_CASE("slow: the demo's first steps, with default flags on 8 emulated GPUs, give the CPU's losses" *
+          doctest::skip()) {
+    const Scratch scratch;
+    const char* source = std::getenv("FASHION_MNIST");
+    succeed({source != nullptr ? source : "/usr/share/datasets/fashion-mnist", scratch / "data"}, 1,
+            {use_program("fashion_mnist")});
+    succeed({"new", "--model", "tiny-vl", "--out", scratch / "model"});
+    const Words train = Words{"train", "--model", scratch / "model", "--data", scratch / "data/train.jsonl"} +
+                        words_of("--init scratch --steps 4 --weight-decay 0.01 --out");
+    succeed(train + Words{scratch / "cpu"});
+    const Outcome outcome =
+        succeed(train + Words{scratch / "gpu"} + words_of("--tp 2 --cp 2"), 8, emulated({"TITANITE_SIMT_GPUS=8"}));
+    check_mentions(outcome.errors, {"device: cuda", "bf16, 8 ranks"});
+    const std::vector<Json> expected = read_lines(scratch / "cpu/metrics.jsonl"),
+                            actual = read_lines(scratch / "gpu/metrics.jsonl");
+    REQUIRE(actual.size() == 4);
+    for (size_t step = 0; step < actual.size(); step++) {
+        MESSAGE("loss ", actual[step]["loss"].dump(), ", and on the CPU ", expected[step]["loss"].dump());
+        CHECK(actual[step]["loss"].get<double>() ==
+              doctest::Approx(expected[step]["loss"].get<double>()).epsilon(5e-3).scale(0));
+    }
+}
+
 }  // namespace titanite::test
