@@ -13,6 +13,7 @@ void run_eval(const Options& options, World& world) {
     const ModelSource source(options);
     Machine machine(options, world, &source.spec);
     DataFeed data(options, source, machine, world);
+    data.warn_if_lowered(options.micro_tokens);
     const auto model = build_model(options, source, machine.mesh);
 
     const Scores all = score_all(*model, data, world);

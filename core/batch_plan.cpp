@@ -8,25 +8,32 @@
 namespace titanite {
 namespace {
 
-// Gives each sample in turn, longest first, to the emptiest pack. Fails if that takes a pack over the budget.
+// Gives each sample in turn, heaviest first, to the lightest pack. Fails if that makes a pack too large.
 std::optional<std::vector<Pack>> fill_packs(const std::vector<SampleShape>& samples,
-                                            const std::vector<int>& longest_first, int64_t count, int64_t budget) {
+                                            const std::vector<int64_t>& weights, int64_t count, int64_t micro_tokens,
+                                            const MemoryLimit& limit) {
+    std::vector<int> heaviest_first(samples.size());
+    std::iota(heaviest_first.begin(), heaviest_first.end(), 0);
+    std::stable_sort(heaviest_first.begin(), heaviest_first.end(),
+                     [&](int a, int b) { return weights[a] > weights[b]; });
+
     std::vector<Pack> packs(count);
-    using Load = std::pair<int64_t, int64_t>;  // tokens, pack
-    std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
-    for (int64_t index = 0; index < count; index++) emptiest.emplace(0, index);
-    for (const int place : longest_first) {
+    using Load = std::pair<int64_t, int64_t>;  // weight, pack
+    std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+    for (int64_t index = 0; index < count; index++) lightest.emplace(0, index);
+    for (const int place : heaviest_first) {
         const SampleShape& sample = samples[place];
-        const int64_t index = emptiest.top().second;
+        const auto [weight, index] = lightest.top();
         Pack& pack = packs[index];
-        if (!pack.samples.empty() && pack.tokens + sample.tokens > budget) return std::nullopt;
         pack.samples.push_back(place);
         pack.tokens += sample.tokens;
         pack.labels += sample.labels;
         pack.images += std::ssize(sample.images);
         pack.patches += sample.patches();
-        emptiest.pop();
-        emptiest.emplace(pack.tokens, index);
+        const bool fits = pack.tokens <= micro_tokens && limit.cost(pack.tokens, pack.patches) <= limit.tokens;
+        if (!fits && pack.samples.size() > 1) return std::nullopt;
+        lightest.pop();
+        lightest.emplace(weight + weights[place], index);
     }
     return packs;
 }
@@ -39,24 +46,33 @@ int64_t SampleShape::patches() const {
     return total;
 }
 
-BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds) {
+const char* name_of(Recompute recompute) {
+    return recompute == Recompute::none ? "none" : recompute == Recompute::selective ? "selective" : "full";
+}
+
+BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds,
+                     const MemoryLimit& limit) {
     BatchPlan plan;
-    int64_t room_needed = 0;
+    std::vector<int64_t> lengths;
+    std::vector<int64_t> costs;
+    const int64_t memory = std::max<int64_t>(limit.tokens, 1);
+    int64_t tokens_needed = 0;
+    int64_t memory_needed = 0;
     for (const SampleShape& sample : samples) {
         plan.tokens += sample.tokens;
         plan.labels += sample.labels;
-        room_needed += std::min(sample.tokens, micro_tokens);
+        tokens_needed += std::min(lengths.emplace_back(sample.tokens), micro_tokens);
+        memory_needed += std::min(costs.emplace_back(limit.cost(sample.tokens, sample.patches())), memory);
     }
-    std::vector<int> longest_first(samples.size());
-    std::iota(longest_first.begin(), longest_first.end(), 0);
-    std::stable_sort(longest_first.begin(), longest_first.end(),
-                     [&](int a, int b) { return samples[a].tokens > samples[b].tokens; });
 
+    // Even lengths keep the ranks in step. Even memory is the next best thing, if it saves a round.
     std::optional<std::vector<Pack>> packs;
     least_rounds = std::clamp<int64_t>(std::ssize(samples) / ranks, 1, least_rounds);
-    for (int64_t rounds = std::max(least_rounds, room_needed / micro_tokens / ranks); !packs;
-         rounds += 1 + rounds / 64) {
-        packs = fill_packs(samples, longest_first, rounds * ranks, micro_tokens);
+    for (int64_t rounds =
+             std::max({least_rounds, tokens_needed / micro_tokens / ranks, memory_needed / memory / ranks});
+         !packs; rounds += 1 + rounds / 64) {
+        packs = fill_packs(samples, lengths, rounds * ranks, micro_tokens, limit);
+        if (!packs && costs != lengths) packs = fill_packs(samples, costs, rounds * ranks, micro_tokens, limit);
     }
 
     // Ranks wait for each other in every micro-batch, so packs of like size go side by side.
@@ -69,6 +85,24 @@ BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_
     }
     plan.samples = std::move(samples);
     return plan;
+}
+
+std::vector<PackingRules::Way> PackingRules::ways_for(const std::vector<SampleShape>& samples) const {
+    std::vector<Way> ways;
+    for (const auto& entry : limits) {
+        const MemoryLimit& limit = entry.second;
+        const bool admitted = std::ranges::all_of(samples, [&](const SampleShape& one) { return limit.admits(one); });
+        if (!admitted && entry.first != limits.rbegin()->first) continue;
+        for (const int quarters : {4, 3, 2, 0})  // with none, each sample is alone
+            ways.emplace_back(entry.first, MemoryLimit{limit.tokens * quarters / 4, limit.patch_weight});
+    }
+    return ways;
+}
+
+BatchPlan PackingRules::plan(std::vector<SampleShape> samples, const Way& way) const {
+    BatchPlan batch = plan_batch(std::move(samples), ranks, micro_tokens, least_rounds, way.second);
+    batch.recompute = way.first;
+    return batch;
 }
 
 }  // namespace titanite

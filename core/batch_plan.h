@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <map>
 #include <vector>
 
 namespace titanite {
@@ -38,18 +40,57 @@ struct Pack {
     int64_t labels = 0;
     int64_t images = 0;
     int64_t patches = 0;
+
+    bool operator==(const Pack&) const = default;
 };
+
+// Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.
+enum class Recompute { none, selective, full };
+const char* name_of(Recompute recompute);
+
+// What one micro-batch can hold. Memory is counted in text tokens, and an image's patches cost extra.
+struct MemoryLimit {
+    int64_t tokens = std::numeric_limits<int32_t>::max();
+    double patch_weight = 0;  // what the vision tower takes for a patch
+
+    int64_t cost(int64_t length, int64_t patches) const {
+        return length + static_cast<int64_t>(patch_weight * static_cast<double>(patches));
+    }
+    bool admits(const SampleShape& sample) const { return cost(sample.tokens, sample.patches()) <= tokens; }
+};
+
+// For each amount of recomputation that a run may use.
+using MemoryLimits = std::map<Recompute, MemoryLimit>;
 
 struct BatchPlan {
     std::vector<SampleShape> samples;
     std::vector<std::vector<Pack>> packs;  // [data-parallel rank][micro-batch]; all ranks have equally many
     int64_t tokens = 0;
     int64_t labels = 0;
+    Recompute recompute = Recompute::none;
+
+    bool operator==(const BatchPlan&) const = default;
 };
 
-// Shares the samples evenly among `ranks`, in few micro-batches of at most `micro_tokens` tokens each.
-// A longer sample gets a micro-batch to itself. As far as there are samples for it, each rank gets at least
+// Shares the samples evenly among `ranks`, in few micro-batches of at most `micro_tokens` tokens each, and within
+// `limit`. A larger sample gets a micro-batch to itself. As far as there are samples for it, each rank gets at least
 // `least_rounds` micro-batches.
-BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds = 1);
+BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_tokens, int64_t least_rounds = 1,
+                     const MemoryLimit& limit = {});
+
+// How a run makes micro-batches of its batches.
+struct PackingRules {
+    int ranks = 1;
+    int64_t micro_tokens = 1;
+    int64_t least_rounds = 1;
+    MemoryLimits limits{{Recompute::none, {}}};
+
+    // The ways to run these samples, to be tried in turn: the least recomputation that admits them all, with smaller
+    // and smaller micro-batches, and then more. There is always one.
+    using Way = std::pair<Recompute, MemoryLimit>;
+    std::vector<Way> ways_for(const std::vector<SampleShape>& samples) const;
+
+    BatchPlan plan(std::vector<SampleShape> samples, const Way& way) const;
+};
 
 }  // namespace titanite

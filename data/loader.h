@@ -1,8 +1,8 @@
 // Turns the data set into batches, ahead of the step that needs them, as PyTorch's DataLoader does.
 //
-// Each batch takes two rounds, both on background threads. First the ranks share out the samples and measure them.
-// They exchange the shapes, so all make the same plan. Then each rank loads what it needs of the samples that the plan
-// gives it. Only the calling thread communicates.
+// Each batch takes two rounds, both on worker threads. First the ranks share out the samples, and tokenize and measure
+// them. They exchange what they found, so all make the same plan. Then each rank packs what the plan gives it, and
+// decodes those images. Several batches are on their way at once. Only the calling thread communicates.
 #pragma once
 
 #include <deque>
@@ -13,20 +13,28 @@
 #include "core/error.h"
 #include "data/sample_order.h"
 #include "data/sample_reader.h"
+#include "data/workers.h"
 
 namespace titanite {
 
+struct Batch {
+    BatchPlan plan;
+    std::vector<PackedSamples> packs;  // this rank's
+};
+
 struct LoaderOptions {
     int64_t batch_size = 1;
-    int64_t micro_tokens = 1;
     std::optional<int64_t> batches;  // the run ends after this many,
     std::optional<int64_t> epochs;   // or after this many passes, of which the last batch may be short
     std::optional<uint64_t> shuffle_seed;
     bool skip_bad_samples = false;  // the samples after a bad one then move up, as if it were not in the file
     bool need_labels = false;       // leave out a batch that has none
 
-    int data_ranks = 1;        // micro-batches side by side
-    int64_t least_rounds = 1;  // and one after another
+    PackingRules packing;
+
+    int threads = 1;
+    int64_t ahead = 1;        // batches on their way at once; the same on every rank
+    int64_t sent_tokens = 0;  // the most of a batch that this rank sends to the others, to spare them tokenizing it
 
     // The ranks that open the data share out the measuring. `reader` is this one's place among them, if it has one.
     int reader = 0;
@@ -35,6 +43,11 @@ struct LoaderOptions {
     // What this rank needs for one micro-batch, by the samples' places in the plan.
     std::function<std::vector<std::pair<int, SampleParts>>(const BatchPlan&, int micro_batch)> needs;
     std::function<std::vector<std::string>(std::string_view)> all_gather;
+
+    // If given: by how many bytes a batch, still without its pixels, would overrun this rank's memory. If it does on
+    // any rank, it is packed in the next way. After the last, `refuse` is called on every rank, and must throw.
+    std::function<int64_t(const Batch&, bool is_last_way)> excess;
+    std::function<void(int64_t step, int64_t excess)> refuse;
 };
 
 // A sample stopped the run. Every rank throws this at the same step.
@@ -43,11 +56,6 @@ class BadSampleError : public InputError {
 };
 
 void stop_unless_skippable(const SampleReport& report, const Place& place, bool skip_bad_samples);
-
-struct Batch {
-    BatchPlan plan;
-    std::vector<PackedSamples> packs;  // this rank's
-};
 
 // What the loader has met so far, the same on every rank. Each sample counts once, in however many epochs.
 struct DataTally {
@@ -71,6 +79,7 @@ struct DataPosition {
 class Loader {
 public:
     Loader(const SampleReader& reader, LoaderOptions options);
+    ~Loader() { drop_loading(); }
 
     // Reads the first samples, as many as takes a moment, so that most bad data stops a run before it starts.
     void check_opening_samples();
@@ -78,7 +87,7 @@ public:
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
 
-    bool is_at_end() const { return batches_done_ == options_.batches || queue_.empty(); }  // after a call of next()
+    bool is_at_end() const { return loading_.empty(); }  // after a call of next()
 
     // After the end, for another pass. What has been counted or warned of is not again.
     void rewind() { batches_done_ = place_ = next_place_ = 0; }
@@ -87,22 +96,50 @@ public:
     // Before the first call of next(). The skipped samples' places are filled in here.
     void resume(int64_t batches_done, const DataPosition& position);
 
+    // No batch gets less recomputation than this. Unless it has been set, the first batch sets it.
+    Recompute least_recompute() const { return options_.packing.limits.begin()->first; }
+    void set_least_recompute(Recompute least);
+
     const LoaderOptions& options() const { return options_; }
     const DataTally& tally() const { return tally_; }
     int64_t bytes_read() const { return bytes_read_; }
 
 private:
-    struct Work {
+    struct Measured {
         std::vector<SampleReport> reports;
-        int64_t bytes_read = 0;
+        std::string serialized;
+    };
+    struct Loaded {
         Batch batch;
+        std::vector<SampleReport> failures;
+        int64_t excess = 0;  // see LoaderOptions::excess
+        bool is_last_way = false;
+    };
+    struct Decoding {
+        const SampleReport* sample;
+        PackedSamples* pack;
+        PixelJob job;
+    };
+    struct Loading {
+        std::vector<SampleReport> samples;
+        int64_t span = 0;  // of the queue, with the samples that are skipped
+        int way = 0;       // among PackingRules::ways_for(samples)
+        std::future<Loaded> loaded;
     };
 
+    std::vector<SampleReport> opening_samples();
+    void measure(std::vector<SampleReport>& reports, int64_t due);
     void start_measuring();
-    void fill_queue();
-    void start_loading();
-    Work load(const std::vector<SampleReport>& samples) const;
-    std::vector<SampleReport> exchange(const Work& work);
+    bool extend_queue();
+    bool is_skipped(const SampleReport& report) const;
+    bool start_loading();
+    void launch(Loading& loading);
+    void load_ahead();
+    void drop_loading();
+    Loaded load(const std::vector<SampleReport>& samples, int way);
+    std::vector<SampleReport> decode(const std::vector<Decoding>& list, int64_t due);
+    std::optional<Batch> finish_loading();
+    void agree_on(Loaded& loaded) const;
     void take_note(const SampleReport& report);
     void reject(const SampleReport& report);
     void check_some_are_useful() const;
@@ -113,15 +150,22 @@ private:
     int64_t place_ = 0;
     int64_t next_place_ = 0;  // the first that has not been handed out for measuring
     int64_t batches_done_ = 0;
-    int64_t bytes_read_ = 0;
-    std::deque<SampleReport> queue_;  // measured, and not yet trained on
+    std::atomic<int64_t> bytes_read_;
+    std::map<int64_t, SampleReport> opening_;  // by index: read by the opening check, and waiting for their turn
+    std::deque<SampleReport> queue_;           // measured, and not yet trained on
     DataTally tally_;
     fs::path unlabelled_file_;  // of the first such sample
     std::vector<bool> noted_;
     std::set<int64_t> bad_;
     std::set<std::string> warned_;
-    std::future<Work> measuring_;
-    std::future<Work> loading_;
+    bool has_least_recompute_ = false;
+
+    // The futures wait for their work when they go, so they come after all that it uses.
+    std::atomic<bool> dropping_ = false;
+    Allowance decoding_memory_;
+    Workers workers_;
+    std::future<Measured> measuring_;
+    std::deque<Loading> loading_;  // the next batches
 };
 
 }  // namespace titanite

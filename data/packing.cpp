@@ -32,26 +32,18 @@ void append_patch_places(PackedSamples& pack, Grid grid, int32_t merge) {
     pack.image_offsets.push_back(pack.image_offsets.back() + rows * columns);
 }
 
-// The pairs of one video are decoded together, in one pass through its file.
-void append_images(PackedSamples& pack, const std::vector<const SampleImage*>& images, const ImageProcessor& processor,
-                   int64_t& bytes_read) {
-    for (auto next = images.begin(); next != images.end();) {
-        const SampleImage& first = **next;
-        std::vector<int64_t> pairs;
-        do {
-            pairs.push_back((*next++)->pair);
-            append_patch_places(pack, first.grid, static_cast<int32_t>(processor.merge));
-        } while (first.video && next != images.end() && (*next)->video == first.video);
-
-        const int64_t bytes = std::ssize(pairs) * first.grid.patches() * processor.patch_bytes();
-        pack.pixels.resize(pack.pixels.size() + bytes);
-        const std::span<uint8_t> out = std::span(pack.pixels).last(bytes);
-        if (first.video) {
-            first.video->write_pairs(pairs, processor, out, bytes_read);
-        } else {
-            processor.write_patches(read_image(first.source, bytes_read), first.grid, out);
-        }
+std::vector<PixelJob> append_images(PackedSamples& pack, const Sample& sample, const ImageProcessor* processor,
+                                    const std::set<int64_t>& skipped) {
+    std::vector<PixelJob> jobs;
+    for (int64_t i = 0; i < std::ssize(sample.images); i++) {
+        if (skipped.contains(i)) continue;
+        const SampleImage& image = sample.images[i];
+        if (jobs.empty() || !image.video || jobs.back().image->video != image.video)
+            jobs.push_back({&image, {}, pack.image_offsets.back()});
+        jobs.back().pairs.push_back(image.pair);
+        append_patch_places(pack, image.grid, static_cast<int32_t>(processor->merge));
     }
+    return jobs;
 }
 
 // Positions start from 0 in each sample. A text token has the same one three times.
@@ -88,20 +80,36 @@ void append_labels(PackedSamples& pack, const Sample& sample) {
 
 void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
                            const SampleParts& parts) {
-    EXPECT(processor != nullptr || sample.images.empty());
-    std::vector<const SampleImage*> wanted;
-    for (int64_t i = 0; i < std::ssize(sample.images); i++) {
-        if (!parts.skipped_images.contains(i)) wanted.push_back(&sample.images[i]);
+    for (const PixelJob& job : lay_out(sample, processor, parts)) {
+        make_room_for_pixels(*processor);
+        decode(job, *processor, bytes_read);
     }
-    if (!wanted.empty()) append_images(*this, wanted, *processor, bytes_read);
+}
+
+std::vector<PixelJob> PackedSamples::lay_out(const Sample& sample, const ImageProcessor* processor,
+                                             const SampleParts& parts) {
+    EXPECT(processor != nullptr || sample.images.empty());
     if (parts.lookups) {
         const auto first = lookup_ids.insert(lookup_ids.end(), sample.input_ids.begin(), sample.input_ids.end());
         for (const SampleImage& image : sample.images)
             std::fill_n(first + image.first_token, processor->tokens(image.grid), -1);
     }
-    if (!parts.tokens) return;
-    append_labels(*this, sample);
-    append_tokens(*this, sample, processor);
+    if (parts.tokens) {
+        append_labels(*this, sample);
+        append_tokens(*this, sample, processor);
+    }
+    return append_images(*this, sample, processor, parts.skipped_images);
+}
+
+void PackedSamples::make_room_for_pixels(const ImageProcessor& processor) {
+    pixels.resize(image_offsets.back() * processor.patch_bytes());
+}
+
+void PackedSamples::decode(const PixelJob& job, const ImageProcessor& processor, int64_t& bytes_read) {
+    const int64_t each = processor.patch_bytes();
+    const std::span<uint8_t> out = std::span(pixels).subspan(job.first_patch * each, job.patches() * each);
+    if (job.image->video) return job.image->video->write_pairs(job.pairs, processor, out, bytes_read);
+    processor.write_patches(read_image(job.image->source, bytes_read), job.image->grid, out);
 }
 
 }  // namespace titanite

@@ -17,6 +17,15 @@ struct SampleParts {
     std::set<int64_t> skipped_images;
 };
 
+// An image, or some pairs of one video, whose place in a pack is known but which is yet to be decoded.
+struct PixelJob {
+    const SampleImage* image;    // the first
+    std::vector<int64_t> pairs;  // a video's are decoded together, in one pass through its file
+    int64_t first_patch;
+
+    int64_t patches() const { return std::ssize(pairs) * image->grid.patches(); }
+};
+
 struct PackedSamples {
     // One entry for each token.
     std::vector<int32_t> ids;        // -1 for an image token, whose row comes from the vision tower
@@ -41,6 +50,11 @@ struct PackedSamples {
     // whole. `processor` may be null if the sample has no image.
     void append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
                 const SampleParts& parts = {});
+
+    // The same in three steps, of which the last can be shared among threads. The jobs point into the sample.
+    std::vector<PixelJob> lay_out(const Sample& sample, const ImageProcessor* processor, const SampleParts& parts);
+    void make_room_for_pixels(const ImageProcessor& processor);
+    void decode(const PixelJob& job, const ImageProcessor& processor, int64_t& bytes_read);
 };
 
 }  // namespace titanite

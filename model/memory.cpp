@@ -22,6 +22,12 @@ int64_t largest_that(const Fits& fits) {
     return low;
 }
 
+// A pipeline holds several micro-batches at once. Only GPipe ever holds more than this many.
+int64_t usual_in_flight(const Layout& layout) {
+    const int ahead = layout.works_ahead(Tower::embedding) || layout.works_ahead(Tower::vision) ? 1 : 0;
+    return ahead + (layout.pipeline.chunks() == 1 ? 1 : 2 * layout.pipeline.stages);
+}
+
 }  // namespace
 
 DryRun::DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation)
@@ -56,11 +62,7 @@ Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> pac
 
 MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int rank, const Imitation& imitation,
                               int64_t memory_bytes, int64_t batch_size) {
-    // A pipeline holds several micro-batches at once. Only GPipe ever holds more than this many.
-    const int ahead = layout.works_ahead(Tower::embedding) || layout.works_ahead(Tower::vision) ? 1 : 0;
-    const int64_t in_flight =
-        std::min<int64_t>(ahead + (layout.pipeline.chunks() == 1 ? 1 : 2 * layout.pipeline.stages),
-                          divide_up(batch_size, layout.data_ranks()));
+    const int64_t in_flight = std::min(usual_in_flight(layout), divide_up(batch_size, layout.data_ranks()));
     const auto peak = [&](const SampleShape& sample) {
         const BatchPlan plan = plan_batch(std::vector(in_flight * layout.data_ranks(), sample), layout.data_ranks(), 1);
         return DryRun(spec, layout, rank, imitation).step(plan).peak;
@@ -77,21 +79,48 @@ MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int r
     const int64_t image_tokens = largest_that([&](int64_t tokens) {
         return fits({tokens, tokens, {{{merge, merge * tokens}}}});
     });
-    limit.image_weight =
-        std::max(0.0, static_cast<double>(limit.tokens) / static_cast<double>(std::max<int64_t>(image_tokens, 1)) - 1);
+    // A peak is the largest of several sums, each linear in the tokens and the patches. So if these two extremes fit,
+    // every mixture of them does.
+    const double extra =
+        static_cast<double>(limit.tokens) / static_cast<double>(std::max<int64_t>(image_tokens, 1)) - 1;
+    check.patches_per_token = merge * merge;
+    limit.patch_weight = std::max(0.0, extra) / static_cast<double>(check.patches_per_token);
     return check;
 }
 
 MemoryCheck worst_of(const std::vector<MemoryCheck>& checks) {
     MemoryCheck worst;
-    double image_tokens = std::numeric_limits<double>::infinity();
-    for (const auto& [limit, least_bytes] : checks) {
-        worst.least_bytes = std::max(worst.least_bytes, least_bytes);
-        worst.limit.tokens = std::min(worst.limit.tokens, limit.tokens);
-        image_tokens = std::min(image_tokens, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+    for (const MemoryCheck& check : checks) {
+        worst.least_bytes = std::max(worst.least_bytes, check.least_bytes);
+        worst.limit.tokens = std::min(worst.limit.tokens, check.limit.tokens);
     }
-    if (worst.fits()) worst.limit.image_weight = static_cast<double>(worst.limit.tokens) / image_tokens - 1;
+    if (!worst.fits()) return worst;
+    // A rank with more room than the tightest can spend what it has over on patches.
+    for (const MemoryCheck& check : checks) {
+        const double share = static_cast<double>(worst.limit.tokens) / static_cast<double>(check.limit.tokens);
+        const double weight =
+            share * check.limit.patch_weight - (1 - share) / static_cast<double>(check.patches_per_token);
+        worst.limit.patch_weight = std::max(worst.limit.patch_weight, weight);
+    }
     return worst;
+}
+
+int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitation& imitation, int64_t memory_bytes,
+                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> packs) {
+    // Most steps that are short enough for a dry run to matter are nowhere near the limit.
+    int64_t tokens = 0;
+    int64_t patches = 0;
+    for (const std::vector<Pack>& of_rank : plan.packs) {
+        for (const Pack& pack : of_rank) {
+            tokens = std::max(tokens, pack.tokens);
+            patches = std::max(patches, pack.patches);
+        }
+    }
+    const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? std::ssize(plan.packs[0]) : 1;
+    if (2 * kept * limit.cost(tokens, patches) <= limit.tokens) return 0;
+
+    layout.recompute = plan.recompute;
+    return std::max<int64_t>(0, DryRun(spec, layout, rank, imitation).step(plan, packs).peak - memory_bytes);
 }
 
 }  // namespace titanite

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "data/sample_reader.h"
+#include "data/packing.h"
 #include "model/model.h"
 #include "parallel/optim/optimizer.h"
 #include "parallel/trace/calls.h"
@@ -52,6 +52,7 @@ private:
 struct MemoryCheck {
     MemoryLimit limit;        // the most that one micro-batch can hold
     int64_t least_bytes = 0;  // what a step with the shortest of samples takes
+    int64_t patches_per_token = 1;
 
     bool fits() const { return limit.tokens > 0; }
 };
@@ -61,5 +62,10 @@ MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int r
 
 // What holds on all of these ranks.
 MemoryCheck worst_of(const std::vector<MemoryCheck>& checks);
+
+// The bytes by which a real batch would overrun a rank's memory; 0 if it fits. A batch within `limit` seldom does, but
+// that is for like micro-batches on all ranks, and GPipe keeps any number of them.
+int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitation& imitation, int64_t memory_bytes,
+                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> packs);
 
 }  // namespace titanite

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "core/batch_plan.h"
+
 namespace titanite {
 
 enum class Tower { embedding, vision, decoder };
@@ -31,9 +33,6 @@ struct Pipeline {
         return schedule == Schedule::zero_bubble_v && chunk >= stages ? chunks() - 1 - chunk : chunk % stages;
     }
 };
-
-// Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.
-enum class Recompute { none, selective, full };
 
 // Which parameters stay whole on every rank that holds them.
 struct Replication {

@@ -38,6 +38,7 @@ public:
 
     Device& device() const { return device_; }
     const Layout& layout() const { return layout_; }
+    void set_recompute(Recompute recompute) { layout_.recompute = recompute; }  // between steps
     int rank() const { return rank_; }
     int stage() const { return stage_; }  // -1 outside the decoder
     bool has(Tower tower) const { return layout_.has(tower, rank_); }

@@ -19,7 +19,7 @@ from random import Random
 from typing import NamedTuple
 
 from peers.bench import processor_fact
-from peers.program import Json, exchange, run
+from peers.program import Json, exchange, read_lines, run
 
 RECORDS = (100_000, 1_000_000)
 WORD_BYTES = (1_000_000, 10_000_000)
@@ -27,6 +27,7 @@ TEXT_BYTES = 8_000_000
 FIRST_STEP_SECONDS = 10
 # What ten times the input may cost. Both leave room for noise, and the second for a factor of log n too.
 LINEAR, NEAR_LINEAR = 12, 25
+TWO_CORES = 1.7  # their steps over those of one, where decoding photos is most of the work
 # Format, width, height, --max-pixels, and how many are timed.
 PHOTOS = [
     ("jpg", 640, 480, 16_777_216, 200),
@@ -95,11 +96,12 @@ def print_head(*names: str) -> None:
 
 
 class Bench:
-    def __init__(self, binary: Path, work: Path, tokenizer: Path, rounds: int) -> None:
+    def __init__(self, binary: Path, work: Path, tokenizer: Path | None, rounds: int) -> None:
         self.binary, self.work, self.tokenizer, self.rounds = str(binary.resolve()), work, tokenizer, rounds
         self.faults: list[str] = []
         self.text_model, self.vision_model = work / "text", work / "vision"
-        run([self.binary, "new", "--model", "tiny-text", "--tokenizer", str(tokenizer), "--out", str(self.text_model)])
+        vocabulary = ["--tokenizer", str(tokenizer)] if tokenizer else []
+        run([self.binary, "new", "--model", "tiny-text", *vocabulary, "--out", str(self.text_model)])
         run([self.binary, "new", "--model", "qwen3-vl-2b", "--out", str(self.vision_model)])
 
     def require(self, holds: bool, fault: str) -> None:
@@ -181,6 +183,32 @@ class Bench:
             self.require(grids == count * [theirs["grid"]], f"{name}: the size differs from transformers'")
             self.compare(name, count, ours, theirs["seconds"])
 
+    def steps_on(self, cores: list[int], model: Path, data: Path, batch: int) -> tuple[float, float]:
+        """Steps a second, and the share of their time spent waiting for data. The first quarter is left out."""
+        out, steps = self.work / "run", 96 // batch
+        shutil.rmtree(out, ignore_errors=True)
+        words = ["taskset", "-c", ",".join(map(str, cores)), self.binary, "train", "--model", model, "--data", data]
+        measure([*words, "--init", "scratch", "--out", out, "--device", "cpu", "--steps", steps, "--batch-size", batch])
+        timed = read_lines(out / "metrics.jsonl")[steps // 4 :]
+        seconds = sum(step["seconds"] for step in timed)
+        return len(timed) / seconds, sum(step["ranks"][0]["data_seconds"] for step in timed) / seconds
+
+    def cores(self) -> None:
+        two = sorted(os.sched_getaffinity(0))[:2]
+        model, photo = self.work / "tiny-vl", self.work / "camera.jpg"
+        run([self.binary, "new", "--model", "tiny-vl", "--out", str(model)])
+        scene = "testsrc2=size=4032x3024,noise=alls=12"  # the noise makes the file as large as a camera's
+        run(["ffmpeg", "-f", "lavfi", "-i", scene, "-frames:v", "1", "-q:v", "3", str(photo)])
+        chats = ({"messages": exchange("What is this?", "A photo.", [photo.name])} for _ in range(96))
+        data = write_records(self.work / "camera.jsonl", chats)
+        print_head("batch of 4032 × 3024 JPEGs", "steps/s, 1 core", "waiting", "steps/s, 2 cores", "waiting", "ratio")
+        for batch in (1, 8):
+            rounds = [[self.steps_on(two[:count], model, data, batch) for count in (1, 2)] for _ in range(self.rounds)]
+            alone, both = map(max, zip(*rounds, strict=True))
+            cells = [cell for rate, waiting in (alone, both) for cell in (f"{rate:.2f}", f"{waiting:.0%}")]
+            print_row(batch, *cells, f"{both[0] / alone[0]:.2f}")
+            self.require(both[0] >= TWO_CORES * alone[0], f"batches of {batch}: a second core gains too little")
+
     def compare(self, name: str, work: float, ours: float, theirs: float) -> None:
         print_row(name, f"{work / ours:.1f}", f"{work / theirs:.1f}", f"{theirs / ours:.1f}")
         self.require(ours <= theirs, f"{name}: slower than transformers")
@@ -192,15 +220,15 @@ def peer(*words: object) -> Json:
 
 
 def main() -> None:
-    parts = ["scaling", "enormous_words", "tokenizing", "images"]
+    parts = ["scaling", "enormous_words", "tokenizing", "images", "cores"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=Path("titanite"))
     parser.add_argument("--tokenizer", type=Path, help="a model's folder. Default: Qwen3's or SmolLM2's, from the hub")
     parser.add_argument("--rounds", type=int, default=3, help="of each timing; the one of least CPU time counts")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
-    tokenizer = options.tokenizer or Path(peer("download")["folder"])
-    print(f"{processor_fact('model name')}, with the tokenizer in {tokenizer}")
+    tokenizer = None if options.parts == ["cores"] else options.tokenizer or Path(peer("download")["folder"])
+    print(processor_fact("model name") + (f", with the tokenizer in {tokenizer}" if tokenizer else ""))
     with tempfile.TemporaryDirectory(prefix="titanite-data-") as work:
         bench = Bench(options.binary, Path(work), tokenizer, options.rounds)
         for part in options.parts:

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains under Slurm for as many jobs as it takes. The first word is the run's folder, and the rest are train's flags:
 #
-#     sbatch scripts/train.sbatch runs/first --model Qwen/Qwen3-VL-8B-Instruct --data chats.jsonl --dtype bf16
+#     sbatch scripts/train.sbatch runs/first --model Qwen/Qwen3-VL-8B-Instruct --data chats.jsonl
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

@@ -104,7 +104,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"weight-decay", &o.weight_decay, "X", "Of matrices only. Default: 0; from scratch, 0.1", count},
         {"grad-clip", &o.grad_clip, "X", "The largest gradient norm; 0 for no clipping", {0, 1e38}},
         {"moe-balance-loss", &o.moe_balance_loss, "W", "Weight of the routers' balancing loss", {0, 1e6}},
-        {"recompute", &o.recompute, "", "Activations that are made again, not kept", {}, {"none", "selective", "full"}},
+        {"recompute", &o.recompute, "", "Activations that are made again, not kept; auto is the least that fits", {}, {"auto", "none", "selective", "full"}},
         {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: as the input", {}, {"fp32", "bf16"}},
     });
     add("Checkpoints (a TIME reads as 90, 90s, 30m, 1.5h, 2d or 3:50:00)", {train}, {

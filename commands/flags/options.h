@@ -83,7 +83,7 @@ struct Options {
     int64_t vision_tp = 1;
     std::string pp_schedule = "1f1b";
     std::optional<int64_t> pp_chunks;
-    std::string recompute = "none";
+    std::string recompute = "auto";
     std::string fsdp_weights = "regather";
     std::string replicate_below;
     std::vector<std::string> replicate;

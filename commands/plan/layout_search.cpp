@@ -56,9 +56,9 @@ std::optional<Candidate> judge(const Options& options, const Workload& workload,
     const std::vector<int>& ranks = planner.one_of_each_role();
     Rehearsal rehearsal = planner.rehearse(ranks);
     if (to_beat && rehearsal.seconds() > *to_beat) return std::nullopt;
-    const int64_t unchecked = planner.micro_tokens();
+    const BatchPlan unchecked = planner.batch();
     planner.check_memory(ranks);
-    if (planner.micro_tokens() != unchecked) rehearsal = planner.rehearse(ranks);
+    if (planner.batch() != unchecked) rehearsal = planner.rehearse(ranks);
     return Candidate{options,
                      layout_flags(options),
                      planner.problem(rehearsal).empty(),
@@ -138,7 +138,7 @@ private:
         vary(from, &Options::ep, divisors(decoder.experts ? decoder.experts->count : 1));
         vary(from, &Options::vision_tp, divisors(has_images ? cluster_.ranks_per_host : 1));
         vary(from, &Options::pp_schedule, {"1f1b", "interleaved", "zbv"});
-        vary(from, &Options::recompute, {"none", "selective", "full"});
+        vary(from, &Options::recompute, {"auto", "selective", "full"});
         vary(from, &Options::fsdp_weights, {"regather", "keep"});
 
         // A pipeline has many micro-batches, and seldom pays if it gathers its weights for each.
@@ -189,6 +189,10 @@ std::vector<Candidate> search_layouts(const Options& options, const Workload& wo
 }
 
 std::string what_would_fit(Options options, const Workload& workload, Cluster cluster, int threads) {
+    const bool was_given = options.recompute != defaults.recompute;
+    const auto flags_for = [&](const Candidate& found) {
+        return found.flags + (was_given && found.options.recompute == defaults.recompute ? " --recompute auto" : "");
+    };
     for (const auto degree :
          {&Options::dp, &Options::cp, &Options::tp, &Options::pp, &Options::ep, &Options::vision_tp})
         options.*degree = 1;
@@ -200,7 +204,7 @@ std::string what_would_fit(Options options, const Workload& workload, Cluster cl
     Candidate best = search_layouts(options, workload, cluster, threads, 1)[0];
     if (best.fits)
         return fmt::format("It would fit, in {}, with these layout flags: {}", format_bytes(best.peak_bytes),
-                           best.flags);
+                           flags_for(best));
 
     // More ranks take the layout that came nearest, as long as doubling its shards helps.
     options = best.options;
@@ -209,7 +213,7 @@ std::string what_would_fit(Options options, const Workload& workload, Cluster cl
         const int64_t before = std::exchange(best, *judge(options, workload, cluster)).peak_bytes;
         if (best.fits) {
             return fmt::format("It would fit, in {}, on {} with as much memory each, and these layout flags: {}",
-                               format_bytes(best.peak_bytes), count_of(cluster.ranks, "rank"), best.flags);
+                               format_bytes(best.peak_bytes), count_of(cluster.ranks, "rank"), flags_for(best));
         }
         if (best.peak_bytes > before - before / 16) break;
     }

@@ -214,6 +214,7 @@ std::string PlanReport::text() const {
     line("step", fmt::format("{} with {}; each rank has {} micro-batch{} of --micro-tokens {}",
                              count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
                              batch.packs[0].size(), batch.packs[0].size() == 1 ? "" : "es", planner.micro_tokens()));
+    if (batch.recompute != Recompute::none) line("recompute", name_of(batch.recompute));
     text += memory_table(rehearsal, layout, hardware.memory_bytes) + traffic_table(traffic) +
             kernel_table(busiest(rehearsal)) + "\n";
 
@@ -259,6 +260,8 @@ std::string PlanReport::json() const {
                 {"device", cluster.hardware.name},
                 {"memory_bytes", cluster.hardware.memory_bytes},
                 {"tokens", batch.tokens},
+                {"dtype", options.dtype},
+                {"recompute", name_of(batch.recompute)},
                 {"micro_tokens", planner.micro_tokens()},
                 {"micro_batches", batch.packs[0].size()},
                 {"step_seconds", rehearsal.seconds()},

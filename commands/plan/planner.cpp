@@ -121,7 +121,8 @@ Planner::Planner(const Options& options, const Workload& workload, const Cluster
       cluster_(cluster),
       threads_(threads),
       layout_(choose_layout(options, cluster.ranks, &workload.spec, cluster.hosts())),
-      stand_in_for_(cluster.ranks, -1) {
+      stand_in_for_(cluster.ranks, -1),
+      rules_(packing_rules(options, layout_, cluster.hardware.backend)) {
     std::map<std::string, int> first_with;
     const auto visit = [&](int rank) {
         if (stand_in_for_[rank] >= 0) return;
@@ -134,20 +135,36 @@ Planner::Planner(const Options& options, const Workload& workload, const Cluster
     }
     for (int rank = 0; rank < cluster.ranks; rank++) visit(rank);
     std::sort(stand_ins_.begin(), stand_ins_.end());
-    pack(wanted_micro_tokens(options, layout_, cluster.hardware.backend));
+    batch_ = rules_.plan(workload.samples, *rules_.limits.begin());
 }
 
-void Planner::pack(int64_t micro_tokens) {
-    if (std::exchange(micro_tokens_, micro_tokens) != micro_tokens)
-        batch_ = plan_batch(workload_.samples, layout_.data_ranks(), micro_tokens, least_micro_batches(layout_));
-}
-
+// As the loader does for a first batch, but a limit is only worked out once it is needed.
 void Planner::check_memory(const std::vector<int>& ranks) {
-    check_ = worst_of(map_on_threads(std::ssize(ranks), threads_, [&](int64_t index) {
-        return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(usual_skew),
-                                 cluster_.hardware.memory_bytes, options_.batch_size);
-    }));
-    pack(std::min(micro_tokens_, fitting_micro_tokens(check_.limit)));
+    const std::vector<Recompute> choices = recompute_choices(options_.recompute);
+    const int64_t memory = cluster_.hardware.memory_bytes;
+    for (const Recompute recompute : choices) {
+        layout_.recompute = recompute;
+        check_ = worst_of(map_on_threads(std::ssize(ranks), threads_, [&](int64_t index) {
+            return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(usual_skew), memory,
+                                     options_.batch_size);
+        }));
+        const MemoryLimit& limit = check_.limit;
+        const bool admitted =
+            std::ranges::all_of(workload_.samples, [&](const auto& one) { return limit.admits(one); });
+        if (!admitted && recompute != choices.back()) continue;
+        rules_.limits = {{recompute, limit}};
+        const std::vector<PackingRules::Way> ways = rules_.ways_for(workload_.samples);
+        for (const PackingRules::Way& way : ways) {
+            batch_ = rules_.plan(workload_.samples, way);
+            if (!admitted) return;
+            const double skew = skew_to_allow(recompute == choices.back() && &way == &ways.back());
+            const auto excess = [&](int64_t index) {
+                return excess_of(workload_.spec, layout_, ranks[index], imitation(skew), memory, limit, batch_,
+                                 packs_of(ranks[index]));
+            };
+            if (std::ranges::max(map_on_threads(std::ssize(ranks), threads_, excess)) == 0) return;
+        }
+    }
 }
 
 std::string Planner::problem(const Rehearsal& rehearsal) const {
@@ -158,8 +175,7 @@ std::string Planner::problem(const Rehearsal& rehearsal) const {
     if (rehearsal.peak_bytes() > cluster_.hardware.memory_bytes)
         return fmt::format("the step needs {}, and a rank has {}", format_bytes(rehearsal.peak_bytes()), has);
     for (const SampleShape& sample : batch_.samples) {
-        const int64_t in_images = sample.images.empty() ? 0 : workload_.spec.images->tokens({1, sample.patches()});
-        if (check_.limit.admits(sample.tokens, in_images)) continue;
+        if (check_.limit.admits(sample)) continue;
         return fmt::format("train allows for the worst batch, and would refuse a sample of {} as too long for {}",
                            count_of(sample.tokens, "token"), has);
     }

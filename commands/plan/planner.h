@@ -50,12 +50,13 @@ public:
 
     const Layout& layout() const { return layout_; }
     const BatchPlan& batch() const { return batch_; }
-    int64_t micro_tokens() const { return micro_tokens_; }
+    int64_t micro_tokens() const { return std::clamp<int64_t>(check_.limit.tokens, 1, rules_.micro_tokens); }
 
     // Ascending. The decoder's are the first of each stage, and so one whole pipeline.
     const std::vector<int>& one_of_each_role() const { return stand_ins_; }
 
-    // Makes train's check on these ranks, and packs the batch again as that allows. Until then memory has no limit.
+    // Makes train's check on these ranks, and chooses the recomputation and the micro-batches as that allows. Until
+    // then memory has no limit.
     void check_memory(const std::vector<int>& ranks);
 
     // Why train would refuse; empty if it would not.
@@ -68,7 +69,6 @@ public:
     Graph record(int rank, const Rehearsal& rehearsal, bool log_calls) const;
 
 private:
-    void pack(int64_t micro_tokens);
     Imitation imitation(double skew) const { return {cluster_.hardware.backend, cluster_.transport, skew}; }
     std::vector<PackedSamples> packs_of(int rank) const;
 
@@ -80,7 +80,7 @@ private:
     std::vector<int> stand_ins_;
     std::vector<int> stand_in_for_;  // each rank
     MemoryCheck check_;
-    int64_t micro_tokens_ = 0;
+    PackingRules rules_;
     BatchPlan batch_;
 };
 

@@ -145,6 +145,12 @@ void check_globs(const char* flag, const std::vector<std::string>& globs, const 
 
 }  // namespace
 
+std::vector<Recompute> recompute_choices(const std::string& flag) {
+    std::vector<Recompute> all{Recompute::none, Recompute::selective, Recompute::full};
+    const auto named = std::ranges::find_if(all, [&](Recompute recompute) { return flag == name_of(recompute); });
+    return named != all.end() ? std::vector{*named} : all;
+}
+
 Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, std::vector<std::string> hosts) {
     if (spec == nullptr || options.command == Command::generate) return {.fsdp = ranks};
     hosts.resize(ranks, "host");
@@ -179,8 +185,7 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, s
     layout.ep = d.ep;
     layout.vision_tp = d.vision_tp;
     layout.pipeline = {static_cast<int>(d.pp), static_cast<int>(chunks), schedule};
-    if (options.recompute != "none")
-        layout.recompute = options.recompute == "full" ? Recompute::full : Recompute::selective;
+    layout.recompute = recompute_choices(options.recompute)[0];
     layout.keep_weights = options.fsdp_weights == "keep";
     layout.replication = {.replicate = options.replicate, .shard = options.shard};
     if (!options.replicate_below.empty()) layout.replication.below_bytes = parse_size(options.replicate_below);

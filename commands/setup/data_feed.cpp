@@ -1,5 +1,7 @@
 #include "commands/setup/data_feed.h"
 
+#include <omp.h>
+
 #include "commands/setup/memory_check.h"
 #include "commands/setup/open_data.h"
 #include "core/log.h"
@@ -9,12 +11,14 @@
 namespace titanite {
 namespace {
 
-int64_t choose_micro_tokens(const Options& options, const Machine& machine, const MemoryLimit& limit) {
-    const int64_t wanted = wanted_micro_tokens(options, machine.layout, machine.device->backend());
-    const int64_t fitting = fitting_micro_tokens(limit);
-    if (wanted > fitting && options.micro_tokens)
-        log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", fitting));
-    return std::min(wanted, fitting);
+// Up to here a batch's tokens are sent to all ranks with its shapes. Beyond, it costs less to tokenize one's own again.
+constexpr int64_t most_sent_tokens = 1 << 19;
+constexpr int64_t most_batches_ahead = 32;
+
+// A GPU's rank has its cores free, whatever OMP_NUM_THREADS says. A CPU's keeps to those that it computes on.
+int data_threads(const Options& options, const Machine& machine) {
+    return machine.device->gpu() != nullptr ? static_cast<int>(options.threads.value_or(machine.share.threads))
+                                            : omp_get_max_threads();
 }
 
 // All that decides which samples a step has.
@@ -29,7 +33,7 @@ LoaderOptions order_of_samples(const Options& options) {
 }
 
 LoaderOptions loader_options(const Options& options, const ModelSpec& spec, const Machine& machine,
-                             const MemoryLimit& limit, const World& world) {
+                             const MemoryLimits& limits, const World& world) {
     const Layout& layout = machine.layout;
     const int rank = world.rank();
     std::vector<int> readers;
@@ -37,15 +41,29 @@ LoaderOptions loader_options(const Options& options, const ModelSpec& spec, cons
         if (layout.reads_data(other)) readers.push_back(other);
     }
     LoaderOptions loader = order_of_samples(options);
-    loader.micro_tokens = choose_micro_tokens(options, machine, limit);
-    loader.data_ranks = layout.data_ranks();
-    loader.least_rounds = least_micro_batches(layout);
+    loader.packing = packing_rules(options, layout, machine.device->backend());
+    loader.packing.limits = limits;
+    loader.threads = data_threads(options, machine);
+    // Two samples for each thread, so that none idles while the last image of a batch is decoded.
+    const int64_t samples_ahead =
+        int64_t{2} * std::ranges::max(world.all_gather_values(loader.threads)) * layout.data_ranks();
+    loader.ahead = std::clamp<int64_t>(divide_up(samples_ahead, options.batch_size), 2, most_batches_ahead);
+    loader.sent_tokens = readers.size() > 1 ? most_sent_tokens / std::ssize(readers) : 0;
     loader.reader = static_cast<int>(std::find(readers.begin(), readers.end(), rank) - readers.begin());
     loader.readers = static_cast<int>(readers.size());
     loader.needs = [&spec, &layout, rank](const BatchPlan& plan, int micro_batch) {
         return samples_needed(spec.config, layout, rank, plan, micro_batch);
     };
     loader.all_gather = [&world](std::string_view mine) { return world.all_gather(mine); };
+    const Imitation imitation{machine.device->backend(), machine.transport};
+    loader.excess = [&spec, &layout, rank, limits, imitation, memory = machine.device->arena().capacity()](
+                        const Batch& batch, bool is_last_way) {
+        Imitation supposed = imitation;
+        supposed.skew = skew_to_allow(is_last_way);
+        return excess_of(spec, layout, rank, supposed, memory, limits.at(batch.plan.recompute), batch.plan,
+                         batch.packs);
+    };
+    loader.refuse = [&](int64_t step, int64_t excess) { refuse_batch(step, excess, options, spec, machine, world); };
     return loader;
 }
 
@@ -54,6 +72,7 @@ LoaderOptions for_one_pass(LoaderOptions loader) {
     loader.epochs = 1;
     loader.shuffle_seed.reset();
     loader.need_labels = false;
+    loader.excess = nullptr;  // it keeps no activations
     return loader;
 }
 
@@ -84,17 +103,27 @@ Batch read_batch(const Options& options, const ModelFolder& model, int64_t step)
 
 DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
     : dataset(open_dataset(options, source.encoder, world, machine.layout.reads_data(world.rank()))),
-      limit(agree_on_memory_limit(options, source.spec, machine, world)),
-      reader(dataset, source.encoder, limit),
-      loader(reader, loader_options(options, source.spec, machine, limit, world)) {
+      limits(agree_on_memory_limits(options, source.spec, machine, world)),
+      reader(dataset, source.encoder, limits),
+      loader(reader, loader_options(options, source.spec, machine, limits, world)) {
     loader.check_opening_samples();
 }
 
 DataFeed::DataFeed(Dataset other, const ModelSource& source, const DataFeed& training)
     : dataset(std::move(other)),
-      limit(training.limit),
-      reader(dataset, source.encoder, limit),
+      limits(training.limits),
+      reader(dataset, source.encoder, limits),
       loader(reader, for_one_pass(training.loader.options())) {}
+
+int64_t DataFeed::micro_tokens() const {
+    const PackingRules& packing = loader.options().packing;
+    return std::min(packing.micro_tokens, packing.limits.begin()->second.tokens);
+}
+
+void DataFeed::warn_if_lowered(std::optional<int64_t> asked) const {
+    if (asked > micro_tokens())
+        log::warning(fmt::format("--micro-tokens is lowered to {}, to fit in memory", micro_tokens()));
+}
 
 void DataFeed::report() const {
     const DataTally& tally = loader.tally();

@@ -17,11 +17,15 @@ struct DataFeed {
     // One pass over other samples, in batches like those of training.
     DataFeed(Dataset other, const ModelSource& source, const DataFeed& training);
 
+    // What --micro-tokens comes to for text, in this memory and with the least recomputation.
+    int64_t micro_tokens() const;
+    void warn_if_lowered(std::optional<int64_t> asked) const;
+
     // Tells the user what was cut, skipped or without labels.
     void report() const;
 
     Dataset dataset;
-    MemoryLimit limit;
+    MemoryLimits limits;
     SampleReader reader;
     Loader loader;
 };

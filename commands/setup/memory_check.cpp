@@ -1,6 +1,7 @@
 #include "commands/setup/memory_check.h"
 
 #include "commands/plan/layout_search.h"
+#include "commands/setup/choose_layout.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -46,31 +47,42 @@ Cluster cluster_like(const Machine& machine, DType dtype) {
 
 }  // namespace
 
-MemoryLimit agree_on_memory_limit(const Options& options, const ModelSpec& spec, const Machine& machine,
-                                  const World& world) {
+MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spec, const Machine& machine,
+                                    const World& world) {
     const Device& device = *machine.device;
-    const MemoryCheck check = worst_of(world.all_gather_values(
-        find_memory_limit(spec, machine.layout, world.rank(), {device.backend(), machine.transport},
-                          device.arena().capacity(), options.batch_size)));
-    if (!check.fits()) refuse("this model", check.least_bytes, options, spec, machine, world);
-    return check.limit;
+    Layout layout = machine.layout;
+    MemoryLimits limits;
+    MemoryCheck check;
+    for (const Recompute recompute : recompute_choices(spec.trained ? options.recompute : "none")) {
+        layout.recompute = recompute;
+        check = worst_of(
+            world.all_gather_values(find_memory_limit(spec, layout, world.rank(), {device.backend(), machine.transport},
+                                                      device.arena().capacity(), options.batch_size)));
+        if (check.fits()) limits[recompute] = check.limit;
+    }
+    if (limits.empty()) refuse("this model", check.least_bytes, options, spec, machine, world);
+    return limits;
 }
 
-void check_batch_fits(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world,
-                      const Batch& batch) {
-    const Device& device = *machine.device;
-    DryRun run(spec, machine.layout, world.rank(), {device.backend(), machine.transport, 1});
-    const int64_t peak = std::ranges::max(world.all_gather_values(run.step(batch.plan, batch.packs).peak));
-    if (peak > device.arena().capacity()) refuse("the first step", peak, options, spec, machine, world);
+void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec, const Machine& machine,
+                  const World& world) {
+    const int64_t capacity = machine.device->arena().capacity();
+    if (step == 1) refuse("the first step", capacity + excess, options, spec, machine, world);
+    throw BadSampleError("step {} needs {} for each rank, and a rank has {}. {}", step, format_bytes(capacity + excess),
+                         format_bytes(capacity),
+                         machine.layout.pipeline.schedule == Schedule::gpipe
+                             ? "GPipe holds a whole batch, where --pp-schedule 1f1b does not"
+                             : "Lower --max-tokens or --max-pixels, or use more ranks");
 }
 
-// More would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights behind its products.
-int64_t wanted_micro_tokens(const Options& options, const Layout& layout, Backend backend) {
-    return options.micro_tokens.value_or((backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks());
-}
-
-int64_t fitting_micro_tokens(const MemoryLimit& limit) {
-    return std::max<int64_t>(1, static_cast<double>(limit.tokens) / (1 + limit.image_weight));
+PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend) {
+    // More tokens would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights.
+    const int64_t usual_tokens = (backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks();
+    const int stages = layout.pipeline.stages;
+    return {.ranks = layout.data_ranks(),
+            .micro_tokens = options.micro_tokens.value_or(usual_tokens),
+            .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
+            .limits = {{layout.recompute, {}}}};
 }
 
 }  // namespace titanite

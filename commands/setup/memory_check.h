@@ -3,25 +3,23 @@
 
 #include "commands/setup/machine.h"
 #include "data/loader.h"
+#include "model/memory.h"
 
 namespace titanite {
 
 // What fits on every rank, so that all come to the same plan. Every rank must call this. If not even a short sample
 // fits, that is an InputError, which names what would.
-MemoryLimit agree_on_memory_limit(const Options& options, const ModelSpec& spec, const Machine& machine,
-                                  const World& world);
+MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spec, const Machine& machine,
+                                    const World& world);
 
-// Likewise for a real batch. That limit is for one micro-batch, and a schedule such as GPipe keeps them all.
-void check_batch_fits(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world,
-                      const Batch& batch);
+// For a batch that overruns a rank's memory by `excess` bytes, however it is packed. Every rank must call this.
+[[noreturn]] void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec,
+                               const Machine& machine, const World& world);
 
-// A micro-batch has the lesser of these.
-int64_t wanted_micro_tokens(const Options& options, const Layout& layout, Backend backend);
-int64_t fitting_micro_tokens(const MemoryLimit& limit);
+// Those of a run, but with no limit on memory.
+PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend);
 
-// On each rank, as far as there are samples: a pipeline idles while it fills and drains.
-inline int64_t least_micro_batches(const Layout& layout) {
-    return layout.pipeline.stages > 1 ? 4 * layout.pipeline.stages : 1;
-}
+// Room is left for uneven routing, unless a batch fits in no other way.
+inline double skew_to_allow(bool is_last_way) { return is_last_way ? 1 : usual_skew; }
 
 }  // namespace titanite

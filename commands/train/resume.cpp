@@ -5,6 +5,7 @@
 #include <set>
 
 #include "commands/flags/flags.h"
+#include "commands/setup/choose_layout.h"
 #include "commands/setup/training_defaults.h"
 #include "core/checksum.h"
 #include "core/log.h"
@@ -95,7 +96,9 @@ void compare(const Manifest& resumed, const Manifest& run) {
             "it with `titanite export --checkpoint {0} --out DIR` and start a new run from that",
             resumed.folder.string(), fmt::join(changes, "\n  "));
     }
-    if (const auto changes = list_changes(resumed.free, run.free); !changes.empty())
+    Manifest::Lines free = resumed.free;
+    free.erase(recompute_line);  // it changes no result
+    if (const auto changes = list_changes(free, run.free); !changes.empty())
         log::note(fmt::format("changed since the checkpoint:\n  {}", fmt::join(changes, "\n  ")));
 }
 
@@ -105,6 +108,11 @@ Options keeping_dtype(Options options, const std::optional<Manifest>& resumed) {
     if (resumed && options.dtype == "auto" && resumed->free.contains("--dtype"))
         options.dtype = resumed->free.at("--dtype") == "bf16" ? "bf16" : "fp32";
     return options;
+}
+
+Recompute recompute_of(const Manifest& resumed) {
+    const auto line = resumed.free.find(recompute_line);
+    return line != resumed.free.end() ? recompute_choices(line->second)[0] : Recompute::none;
 }
 
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
@@ -143,7 +151,7 @@ Manifest describe_run(Options options, const ModelSource& source, const ModelFil
             run.fixed["model file " + name.string()] = mark + FileRecord::of(source.folder, name).crc32;
     }
     spell_out_tuning(source.spec.tuning, options);
-    options.micro_tokens = data.loader.options().micro_tokens;
+    options.micro_tokens = data.micro_tokens();
     for (const Flag& flag : flags_of(options)) {
         const std::string value = fmt::to_string(fmt::join(flag.words(), ","));
         if (value.empty() || (flag.is_switch() && value == "false")) continue;

@@ -11,8 +11,14 @@ namespace titanite {
 // The line of Manifest::fixed that a run from scratch lacks.
 inline const std::string weights_line = "model weights";
 
+// The line of Manifest::free with the least recomputation that any of the run's steps gets.
+inline const std::string recompute_line = "--recompute";
+
 // `--dtype auto` gives way to the type that the run has had, on whatever device it goes on.
 Options keeping_dtype(Options options, const std::optional<Manifest>& resumed);
+
+// What a run with `--recompute auto` goes on with. A step that no longer fits so, as on fewer ranks, gets more.
+Recompute recompute_of(const Manifest& resumed);
 
 // As apply_training_defaults, but a resumed run keeps its warm-up, and must not already be past its end.
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,

@@ -29,7 +29,9 @@ Json mfu(std::span<const RankMetrics> ranks, double seconds) {
 
 Json to_json(const StepMetrics& step, bool balances_routers) {
     Json ranks = Json::array();
+    double data_seconds = 0;
     for (const RankMetrics& rank : step.ranks) {
+        data_seconds = std::max(data_seconds, rank.data_seconds);
         ranks.push_back({{"rank", ranks.size()},
                          {"role", rank.role.data()},
                          {"tokens", rank.tokens},
@@ -48,6 +50,7 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
               {"tokens", step.tokens},
               {"label_tokens", step.label_tokens},
               {"seconds", step.seconds},
+              {"data_seconds", data_seconds},
               {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
               {"mfu", mfu(step.ranks, step.seconds)}};
     if (step.routers) {
@@ -110,8 +113,12 @@ RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
       metrics_(File::create(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done))),
       events_(folder_ / "tensorboard", steps_done + 1),
       balances_routers_(options.moe_balance_loss > 0) {
-    write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
+    write_config(options);
     if (options.bad_samples == "skip") skipped_ = File::create(folder_ / "skipped.jsonl");
+}
+
+void RunLog::write_config(const Options& options) const {
+    write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {

@@ -48,6 +48,7 @@ public:
     // The folder must exist. What its files say of steps after `steps_done` is dropped.
     RunLog(const Options& options, int64_t steps_done, int64_t steps);
 
+    void write_config(const Options& options) const;  // again, if a choice has changed
     void add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation = nullptr);
     void finish(const DataTally& tally);
 

@@ -25,6 +25,7 @@ struct History {
     std::vector<Point> evaluation;
     int64_t tokens = 0;
     double seconds = 0;
+    double data_seconds = 0;
 };
 
 History read_history(const fs::path& metrics) {
@@ -40,6 +41,7 @@ History read_history(const fs::path& metrics) {
             history.evaluation.push_back({step["step"], step["eval_loss"]});
         history.tokens += step.value("tokens", int64_t{0});
         history.seconds += step.value("seconds", 0.0);
+        history.data_seconds += step.value("data_seconds", 0.0);
     }
     return history;
 }
@@ -114,13 +116,15 @@ std::string for_shell(const std::string& word) {
 std::string summarize_run(const Options& options, bool has_vision, bool has_chat) {
     const fs::path out = options.out;
     const History history = read_history(out / metrics_file);
-    const auto& [training, evaluation, tokens, seconds] = history;
+    const auto& [training, evaluation, tokens, seconds, data_seconds] = history;
     std::string text;
     if (!training.empty()) {
         if (training.back().step > training.front().step) text = Chart(history).text();
         text += fmt::format("loss (*): {:.4f} at first, {:.4f} at last, over {} at {} a second\n",
                             training.front().loss, training.back().loss, count_of(tokens, "token"),
                             format_count(static_cast<int64_t>(static_cast<double>(tokens) / std::max(seconds, 1e-9))));
+        text += fmt::format("the steps waited {:.1f} s for data, which is {:.0f}% of their time\n", data_seconds,
+                            100 * data_seconds / std::max(seconds, 1e-9));
     }
     if (!evaluation.empty()) {
         const Point best = *std::ranges::min_element(evaluation, {}, &Point::loss);

@@ -3,7 +3,6 @@
 #include "commands/setup/choose_layout.h"
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/find_gpu.h"
-#include "commands/setup/memory_check.h"
 #include "commands/train/resume.h"
 #include "commands/train/stop.h"
 #include "commands/train/summary.h"
@@ -58,7 +57,7 @@ TrainingRun::TrainingRun(Options options, World& world)
                  {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}),
       checkpoints_(options_, world, machine_.share, folder_, {*model_, optimizer_, data_.loader}, manifest_,
                    saving_.files, resumed_) {
-    options_.micro_tokens = data_.loader.options().micro_tokens;  // for config.toml
+    if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
     introduce();
 }
 
@@ -82,8 +81,14 @@ void TrainingRun::introduce() const {
 }
 
 // The folder is opened so late that bad input leaves none.
-void TrainingRun::start(const std::optional<Batch>& first) {
-    if (first) check_batch_fits(options_, source_.spec, machine_, world_, *first);
+void TrainingRun::start() {
+    // Only now, with the first batch, are these known.
+    const Recompute least = data_.loader.least_recompute();
+    if (least != Recompute::none) log::note(fmt::format("recompute: {}", name_of(least)));
+    manifest_.free[recompute_line] = options_.recompute = name_of(least);
+    data_.warn_if_lowered(options_.micro_tokens);
+    options_.micro_tokens = data_.micro_tokens();
+
     watch_.start_run(first_step(), schedule_.steps);
     folder_.open();
     if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
@@ -95,10 +100,20 @@ void TrainingRun::start(const std::optional<Batch>& first) {
 std::optional<Batch> TrainingRun::next_batch(int64_t step) {
     step_clock_ = {};
     std::optional<Batch> batch = load_batch(step);
-    if (step == first_step()) start(batch);
+    if (step == first_step()) start();
+    if (batch) set_recompute(batch->plan.recompute, step);
     if (batch) watch_.before_step(step);
     data_seconds_ = step_clock_.seconds();
     return batch;
+}
+
+// config.toml has the most that any step has needed, so that the run can be repeated from it.
+void TrainingRun::set_recompute(Recompute recompute, int64_t step) {
+    machine_.mesh.set_recompute(recompute);
+    if (recompute <= recompute_choices(options_.recompute)[0]) return;
+    options_.recompute = name_of(recompute);
+    log::note(fmt::format("recompute: {} for step {}, and for any other that needs it", options_.recompute, step));
+    if (log_) log_->write_config(options_);
 }
 
 // A bad sample far into the data must not cost the steps before it.

@@ -32,7 +32,8 @@ public:
 
 private:
     void introduce() const;
-    void start(const std::optional<Batch>& first);
+    void start();
+    void set_recompute(Recompute recompute, int64_t step);
     std::optional<Batch> load_batch(int64_t step);
     RankMetrics measure_rank(int64_t tokens);
     std::string save(const std::string& suffix);  // returns the folder

@@ -149,4 +149,39 @@ TEST_CASE_FIXTURE(TinyRun, "data: a new model learns to tell pictures apart, and
     }
 }
 
+TEST_CASE_FIXTURE(TinyRun, "data: each sample is read once, by one rank") {
+    std::string data;
+    for (int i = 0; i < 40; i++) data += sample(200 + i);
+    for (const int ranks : {1, 3}) {
+        for (const std::string bad_samples : {"stop", "skip"}) {  // with the opening check, and without
+            succeed(words(data, {"--batch-size", "8", "--bad-samples", bad_samples}), ranks);
+            const Json last = read_lines(scratch / "run/metrics.jsonl").back();
+            size_t bytes = 0;
+            for (const Json& rank : last["ranks"]) bytes += rank["data_bytes"].get<size_t>();
+            CHECK(bytes <= (ranks + 1) * data.size());  // each rank also indexes the file
+            CHECK(bytes > data.size());
+        }
+    }
+}
+
+TEST_CASE_FIXTURE(TinyRun, "data: however far ahead the threads read, the steps and the skipped samples are the same") {
+    std::string data;
+    for (int i = 0; i < 12; i++) {
+        data += image_sample(fixture(fmt::format("vl-dense/images/{:02}.png", i % 4)), std::string(1 + i, 'a'));
+        if (i % 3 == 1) data += i % 2 == 0 ? "oops\n" : cut_image_sample();
+    }
+    const Words flags =
+        words_of("--no-shuffle --batch-size 2 --steps 4 --bad-samples skip --max-pixels 1600 --threads");
+    const std::vector<int> alone = tokens(data, flags + Words{"1"});
+    const std::vector<Json> steps = read_lines(scratch / "run/metrics.jsonl"),
+                            skipped = read_lines(scratch / "run/skipped.jsonl");
+    CHECK(skipped.size() == 2);  // of the four, those that the run reaches
+    check_mentions(succeed(words(data, flags + Words{"6"})).errors, {"s for data"});
+    CHECK(tokens() == alone);
+    CHECK(read_lines(scratch / "run/skipped.jsonl") == skipped);
+    const Json last = read_lines(scratch / "run/metrics.jsonl").back();
+    CHECK(last["loss"].get<double>() == doctest::Approx(steps.back()["loss"].get<double>()).epsilon(1e-5));
+    CHECK(last["data_seconds"] == last["ranks"][0]["data_seconds"]);
+}
+
 }  // namespace titanite::test

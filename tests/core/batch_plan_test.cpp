@@ -35,4 +35,30 @@ TEST_CASE("batch plan: ranks get even loads in the fewest micro-batches") {
     CHECK(plan.packs[1][0].tokens == 90);
 }
 
+TEST_CASE("batch plan: only images pay for the vision tower, and no pack of several passes the limit") {
+    const MemoryLimit limit{400, 0.5};
+    const SampleShape text{100}, photo{100, 0, {{{10, 20}}}};  // which costs 200
+    CHECK(plan_batch(std::vector(8, text), 1, 1000, 1, limit).packs[0].size() == 2);
+    CHECK(plan_batch(std::vector(8, photo), 1, 1000, 1, limit).packs[0].size() == 4);
+    CHECK(plan_batch({photo, text, photo, text, text, text}, 1, 1000, 1, limit).packs[0].size() == 2);
+
+    const Random random(0, "limits");
+    uint64_t draws = 0;
+    const auto up_to = [&](int most) { return static_cast<int>(random.bits(draws++) % most) + 1; };
+    for (int trial = 0; trial < 300; trial++) {
+        std::vector<SampleShape> samples(up_to(40));
+        for (SampleShape& sample : samples)
+            sample = {up_to(300), 0, std::vector<ImageShape>(up_to(3) - 1, {{4, up_to(60)}})};
+        const int budget = up_to(700);
+        size_t packed = 0;
+        for (const std::vector<Pack>& packs : plan_batch(samples, up_to(5), budget, 1, limit).packs) {
+            for (const Pack& pack : packs) {
+                REQUIRE(((pack.tokens <= budget && pack.tokens + pack.patches / 2 <= 400) || pack.samples.size() == 1));
+                packed += pack.samples.size();
+            }
+        }
+        REQUIRE(packed == samples.size());
+    }
+}
+
 }  // namespace titanite::test

@@ -1,6 +1,7 @@
 // The null device knows a step's memory, and FSDP divides it.
 #include "model/memory.h"
 
+#include "core/random.h"
 #include "model/step.h"
 #include "tests/support/observer.h"
 #include "tests/support/reference_case.h"
@@ -148,6 +149,32 @@ TEST_CASE("memory: what cannot fit is refused, and the advice works") {
     follow_advice(
         train + Words{"--max-memory", "0.02", "--model", large, "--data", picture, "--media-root", reference.folder},
         "--max-pixels");
+}
+
+TEST_CASE("memory: every mixture of text and images that the limit admits fits") {
+    const ModelSpec spec = spec_of(fixture("vl-moe/model"), DType::bf16);
+    const int64_t memory = 24 << 20, merge = spec.config.vision->merge;
+    const Random random(0, "mixtures");
+    uint64_t draws = 0;
+    const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random.bits(draws++) % most) + 1; };
+    for (const Layout& layout : {Layout{}, Layout{.fsdp = 2, .recompute = Recompute::full}, Layout{.cp = 2}}) {
+        const MemoryLimit limit = find_memory_limit(spec, layout, 0, {}, memory, 12).limit;
+        REQUIRE(limit.patch_weight > 0);
+        int64_t highest = 0;
+        for (int trial = 0; trial < 15; trial++) {
+            std::vector<SampleShape> samples;
+            while (samples.size() < 12) {
+                SampleShape sample{up_to(limit.tokens / 2)};
+                sample.labels = sample.tokens;
+                if (up_to(3) > 1) sample.images = {{{merge, merge * up_to(sample.tokens)}}};
+                if (limit.admits(sample)) samples.push_back(sample);
+            }
+            const BatchPlan plan = plan_batch(samples, layout.data_ranks(), 1 << 20, 1, limit);
+            highest = std::max(highest, DryRun(spec, layout, 0).step(plan).peak);
+        }
+        CHECK(highest <= memory);
+        CHECK(highest > memory * 3 / 4);  // and the limit wastes little
+    }
 }
 
 }  // namespace titanite::test

@@ -228,6 +228,17 @@ TEST_CASE("plan: on H100s, Qwen3-VL hides FSDP's traffic, has a small bubble wit
     CHECK(plan(small + "--images 1 --image-size 2816x2816")["fits"] == true);
 }
 
+TEST_CASE("plan: text gets the largest micro-batches that fit, though the model takes images") {
+    const std::string flags = "--model qwen3-vl-8b --ranks 8 --batch-size 32 --seq-len 4096 ";
+    const Json report = plan(flags);
+    CHECK(report["dtype"] == "bf16");
+    CHECK(report["recompute"] == "none");
+    CHECK(report["micro_batches"] == 2);
+    const Json whole = plan(flags + "--max-memory 1000");
+    CHECK(whole["micro_batches"] == 1);
+    CHECK(whole["ranks"][0]["peak_bytes"] > report["memory_bytes"]);
+}
+
 TEST_CASE("plan: skewed routing costs memory and time, and a rank without tokens still serves its experts") {
     const Json report =
         plan(fmt::format("--model {} --ranks 4 --ep 4 --batch-size 3", fixture("qwen3-moe/model").string()));
@@ -238,8 +249,9 @@ TEST_CASE("plan: skewed routing costs memory and time, and a rank without tokens
 }
 
 TEST_CASE("plan: the layouts of --auto fit, and are as fast as it says") {
-    const std::string flags = "--model tiny-text --ranks 2 --batch-size 2 --seq-len 1024 --max-memory 0.03 ";
-    REQUIRE(plan(flags)["fits"] == false);
+    const std::string flags =
+        "--model tiny-text --ranks 2 --batch-size 2 --seq-len 1024 --max-memory 0.03 --dtype fp32 ";
+    REQUIRE(plan(flags + "--recompute none")["fits"] == false);
     const Json layouts = plan(flags + "--auto")["layouts"];
     REQUIRE(layouts.size() > 1);
     std::istringstream lines(succeed(words_of("plan --auto " + flags)).out);
@@ -275,8 +287,10 @@ TEST_CASE("plan: train refuses what cannot fit, and names flags with which it do
         succeed(train + words_of(refused.errors.substr(flags + 14, refused.errors.find('\n', flags) - flags - 14)),
                 advised_ranks);
     };
-    follow_advice("--max-memory 0.0035 --max-tokens 40 --bad-samples skip --batch-size 2", "", 1, 2, "this model");
-    follow_advice("--max-memory 0.02 --batch-size 48", "--pp 2 --pp-schedule gpipe", 2, 2, "the first step");
+    follow_advice("--max-memory 0.0035 --max-tokens 40 --bad-samples skip --batch-size 2", "--recompute none", 1, 2,
+                  "this model");
+    follow_advice("--max-memory 0.02 --batch-size 48", "--pp 2 --pp-schedule gpipe --recompute none", 2, 2,
+                  "the first step");
 }
 
 TEST_CASE("plan: it reads a run's config, and refuses wrong flags") {
