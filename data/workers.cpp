@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/busy_workers.h"
+
 namespace titanite {
 
 struct Workers::Loop {
@@ -47,11 +49,13 @@ void Workers::serve() {
         if (!loops_.empty()) has_work_.notify_one();  // one at a time, so a short loop does not wake them all
         lock.unlock();
         std::exception_ptr error;
+        busy_workers++;
         try {
             loop.work(turn);
         } catch (...) {
             error = std::current_exception();
         }
+        busy_workers--;
         lock.lock();
         if (error) loop.error = error;
         if (++loop.done == loop.count) loop.finished.notify_one();

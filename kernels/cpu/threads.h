@@ -4,10 +4,13 @@
 // afterwards. So a thread that is held up delays nobody, and a run repeats bit for bit.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
+#include "core/busy_workers.h"
 #include "core/extent.h"
 
 namespace titanite::cpu {
@@ -15,12 +18,12 @@ namespace titanite::cpu {
 // Calls body(i) for each i below `count`.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-    if (count <= 1) {
-        if (count == 1) body(0);
-        return;
-    }
+    // While the loader has half the cores, a team would spin at the loop's end for members that have none.
+    int64_t first = 0;
+    while (first < count && (first + 1 == count || 2 * busy_workers >= omp_get_max_threads())) body(first++);
+    if (first == count) return;
 #pragma omp parallel for schedule(dynamic)
-    for (int64_t i = 0; i < count; i++) body(i);
+    for (int64_t i = first; i < count; i++) body(i);
 }
 
 // [0, count) cut into ranges that are each worth waking a thread for, when an item has `width` elements.
