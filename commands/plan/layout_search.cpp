@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
 #include <set>
 
 #include "commands/flags/flags.h"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr size_t climbers = 3;
 constexpr int64_t most_stages = 16;
+constexpr int most_ranks_timed = 16;
 constexpr int most_ranks_advised = 4096;
 
 const Options defaults;
@@ -67,6 +69,18 @@ std::optional<Candidate> judge(const Options& options, const Workload& workload,
                      rehearsal.mfu(cluster.hardware)};
 }
 
+// The search runs one rank of each role. Ranks of one role can differ a little, and a plan of the layout runs them all.
+void time_on_all_ranks(Candidate& candidate, const Workload& workload, const Cluster& cluster, int threads) {
+    std::vector<int> all(cluster.ranks);
+    std::iota(all.begin(), all.end(), 0);
+    Planner planner(candidate.options, workload, cluster, threads);
+    planner.check_memory(planner.one_of_each_role());
+    const Rehearsal rehearsal = planner.rehearse(all);
+    candidate.seconds = rehearsal.seconds();
+    candidate.peak_bytes = rehearsal.peak_bytes();
+    candidate.mfu = rehearsal.mfu(cluster.hardware);
+}
+
 class Search {
 public:
     Search(const Options& given, const Workload& workload, const Cluster& cluster, int threads)
@@ -94,6 +108,9 @@ public:
         if (!tried_[0].fits) return {tried_[0]};
         std::erase_if(tried_, [](const Candidate& c) { return !c.fits; });
         tried_.resize(std::min(count, tried_.size()));
+        if (cluster_.ranks > most_ranks_timed) return tried_;
+        for (Candidate& candidate : tried_) time_on_all_ranks(candidate, workload_, cluster_, threads_);
+        std::stable_sort(tried_.begin(), tried_.end(), is_better);
         return tried_;
     }
 
