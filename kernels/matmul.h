@@ -1,7 +1,7 @@
 // Matrix products.
 //
 // A linear layer with weight w: (out, in) needs three, which differ only in what is transposed:
-//     y = x wᵀ        dx = dy w        dw += dyᵀ x
+//     y = x wᵀ        dx = dy w        dw = dyᵀ x
 // Since y[t, o] = the sum over i of x[t, i] w[o, i], x[t, i] reaches each y[t, o] with slope w[o, i], which gives dx,
 // and w[o, i] reaches each y[t, o] with slope x[t, i], which gives dw.
 #pragma once
@@ -13,7 +13,7 @@ namespace titanite {
 enum class Product {
     a_bt,  // out = a bᵀ    a: (M, K), b: (N, K)
     a_b,   // out = a b     a: (M, K), b: (K, N)
-    at_b,  // out += aᵀ b   a: (K, M), b: (K, N); out is fp32
+    at_b,  // out = aᵀ b    a: (K, M), b: (K, N); out is fp32
 };
 
 struct Matmul {
@@ -23,9 +23,8 @@ struct Matmul {
     Product product;
     Tensor bias;       // optional (N), added to each row; only where all have one type
     float scale = 1;   // multiplies the product
-    bool add = false;  // out += for the first two as well
+    bool add = false;  // out += instead
 
-    bool accumulates() const { return add || product == Product::at_b; }
     int64_t depth() const { return product == Product::at_b ? a.rows() : a.columns(); }
 
     OpInfo describe() const {
@@ -33,23 +32,25 @@ struct Matmul {
         EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !is_gradient)));
         EXPECT(out.rows() == (is_gradient ? a.columns() : a.rows()));
         EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
-        EXPECT(!bias || (bias.size() == out.columns() && bias.dtype() == out.dtype() && bias.dtype() == a.dtype() &&
-                         !accumulates()));
-        return {"matmul", accumulates() ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(),
-                true};
+        EXPECT(!bias ||
+               (bias.size() == out.columns() && bias.dtype() == out.dtype() && bias.dtype() == a.dtype() && !add));
+        return {"matmul", add ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(), true};
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;
 };
 
 // The same three products for E experts at once. Activations are sorted by expert, which owns their rows
-// offsets[e] to offsets[e + 1]. The weights (b, or for at_b out) are E matrices stacked.
+// offsets[e] to offsets[e + 1]. Rows beyond the last offset are not used. The weights (b, or for at_b out) are E
+// matrices stacked.
 struct GroupedMatmul {
     Tensor out;  // in the type of a and b, but for at_b fp32
     Tensor a;
     Tensor b;
     Product product;
-    Tensor offsets;  // (E + 1) int32
+    Tensor offsets;          // (E + 1) int32
+    bool add = false;        // out += instead; only for at_b
+    int64_t spare_rows = 0;  // how many lie beyond the last offset, as far as the host can tell; only for counting
 
     int64_t experts() const { return offsets.size() - 1; }
 
@@ -59,15 +60,17 @@ struct GroupedMatmul {
         const auto own_matrix = [&](const Tensor& w) {
             return w.slice_rows(e * (w.rows() / experts()), w.rows() / experts());
         };
-        if (product == Product::at_b) return {own_matrix(out), own_rows(a), own_rows(b), product};
+        if (product == Product::at_b) return {own_matrix(out), own_rows(a), own_rows(b), product, {}, 1, add};
         return {own_rows(out), own_rows(a), own_matrix(b), product};
     }
 
     OpInfo describe() const {
-        EXPECT(product == Product::at_b || out.dtype() == a.dtype());
-        const int64_t flops = part(0, 0, a.rows()).describe().flops;
-        return {"grouped_matmul", product == Product::at_b ? reads(a, b, offsets, out) : reads(a, b, offsets),
-                writes(out), flops, true};
+        EXPECT(product == Product::at_b || (out.dtype() == a.dtype() && !add));
+        const int64_t flops = part(0, 0, a.rows() - spare_rows).describe().flops;
+        const int64_t row_columns = a.columns() + (product == Product::at_b ? b : out).columns();
+        return OpInfo{"grouped_matmul", add ? reads(a, b, offsets, out) : reads(a, b, offsets), writes(out), flops,
+                      true}
+            .leaving(spare_rows * row_columns * size_of(a.dtype()));
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -52,7 +52,7 @@ void compute(const Tile& tile) {
     const Matmul& op = *tile.op;
     const cpu::Operand<In> a{op.a.data<In>(), op.a.stride(), op.product == Product::at_b};
     const cpu::Operand<In> b{op.b.data<In>(), op.b.stride(), op.product == Product::a_bt};
-    const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.accumulates(), op.scale,
+    const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.add, op.scale,
                                  op.bias ? op.bias.data<Out>() + tile.column : nullptr};
     cpu::gemm(c, a.at(tile.row, 0), b.at(0, tile.column), tile.rows, tile.columns, op.depth());
 }
@@ -67,7 +67,7 @@ void compute_all(std::span<const Matmul> ops) {
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list
     tiles.clear();
     for (const Matmul& op : ops) {
-        if (op.depth() == 0 && !op.accumulates()) {  // a rank's share of a narrow layer can be nothing
+        if (op.depth() == 0 && !op.add) {  // a rank's share of a narrow layer can be nothing
             EXPECT(!op.bias);
             for (int64_t row = 0; row < op.out.rows(); row++)
                 std::memset(op.out.slice_rows(row, 1).address(), 0, op.out.slice_rows(row, 1).bytes());

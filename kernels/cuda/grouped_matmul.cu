@@ -27,7 +27,7 @@ struct Slices {
 // The tile of out at (row, column), for one expert's matrices.
 template <Product product, class Out, class T>
 __device__ __forceinline__ void multiply_tile(Window<Out> out, Window<const T> a, Window<const T> b, int row,
-                                              int column) {
+                                              int column, bool add) {
     constexpr int slice = Slices<T, product>::depth;
     auto& slices = shared_tiles<Slices<T, product>>();
     const int warp_row = warp() / 2 * warp_side;
@@ -35,7 +35,9 @@ __device__ __forceinline__ void multiply_tile(Window<Out> out, Window<const T> a
     const Window<Out> mine = out.from(row + warp_row, column + warp_column);
 
     Sums<warp_side, warp_side> sums;
-    if constexpr (product == Product::at_b) sums.read(mine);
+    if constexpr (product == Product::at_b) {
+        if (add) sums.read(mine);
+    }
     pipeline(
         static_cast<int>(divide_up(product == Product::at_b ? a.rows : a.columns, slice)),
         [&](int step, int side) {
@@ -62,21 +64,22 @@ __device__ Window<T> matrix_of_expert(const Matrix<T>& stack, int experts, int e
 
 template <Product product, class Out, class T>
 __global__ void __launch_bounds__(tile_threads, 2)
-    grouped_matmul_kernel(Matrix<Out> out, Matrix<const T> a, Matrix<const T> b, const int32_t* offsets, int experts) {
+    grouped_matmul_kernel(Matrix<Out> out, Matrix<const T> a, Matrix<const T> b, const int32_t* offsets, int experts,
+                          bool add) {
     const auto across = static_cast<unsigned>(divide_up(out.columns, block_side));
     const int column = static_cast<int>(blockIdx.x % across) * block_side;
     const int band = static_cast<int>(blockIdx.x / across);
     if constexpr (product == Product::at_b) {
         const auto down = static_cast<int>(divide_up(a.columns, block_side));
         const int expert = band / down;
-        if (offsets[expert] == offsets[expert + 1]) return;
+        if (add && offsets[expert] == offsets[expert + 1]) return;
         multiply_tile<product>(matrix_of_expert(out, experts, expert), rows_of_expert(a, offsets, expert),
-                               rows_of_expert(b, offsets, expert), band % down * block_side, column);
+                               rows_of_expert(b, offsets, expert), band % down * block_side, column, add);
     } else {
         const auto [expert, row] = find_group_tile(offsets, experts, block_side, band);
         if (row >= offsets[expert + 1] - offsets[expert]) return;
         multiply_tile<product>(rows_of_expert(out, offsets, expert), rows_of_expert(a, offsets, expert),
-                               matrix_of_expert(b, experts, expert), row, column);
+                               matrix_of_expert(b, experts, expert), row, column, false);
     }
 }
 
@@ -86,7 +89,7 @@ void start(Gpu& gpu, const GroupedMatmul& op) {
                                                    : count_group_tiles(op.a.rows(), op.experts(), block_side);
     const Shape shape{bands * divide_up(op.out.columns(), block_side), tile_threads, sizeof(Slices<T, product>)};
     launch<grouped_matmul_kernel<product, Out, T>>(gpu, shape, op.out, op.a, op.b, op.offsets.data<int32_t>(),
-                                                   op.experts());
+                                                   op.experts(), op.add);
 }
 
 }  // namespace

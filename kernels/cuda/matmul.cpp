@@ -63,7 +63,7 @@ public:
     void run(const Matmul& op, const Tensor& workspace, cudaStream_t stream) {
         point_at_bias(op);
         const float alpha = op.scale;
-        const float beta = op.accumulates() ? 1 : 0;
+        const float beta = op.add ? 1 : 0;
         check(cublasLtMatmul(handle_, product_.get(), &alpha, op.b.address(), a_.get(), op.a.address(), b_.get(), &beta,
                              op.out.address(), out_.get(), op.out.address(), out_.get(), &choice_.algo,
                              workspace.address(), workspace.bytes(), stream),
@@ -142,7 +142,7 @@ private:
 
 // cuBLASLt does not say what it does with a size of zero, so it is never given one.
 void Matmul::cuda(Gpu& gpu) const {
-    if (out.size() == 0 || (depth() == 0 && accumulates())) return;
+    if (out.size() == 0 || (depth() == 0 && add)) return;
     if (depth() == 0) {
         EXPECT(!bias);
         const int64_t element = size_of(out.dtype());

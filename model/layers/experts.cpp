@@ -90,7 +90,7 @@ Tensor project_backward(const Pass& pass, const Param& weights, const Tensor& of
     pass.run(GroupedMatmul{dx, dy, weights.weight(), Product::a_b, offsets});
     if (!weights.learns()) return dx;
     pass.now_or_later([=, &weights, &device = pass.device] {
-        device.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets});
+        device.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets, true});
     });
     return dx;
 }

@@ -56,7 +56,7 @@ public:
     void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy) const {
         if (!weight_.learns()) return;
         pass.now_or_later([=, &weight = weight_, &device = pass.device] {
-            device.run(Matmul{weight.gradient(), dy, x, Product::at_b});
+            device.run(Matmul{weight.gradient(), dy, x, Product::at_b, {}, 1, true});
         });
         if (bias_ != nullptr) pass.run(AddRowSum{bias_->gradient(), dy});
     }

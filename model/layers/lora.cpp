@@ -65,9 +65,10 @@ void Lora::backward(const Pass& pass, const Tensor& dx, const Tensor& x, const T
         const Tensor its_dy = columns(dy, outputs);
         pass.run(
             Matmul{.out = columns(du, inner), .a = its_dy, .b = b.weight(), .product = Product::a_b, .scale = scale_});
-        pass.run(Matmul{b.gradient(), its_dy, columns(u, inner), Product::at_b});
+        pass.run(
+            Matmul{.out = b.gradient(), .a = its_dy, .b = columns(u, inner), .product = Product::at_b, .add = true});
     }
-    pass.run(Matmul{a_->gradient(), du, x, Product::at_b});
+    pass.run(Matmul{.out = a_->gradient(), .a = du, .b = x, .product = Product::at_b, .add = true});
     pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .product = Product::a_b, .add = true});
 }
 

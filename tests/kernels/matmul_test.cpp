@@ -23,7 +23,7 @@ struct MatmulTest : KernelTest {
                     sum += static_cast<double>(a[transposed ? k * rows + i : i * depth + k]) *
                            b[op.product == Product::a_bt ? j * depth + k : k * columns + j];
                 }
-                out[i * columns + j] = op.scale * sum + (transposed || op.add ? before[i * columns + j] : bias[j]);
+                out[i * columns + j] = op.scale * sum + (op.add ? before[i * columns + j] : bias[j]);
             }
         }
         return out;
@@ -53,7 +53,8 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awk
             check({output(m, n, dtype), strided(m, k, dtype), random(n, k, dtype), Product::a_bt, random(n, 1, dtype)});
             check({output(m, n), random(m, k, dtype), random(n, k, dtype), Product::a_bt});
             check({strided(m, n, dtype), random(m, k, dtype), strided(k, n, dtype), Product::a_b});
-            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+            check({output(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b, {}, 1, true});
             check({output(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F});
             check({strided(m, n, dtype), random(m, k, dtype), random(n, k, dtype), Product::a_bt, {}, 1, true});
         }
@@ -71,7 +72,8 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: across the edges of slabs and bands") {
             check({output(m, n, dtype), shifted, random(n, k, dtype), Product::a_bt, random(n, 1, dtype)});
             check({output(m, n), random(m, k, dtype), random(k, n, dtype), Product::a_b});
             check({random(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F, true});
-            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+            check({output(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b, {}, 1, true});
         }
     }
 }
@@ -87,11 +89,13 @@ TEST_CASE("products and attention in a portable build") {
     }
 }
 
-TEST_CASE_FIXTURE(MatmulTest, "matmul: no tokens leave a weight's gradient as it was") {
+TEST_CASE_FIXTURE(MatmulTest, "matmul: no tokens leave a weight's gradient as it was, or make it zero") {
     const Tensor dw = random(4, 5);
     const std::vector<float> before = values(dw);
-    run(Matmul{dw, random(0, 4), random(0, 5), Product::at_b});
+    run(Matmul{dw, random(0, 4), random(0, 5), Product::at_b, {}, 1, true});
     CHECK(values(dw) == before);
+    run(Matmul{dw, random(0, 4), random(0, 5), Product::at_b});
+    CHECK(values(dw) == std::vector<float>(20, 0));
 }
 
 TEST_CASE_FIXTURE(MatmulTest, "matmul: each expert multiplies its own rows by its own matrix") {

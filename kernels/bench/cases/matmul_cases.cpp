@@ -29,11 +29,13 @@ void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, boo
             Matmul{in.output(rows, inputs), in.input(rows, outputs), in.input(outputs, inputs, matrix), Product::a_b},
             product_of(in, outputs));
     });
-    declare("matmul", "dw: " + sizes, [=](Operands& in) {
-        return Call(Matmul{in.input(outputs, inputs, matrix_fp32), in.input(rows, outputs), in.input(rows, inputs),
-                           Product::at_b},
-                    product_of(in, rows));
-    });
+    for (const bool add : {false, true}) {
+        declare("matmul", (add ? "dw +=: " : "dw: ") + sizes, [=](Operands& in) {
+            const Tensor dw = add ? in.input(outputs, inputs, matrix_fp32) : in.output(outputs, inputs, matrix_fp32);
+            return Call(Matmul{dw, in.input(rows, outputs), in.input(rows, inputs), Product::at_b, {}, 1, add},
+                        product_of(in, rows));
+        });
+    }
 }
 
 void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
@@ -71,11 +73,14 @@ void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, i
                                   Product::a_b, offsets(in)},
                     product_of(in, outputs));
     });
-    declare("grouped_matmul", "dw: " + sizes, [=](Operands& in) {
-        return Call(GroupedMatmul{in.input(stacked, inputs, matrix_fp32), in.input(rows, outputs),
-                                  in.input(rows, inputs), Product::at_b, offsets(in)},
-                    product_of(in, *std::max_element(counts.begin(), counts.end())));
-    });
+    for (const bool add : {false, true}) {
+        declare("grouped_matmul", (add ? "dw +=: " : "dw: ") + sizes, [=](Operands& in) {
+            const Tensor dw = add ? in.input(stacked, inputs, matrix_fp32) : in.output(stacked, inputs, matrix_fp32);
+            return Call(
+                GroupedMatmul{dw, in.input(rows, outputs), in.input(rows, inputs), Product::at_b, offsets(in), add},
+                product_of(in, *std::max_element(counts.begin(), counts.end())));
+        });
+    }
 }
 
 }  // namespace titanite::bench
