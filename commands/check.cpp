@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <set>
 
 #include "commands/bench/kernel_cases.h"
 #include "commands/bench/kernel_flags.h"
@@ -16,6 +17,7 @@
 #include "kernels/bench/compare.h"
 #include "kernels/bench/sizes.h"
 #include "parallel/comm/check.h"
+#include "parallel/connections.h"
 
 namespace titanite {
 namespace {
@@ -32,6 +34,19 @@ std::string shared_problem(const World& world, const std::string& mine) {
 bool wants_large_cases(const Options& options, const World& world, const Device& device) {
     const std::vector<int> large = world.all_gather_values<int>(is_large(device));
     return options.sizes == "all" || (options.sizes == "auto" && std::count(large.begin(), large.end(), 0) == 0);
+}
+
+// A short check tries only the messages that training would send.
+std::vector<CollectiveVerdict> check_every_group(Mesh& mesh, bool in_full) {
+    std::vector<CollectiveVerdict> verdicts;
+    if (mesh.all().size() == 1) check_collectives(verdicts, mesh.all(), {}, !in_full);
+    for (const auto& [group, on_host] : connections_of(mesh, in_full)) {
+        std::set<int> peers(on_host.begin(), on_host.end());
+        const int size = group->size();
+        if (in_full) peers.insert({(group->index() + 1) % size, (group->index() + size - 1) % size});  // on any host
+        check_collectives(verdicts, *group, {peers.begin(), peers.end()}, !in_full || group != &mesh.all());
+    }
+    return verdicts;
 }
 
 // One kernel's or collective's result.
@@ -67,7 +82,7 @@ public:
             done.push_back(first.name());
             report(check_kernel(first.name(), cases.list));
         }
-        check_group();
+        check_groups();
         if (!failed_.empty()) throw RunError("these failed the check: {}", fmt::join(failed_, ", "));
         if (cases_ == 0) throw InputError("no case could run with these flags");
         log::note(fmt::format("{} passed", count_of(cases_, "case")));
@@ -107,15 +122,17 @@ private:
     }
 
     // Several ranks are started for the collectives' sake, so --kernel does not leave them out.
-    void check_group() {
+    void check_groups() {
         if (world_.size() == 1) {
             const std::vector<std::string> names = collective_names();
             const auto picked = [&](const std::string& name) { return is_picked(options_, name); };
             if (std::none_of(names.begin(), names.end(), picked)) return;
             log::note("on one rank the collectives send nothing; try them under mpirun");
         }
-        for (const CollectiveVerdict& verdict : check_collectives(machine_.mesh.all(), false))
-            report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
+        for (const CollectiveVerdict& verdict : check_every_group(machine_.mesh, true)) {
+            if (verdict.cases > 0 || world_.size() > 1)  // a lone rank has nobody to send to
+                report({.name = verdict.name, .cases = verdict.cases, .problem = verdict.problem});
+        }
     }
 
     void report(Line line) {
@@ -167,33 +184,41 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
                                 .most_labels = 7,
                                 .most_inputs = 256,
                                 .most_outputs = 256,
-                                .most_experts = 8};
+                                .most_experts = 8,
+                                .far_scores_too = true};
     bench::Comparer comparer(device);
-    for (bench::Case& chosen : cases_of_model(spec.config, little, {std::nullopt})) {
+    GpuSettings& settings = device.gpu()->settings;
+    for (bench::Case& chosen : cases_of_model(spec.config, little, attention_to_try(device))) {
+        const bool is_cudnn = chosen.treatment.attention == AttentionKernels::cudnn;
+        if (!chosen.takes(spec.dtype) || (is_cudnn && settings.attention == AttentionKernels::native)) continue;
+        if (is_cudnn && settings.deterministic && settings.attention == AttentionKernels::automatic &&
+            chosen.kernel == "attention_backward")
+            chosen.treatment.attention.reset();  // as training will choose
         chosen.treatment.layouts = {bench::Layout::padded};
         const bench::Verdict verdict = comparer.compare(chosen, spec.dtype, false);
         if (!verdict.skipped.empty())
-            log::warning(fmt::format("{} is not checked: {}", chosen.kernel, verdict.skipped));
+            log::warning(fmt::format("{} is not checked: {}", chosen.name(), verdict.skipped));
         if (verdict.problem.empty()) continue;
-        const bool may_be_cudnn = chosen.kernel.starts_with("attention") && spec.dtype == DType::bf16 &&
-                                  device.gpu()->settings.attention != AttentionKernels::native;
-        return fmt::format("the kernel {} is wrong: {}{}", chosen.kernel, verdict.problem,
-                           may_be_cudnn ? ". Try --attention native" : "");
+        const std::string problem = fmt::format("the kernel {} is wrong: {}", chosen.name(), verdict.problem);
+        if (!is_cudnn) return problem;
+        if (settings.attention == AttentionKernels::cudnn) return problem + ". Try --attention native";
+        log::warning(fmt::format("attention falls back from cuDNN to titanite's own kernels, since {}", problem));
+        settings.attention = AttentionKernels::native;
     }
     return "";
 }
 
 }  // namespace
 
-void check_quickly(const World& world, Group& everyone, const ModelSpec& spec) {
+void check_quickly(const World& world, Mesh& mesh, const ModelSpec& spec) {
     const auto stop_at = [&](const std::string& mine) {
         if (const std::string problem = shared_problem(world, mine); !problem.empty())
             throw RunError(
                 "{}. Training here would go wrong; `titanite check` says more, and --no-check goes on regardless",
                 problem);
     };
-    stop_at(find_wrong_kernel(everyone.device(), spec));
-    for (const CollectiveVerdict& verdict : check_collectives(everyone, true))
+    stop_at(find_wrong_kernel(mesh.device(), spec));
+    for (const CollectiveVerdict& verdict : check_every_group(mesh, false))
         stop_at(verdict.problem.empty() ? ""
                                         : fmt::format("the collective {} is wrong: {}", verdict.name, verdict.problem));
 }

@@ -8,6 +8,6 @@
 namespace titanite {
 
 // Every rank must call this. A RunError names the kernel that is wrong.
-void check_quickly(const World& world, Group& everyone, const ModelSpec& spec);
+void check_quickly(const World& world, Mesh& mesh, const ModelSpec& spec);
 
 }  // namespace titanite

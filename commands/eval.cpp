@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "commands/commands.h"
+#include "commands/setup/attention_plans.h"
 #include "commands/train/evaluation.h"
 #include "core/json.h"
 #include "core/log.h"
@@ -14,6 +15,7 @@ void run_eval(const Options& options, World& world) {
     Machine machine(options, world, &source.spec);
     DataFeed data(options, source, machine, world);
     data.warn_if_lowered(options.micro_tokens);
+    prepare_attention(machine, source.spec, options.batch_size, data.micro_tokens());
     const auto model = build_model(options, source, machine.mesh);
 
     const Scores all = score_all(*model, data, world);

@@ -41,6 +41,7 @@ Cluster choose_cluster(const Options& options, const HostShare& host, DType dtyp
                                          [&](const GpuModel& gpu) { return gpu.name == options.gpu; });
         hardware = (options.gpu.empty() ? usual_gpu : *named).hardware(dtype);
         cluster.transport = options.transport == "mpi" ? Transport::mpi : nccl_transport(options.deterministic);
+        cluster.has_memory_for_nccl = !options.max_memory;
     }
     const auto override = [](auto& figure, std::optional<double> given, double unit) {
         if (given) figure = *given * unit;

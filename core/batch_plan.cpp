@@ -1,12 +1,31 @@
 #include "core/batch_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <optional>
 #include <queue>
+#include <utility>
 
 namespace titanite {
 namespace {
+
+void add_to(Pack& pack, int place, const SampleShape& sample) {
+    pack.samples.push_back(place);
+    pack.tokens += sample.tokens;
+    pack.labels += sample.labels;
+    pack.images += std::ssize(sample.images);
+    pack.patches += sample.patches();
+}
+
+// Gives each sample in turn, longest first, to the shorter half.
+std::array<Pack, 2> halves_of(Pack whole, const std::vector<SampleShape>& samples) {
+    std::ranges::stable_sort(whole.samples, std::greater(), [&](int place) { return samples[place].tokens; });
+    std::array<Pack, 2> halves;
+    for (const int place : whole.samples) add_to(halves[halves[1].tokens < halves[0].tokens], place, samples[place]);
+    for (Pack& half : halves) std::ranges::sort(half.samples);
+    return halves;
+}
 
 // Gives each sample in turn, heaviest first, to the lightest pack. Fails if that makes a pack too large.
 std::optional<std::vector<Pack>> fill_packs(const std::vector<SampleShape>& samples,
@@ -22,14 +41,9 @@ std::optional<std::vector<Pack>> fill_packs(const std::vector<SampleShape>& samp
     std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
     for (int64_t index = 0; index < count; index++) lightest.emplace(0, index);
     for (const int place : heaviest_first) {
-        const SampleShape& sample = samples[place];
         const auto [weight, index] = lightest.top();
         Pack& pack = packs[index];
-        pack.samples.push_back(place);
-        pack.tokens += sample.tokens;
-        pack.labels += sample.labels;
-        pack.images += std::ssize(sample.images);
-        pack.patches += sample.patches();
+        add_to(pack, place, samples[place]);
         const bool fits = pack.tokens <= micro_tokens && limit.cost(pack.tokens, pack.patches) <= limit.tokens;
         if (!fits && pack.samples.size() > 1) return std::nullopt;
         lightest.pop();
@@ -83,7 +97,23 @@ BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_
         std::sort(pack.samples.begin(), pack.samples.end());
         plan.packs[index % ranks].push_back(std::move(pack));
     }
+    plan.micro_batches = Cuts::even(std::ssize(plan.packs[0]), static_cast<int>(plan.packs[0].size()));
     plan.samples = std::move(samples);
+    return plan;
+}
+
+BatchPlan split_in_halves(BatchPlan plan) {
+    const auto wholes = std::exchange(plan.packs, std::vector<std::vector<Pack>>(plan.packs.size()));
+    plan.micro_batches = {};
+    for (size_t index = 0; index < wholes[0].size(); index++) {
+        const bool splits =
+            std::ranges::any_of(wholes, [&](const auto& packs) { return packs[index].samples.size() > 1; });
+        for (size_t rank = 0; rank < wholes.size(); rank++) {
+            const std::array<Pack, 2> halves = halves_of(wholes[rank][index], plan.samples);
+            plan.packs[rank].insert(plan.packs[rank].end(), halves.begin(), halves.begin() + (splits ? 2 : 1));
+        }
+        plan.micro_batches.bounds.push_back(std::ssize(plan.packs[0]));
+    }
     return plan;
 }
 
@@ -102,6 +132,7 @@ std::vector<PackingRules::Way> PackingRules::ways_for(const std::vector<SampleSh
 BatchPlan PackingRules::plan(std::vector<SampleShape> samples, const Way& way) const {
     BatchPlan batch = plan_batch(std::move(samples), ranks, micro_tokens, least_rounds, way.second);
     batch.recompute = way.first;
+    if (in_halves) return split_in_halves(std::move(batch));
     return batch;
 }
 

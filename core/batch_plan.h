@@ -7,6 +7,8 @@
 #include <map>
 #include <vector>
 
+#include "core/extent.h"
+
 namespace titanite {
 
 // An image after resizing, counted in patches: the h and w of transformers' image_grid_thw.
@@ -65,6 +67,7 @@ using MemoryLimits = std::map<Recompute, MemoryLimit>;
 struct BatchPlan {
     std::vector<SampleShape> samples;
     std::vector<std::vector<Pack>> packs;  // [data-parallel rank][micro-batch]; all ranks have equally many
+    Cuts micro_batches;                    // of a rank's packs: each is one, or two after split_in_halves()
     int64_t tokens = 0;
     int64_t labels = 0;
     Recompute recompute = Recompute::none;
@@ -84,6 +87,7 @@ struct PackingRules {
     int64_t micro_tokens = 1;
     int64_t least_rounds = 1;
     MemoryLimits limits{{Recompute::none, {}}};
+    bool in_halves = false;
 
     // The ways to run these samples, to be tried in turn: the least recomputation that admits them all, with smaller
     // and smaller micro-batches, and then more. There is always one.
@@ -92,5 +96,8 @@ struct PackingRules {
 
     BatchPlan plan(std::vector<SampleShape> samples, const Way& way) const;
 };
+
+// Deals each micro-batch's samples into two packs of like size, unless no rank has more than one in it.
+BatchPlan split_in_halves(BatchPlan plan);
 
 }  // namespace titanite

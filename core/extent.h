@@ -33,6 +33,15 @@ struct Cuts {
         return cuts;
     }
 
+    // Parts of one size, but for the last ones, which are short or empty. Collectives take these without a copy.
+    static Cuts chunks(int64_t total, int parts) {
+        Cuts cuts;
+        for (int part = 1; part <= parts; part++)
+            cuts.bounds.push_back(std::min(total, part * divide_up(total, parts)));
+        return cuts;
+    }
+
+    int size() const { return static_cast<int>(bounds.size()) - 1; }
     Extent operator[](int part) const { return {bounds[part], bounds[part + 1] - bounds[part]}; }
     int64_t total() const { return bounds.back(); }
 
@@ -42,18 +51,20 @@ struct Cuts {
         return cuts;
     }
 
-    // Each `size` parts as one; and the parts of one of those, counted from its start.
-    Cuts joined(int size) const {
+    // Each `count` parts as one; and the parts of one of those, counted from its start.
+    Cuts joined(int count) const {
         Cuts cuts;
-        for (size_t i = size; i < bounds.size(); i += size) cuts.bounds.push_back(bounds[i]);
+        for (size_t i = count; i < bounds.size(); i += count) cuts.bounds.push_back(bounds[i]);
         return cuts;
     }
-    Cuts inside(int joined_part, int size) const {
+    Cuts inside(int joined_part, int count) const {
         Cuts cuts;
-        for (int i = 1; i <= size; i++)
-            cuts.bounds.push_back(bounds[joined_part * size + i] - bounds[joined_part * size]);
+        for (int i = 1; i <= count; i++)
+            cuts.bounds.push_back(bounds[joined_part * count + i] - bounds[joined_part * count]);
         return cuts;
     }
+
+    bool operator==(const Cuts&) const = default;
 
     std::vector<int64_t> bounds{0};
 };

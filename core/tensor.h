@@ -61,6 +61,12 @@ public:
         return view(0, rows, columns, columns);
     }
 
+    // With more rows at the end, for which its allocation must have room.
+    Tensor extended_to(int64_t rows) const {
+        EXPECT(contiguous() && offset_ + rows * columns_ * size_of(dtype_) <= memory_->bytes);
+        return view(0, rows, columns_, columns_);
+    }
+
     // The same bits as another type of the same size.
     Tensor as(DType dtype) const {
         EXPECT(size_of(dtype) == size_of(dtype_));

@@ -331,7 +331,7 @@ Loader::Loaded Loader::load(const std::vector<SampleReport>& samples, int way) {
         for (PixelJob& job : uses[i].first->lay_out(*report.sample, reader_.processor(), uses[i].second))
             list.push_back({&report, uses[i].first, std::move(job)});
     }
-    if (loaded.failures.empty() && options_.excess) loaded.excess = options_.excess(loaded.batch, loaded.is_last_way);
+    if (loaded.failures.empty() && options_.excess) loaded.excess = options_.excess(loaded.batch);
     if (loaded.excess == 0) std::ranges::move(decode(list, due), std::back_inserter(loaded.failures));
     return loaded;
 }

@@ -46,7 +46,7 @@ struct LoaderOptions {
 
     // If given: by how many bytes a batch, still without its pixels, would overrun this rank's memory. If it does on
     // any rank, it is packed in the next way. After the last, `refuse` is called on every rank, and must throw.
-    std::function<int64_t(const Batch&, bool is_last_way)> excess;
+    std::function<int64_t(const Batch&)> excess;
     std::function<void(int64_t step, int64_t excess)> refuse;
 };
 

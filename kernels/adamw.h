@@ -45,7 +45,7 @@ struct AdamCoefficients {
 
 // g = clip * gradient        m += (1 - beta1) (g - m)        v += (1 - beta2) (g² - v)
 // master = decay * master - step_size * m / (correction * sqrt(v) + eps)
-// The same pass rounds the new weights to bf16 and clears the gradient for the next step.
+// The same pass rounds the new weights to bf16.
 // If clip is NaN, nothing is changed.
 struct AdamW {
     Tensor master;  // (N) fp32, as are the next three
@@ -59,8 +59,7 @@ struct AdamW {
     OpInfo describe() const {
         EXPECT(m.like(master) && v.like(master) && gradient.like(master) && clip.size() == 1 &&
                (!rounded || rounded.size() == master.size()));
-        return {"adamw", reads(master, m, v, gradient, clip), writes(master, m, v, gradient, rounded),
-                14 * master.size()};
+        return {"adamw", reads(master, m, v, gradient, clip), writes(master, m, v, rounded), 14 * master.size()};
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

@@ -8,11 +8,18 @@ namespace {
 
 constexpr int64_t most_sequences = 32768;  // cuDNN's grids have a dimension for them, and that stops at 65,535
 
+// A plan's slots and its longest sequence are each one of these, times a power of `growth`.
+constexpr int64_t fewest_slots = 8;
+constexpr int64_t shortest = 1024;
+constexpr int64_t growth = 4;
+
 // The first of least, least * factor, least * factor², ... that holds n.
 int64_t bucket(int64_t n, int64_t least, int64_t factor) {
     while (least < n) least *= factor;
     return least;
 }
+
+int64_t round_tokens(int64_t tokens) { return bucket(tokens, 2048, 2); }
 
 bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.address()) % 16 == 0; }
 
@@ -29,6 +36,20 @@ bool suits_cudnn(const AttentionForward& op) {
     return op.q.dtype() == DType::bf16 && op.q.rows() > 0 && sequences.count() <= most_sequences &&
            sequences.query_offsets.address() == sequences.key_offsets.address() && op.lse.contiguous() &&
            is_aligned(op.lse);
+}
+
+// More tokens cost only workspace, so one count of them serves all.
+std::vector<CudnnShape> shapes_within(CudnnShape example, const AttentionBounds& bounds) {
+    if (example.tokens > 0) example.tokens = round_tokens(bounds.tokens);
+    const int64_t most_slots =
+        bucket(std::min({bounds.sequences, bounds.tokens, most_sequences}), fewest_slots, growth);
+    std::vector<CudnnShape> shapes;
+    for (example.slots = fewest_slots; example.slots <= most_slots; example.slots *= growth) {
+        for (example.longest = shortest; example.longest <= bucket(bounds.tokens, shortest, growth);
+             example.longest *= growth)
+            shapes.push_back(example);
+    }
+    return shapes;
 }
 
 CudnnLayout::CudnnLayout(const AttentionForward& op, int architecture) : operands{op.q, op.k, op.v, op.out} {
@@ -53,9 +74,9 @@ void CudnnLayout::round_shape(const AttentionForward& op, int architecture) {
     shape.packed_lse = generation != 8 && generation != 12;
     wasteful_ = !shape.packed_lse || (shape.deterministic && generation != 10);
     const int64_t count = op.sequences.count();
-    shape.slots = bucket(count, wasteful_ ? 1 : count <= 8 ? 8 : 32, 2);
-    shape.longest = bucket(op.sequences.longest, wasteful_ ? 128 : 1024, 2);
-    shape.tokens = shape.backward && shape.packed_lse ? bucket(op.q.rows(), 2048, 2) : 0;
+    shape.slots = wasteful_ ? bucket(count, 1, 2) : bucket(count, fewest_slots, growth);
+    shape.longest = wasteful_ ? bucket(op.sequences.longest, 128, 2) : bucket(op.sequences.longest, shortest, growth);
+    shape.tokens = shape.backward && shape.packed_lse ? round_tokens(op.q.rows()) : 0;
     shape.heads = op.heads();
     shape.key_heads = op.key_heads();
     shape.head_size = op.head_size();

@@ -6,6 +6,7 @@
 #include <array>
 #include <compare>
 #include <optional>
+#include <vector>
 
 #include "kernels/attention.h"
 
@@ -46,6 +47,15 @@ inline bool prefers_cudnn(int architecture) { return architecture / 10 == 9 || a
 
 // Self-attention in bf16, with something to compute.
 bool suits_cudnn(const AttentionForward& op);
+
+// The most that a run expects in one call of attention.
+struct AttentionBounds {
+    int64_t sequences;
+    int64_t tokens;
+};
+
+// A plan for every call that is like `example` but for its sequences, and within the bounds.
+std::vector<CudnnShape> shapes_within(CudnnShape example, const AttentionBounds& bounds);
 
 class CudnnLayout {
 public:

@@ -49,8 +49,9 @@ public:
     // A GPU does the work later, but in this order. So a tensor's memory can be reused as soon as the host lets go.
     template <class Op>
     void run(const Op& op) {
-        const OpInfo info = op.describe();
-        if (info.is_product) product_flops_ += info.flops;
+        OpInfo info = op.describe();
+        info.op = &op;
+        if (info.is_product && label.pass != Label::recompute) product_flops_ += info.flops;
         for (Watcher* watcher : watchers) watcher->before_kernel(info);
         if (is_null()) {
             if (backend_ == Backend::cuda && info.gpu_scratch_bytes > gpu_scratch_outside_arena)
@@ -66,8 +67,8 @@ public:
     // Waits until all that was run is done.
     virtual void synchronize() {}
 
-    // The matrix products' operations since the last call. The count then goes on from `restart`.
-    int64_t take_product_flops(int64_t restart = 0) { return std::exchange(product_flops_, restart); }
+    // The matrix products' operations since the last call, but for those that are only repeated.
+    int64_t take_product_flops() { return std::exchange(product_flops_, 0); }
 
     // These are told when each kernel, and each call between ranks, starts and ends.
     std::vector<Watcher*> watchers;
@@ -75,8 +76,8 @@ public:
     int64_t calls = 0;  // that Groups have started
 
     // The null device has no routers' choices to count. It supposes that each other rank sends this one's experts so
-    // many times an even share, which by default is enough to find what fits.
-    double supposed_skew = 3;
+    // many times an even share.
+    double supposed_skew = 1;
 
     // The only ways between the host and a tensor. The host's memory is free again when they return, and a download
     // waits for all that was run before it. The null device ignores uploads and downloads zeros. Watchers see a

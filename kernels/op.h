@@ -2,7 +2,7 @@
 //
 // An operation is a plain struct of tensors and numbers, outputs first. `describe()` checks their shapes and says what
 // is read and written; `cpu()` computes, and `cuda()` puts the same computation on a GPU's stream. Activations and
-// weights are all fp32 or all bf16, arithmetic is fp32, and weight gradients are fp32 and are added to. Any tensor may
+// weights are all fp32 or all bf16, arithmetic is fp32, and weight gradients are fp32. Any tensor may
 // have no rows. T counts tokens.
 //
 // In the formulas, dx is the gradient of the loss with respect to x, dy is that of the forward operation's output, and
@@ -33,6 +33,7 @@ struct OpInfo {
     int64_t gpu_scratch_bytes = 0;  // the most that cuda() takes from the arena while it runs
     int gpu_launches = 1;           // that cuda() makes; a call of cuBLASLt or cuDNN counts as one
     int64_t untouched_bytes = 0;    // of the listed tensors, such as a table's rows that no index names
+    const void* op = nullptr;       // for a Watcher: the operation itself, whose type its name tells
 
     OpInfo in_launches(int count) && {
         gpu_launches = count;

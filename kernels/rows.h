@@ -1,4 +1,4 @@
-// Moving rows by index: embeddings, image tokens, DeepStack, supervised rows and the experts' inputs.
+// Moving rows by index: embeddings, image tokens, DeepStack and supervised rows.
 #pragma once
 
 #include "kernels/op.h"

@@ -13,6 +13,8 @@ class Transfer;
 
 // The part of a step that is being issued.
 struct Label {
+    static constexpr std::string_view recompute = "recompute";  // a pass that MFU does not count
+
     std::string_view block;  // empty outside the blocks
     std::string_view pass;   // "forward", "backward", "optimizer" and so on
     int micro_batch = -1;

@@ -39,7 +39,8 @@ std::vector<float> Generator::next_logits(Sample tokens) {
     sequences.longest += cache_.length;
     sequences.pairs += cache_.length * count;
     sequences.key_offsets = device.upload(std::vector{0, static_cast<int32_t>(sequences.longest)}, 2);
-    model_.runner().run(1, false, [&](int) { return batch; });
+    const Runner::Outline outline{.has_images = plan.packs[0][0].images > 0};
+    model_.runner().run({&outline, 1}, false, [&](int, int) { return batch; });
 
     cache_.length += count;
     next_position_ = *std::max_element(packed.positions.begin(), packed.positions.end()) + 1;

@@ -16,27 +16,32 @@ ImageShares::ImageShares(const BatchPlan& plan, int micro_batch, const Layout& l
                                                       : -1),
       on_first_stage_(layout.stage_of(rank) == 0),
       team_tokens_(layout.size_of(Tower::vision) / layout.vision_tp) {
-    for (int data_rank = 0; data_rank < layout.data_ranks(); data_rank++) {
-        int64_t start = 0;
-        for (const int sample : plan.packs[data_rank][micro_batch].samples) {
-            int64_t number = 0;
-            for (const ImageShape& image : plan.samples[sample].images) {
-                const Extent tokens{start + image.first_token, image.patches() / (config.merge * config.merge)};
-                images_.push_back({data_rank, sample, number++, tokens, image.patches()});
-            }
-            start += plan.samples[sample].tokens;
-        }
-    }
-    if (vision_place_ < 0 && !on_first_stage_) return;
-    if (layout.is_placed(Tower::vision)) {
-        share_by_cost(config);
-    } else {
-        share_among_neighbours();
-    }
+    // The ViT runs both halves of a micro-batch before the decoder starts, so their images are shared out together.
+    const std::vector<int64_t>& bounds = plan.micro_batches.bounds;
+    const auto end = std::upper_bound(bounds.begin(), bounds.end(), micro_batch);
+    const Extent halves{*(end - 1), *end - *(end - 1)};
+    for (int64_t half = halves.first; half < halves.end(); half++) list_images(static_cast<int>(half), config);
+    if (vision_place_ >= 0 || on_first_stage_)
+        layout.is_placed(Tower::vision) ? share_by_cost(config, halves) : share_among_neighbours();
+    std::erase_if(images_, [&](const Image& image) { return image.pack != micro_batch; });
     std::fill(team_tokens_.begin(), team_tokens_.end(), 0);
     for (Image& image : images_) {
         image.first_in_team = team_tokens_[image.team];
         team_tokens_[image.team] += image.tokens.count;
+    }
+}
+
+void ImageShares::list_images(int pack, const VisionConfig& config) {
+    for (int data_rank = 0; data_rank < layout_.data_ranks(); data_rank++) {
+        int64_t start = 0;
+        for (const int sample : plan_.packs[data_rank][pack].samples) {
+            int64_t number = 0;
+            for (const ImageShape& image : plan_.samples[sample].images) {
+                const Extent tokens{start + image.first_token, image.patches() / (config.merge * config.merge)};
+                images_.push_back({pack, data_rank, sample, number++, tokens, image.patches()});
+            }
+            start += plan_.samples[sample].tokens;
+        }
     }
 }
 
@@ -53,7 +58,7 @@ void ImageShares::share_among_neighbours() {
 
 // The dearest image goes first, to the nearest team that it leaves within a fair share: its sample's server, or else
 // the least busy on that host. If none will do, it goes to the least busy of all.
-void ImageShares::share_by_cost(const VisionConfig& config) {
+void ImageShares::share_by_cost(const VisionConfig& config, Extent halves) {
     const auto cost = [&](const Image& image) {
         return static_cast<double>(image.patches) * patch_cost(config, image.patches);
     };
@@ -71,7 +76,9 @@ void ImageShares::share_by_cost(const VisionConfig& config) {
 
     // Cost grows faster than memory, so a team with small images could take more than the memory plan allows for.
     int64_t longest = 0;
-    for (const std::vector<Pack>& packs : plan_.packs) longest = std::max(longest, packs[micro_batch_].tokens);
+    for (const std::vector<Pack>& packs : plan_.packs)
+        longest =
+            std::max(longest, packs[halves.first].tokens + (halves.count > 1 ? packs[halves.first + 1].tokens : 0));
     const int64_t room = longest * divide_up(layout_.data_ranks(), teams);
 
     const std::vector<int> servers = layout_.servers(Tower::vision);
@@ -104,7 +111,7 @@ std::vector<ImageShares::Image> ImageShares::mine() const {
 }
 
 Cuts ImageShares::cuts_of_pack(int data_rank) const {
-    return Cuts::even(plan_.packs[data_rank][micro_batch_].tokens, layout_.sharing_ranks());
+    return Cuts::chunks(plan_.packs[data_rank][micro_batch_].tokens, layout_.sharing_ranks());
 }
 
 int64_t ImageShares::tokens_received() const {
@@ -119,12 +126,12 @@ int64_t ImageShares::tokens_received() const {
 Route ImageShares::route(Group& all) const {
     const int sharing = layout_.sharing_ranks();
     const int size = layout_.vision_tp;
-    Route route(all, Route::Kind::point_to_point);
+    Route route(all);
     for (const Image& image : images_) {
         const bool may_send = vision_place_ >= 0 && image.team == vision_place_ / size;
         const bool may_receive = on_first_stage_ && image.data_rank == decoder_place_ / sharing;
         if (!may_send && !may_receive) continue;
-        const Cuts in_team = Cuts::even(team_tokens_[image.team], size);
+        const Cuts in_team = Cuts::chunks(team_tokens_[image.team], size);
         const Cuts in_pack = cuts_of_pack(image.data_rank);
         for (int from = 0; from < size; from++) {
             const Extent made =

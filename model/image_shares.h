@@ -16,6 +16,7 @@ namespace titanite {
 class ImageShares {
 public:
     struct Image {
+        int pack;  // among its data rank's
         int data_rank;
         int sample;
         int64_t number;  // in the sample
@@ -36,8 +37,9 @@ public:
     int64_t tokens_received() const;  // the image tokens that this rank has, on any stage
 
 private:
+    void list_images(int pack, const VisionConfig& config);
     void share_among_neighbours();
-    void share_by_cost(const VisionConfig& config);
+    void share_by_cost(const VisionConfig& config, Extent halves);
     Cuts cuts_of_pack(int data_rank) const;
 
     const BatchPlan& plan_;

@@ -64,8 +64,11 @@ MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int r
                               int64_t memory_bytes, int64_t batch_size) {
     const int64_t in_flight = std::min(usual_in_flight(layout), divide_up(batch_size, layout.data_ranks()));
     const auto peak = [&](const SampleShape& sample) {
-        const BatchPlan plan = plan_batch(std::vector(in_flight * layout.data_ranks(), sample), layout.data_ranks(), 1);
-        return DryRun(spec, layout, rank, imitation).step(plan).peak;
+        // Two halves hold one more block's weights and gradients, and take most if one has all the tokens.
+        std::vector samples(in_flight * layout.data_ranks(), sample);
+        if (layout.interleaves() && batch_size > layout.data_ranks()) samples.resize(2 * samples.size(), {1, 1});
+        const BatchPlan plan = plan_batch(std::move(samples), layout.data_ranks(), sample.tokens + 1, in_flight);
+        return DryRun(spec, layout, rank, imitation).step(split_in_halves(plan)).peak;
     };
     // The arena's gaps differ a little from one batch to the next.
     const int64_t room = memory_bytes - memory_bytes / 32;
@@ -111,12 +114,14 @@ int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitatio
     int64_t tokens = 0;
     int64_t patches = 0;
     for (const std::vector<Pack>& of_rank : plan.packs) {
-        for (const Pack& pack : of_rank) {
-            tokens = std::max(tokens, pack.tokens);
-            patches = std::max(patches, pack.patches);
+        for (int index = 0; index < plan.micro_batches.size(); index++) {
+            const Extent halves = plan.micro_batches[index];
+            const Pack& second = halves.count > 1 ? of_rank[halves.first + 1] : Pack();
+            tokens = std::max(tokens, of_rank[halves.first].tokens + second.tokens);
+            patches = std::max(patches, of_rank[halves.first].patches + second.patches);
         }
     }
-    const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? std::ssize(plan.packs[0]) : 1;
+    const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? plan.micro_batches.size() : 1;
     if (2 * kept * limit.cost(tokens, patches) <= limit.tokens) return 0;
 
     layout.recompute = plan.recompute;

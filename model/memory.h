@@ -10,14 +10,11 @@
 
 namespace titanite {
 
-// Routers are seldom even, and a run must still fit. See Device::supposed_skew.
-constexpr double usual_skew = 3;
-
 // What the null device stands in for.
 struct Imitation {
     Backend backend = Backend::cpu;
     Transport transport = Transport::mpi;
-    double skew = usual_skew;
+    double skew = 1;  // see Device::supposed_skew
 };
 
 // One rank's memory. The first five are bytes, and add up to the peak.

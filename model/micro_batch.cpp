@@ -52,7 +52,7 @@ std::pair<Split, Split> by_cp_and_tp(Mesh& mesh, const Cuts& cuts) {
 // The tokens that a place in a stage of the decoder has between blocks.
 Extent tokens_at(const BatchPlan& plan, int index, const Layout& layout, int place) {
     const int sharing = layout.sharing_ranks();
-    return Cuts::even(plan.packs[place / sharing][index].tokens, sharing)[place % sharing];
+    return Cuts::chunks(plan.packs[place / sharing][index].tokens, sharing)[place % sharing];
 }
 
 class Uploader {
@@ -66,7 +66,7 @@ public:
           index_(index),
           pack_(mesh_.stage() < 0 ? nothing_ : plan.packs[layout_.data_rank_of(mesh_.rank())][index]),
           samples_(samples),
-          tokens_(Cuts::even(pack_.tokens, mesh_.sharing().size())),
+          tokens_(Cuts::chunks(pack_.tokens, mesh_.sharing().size())),
           my_tokens_(tokens_[mesh_.sharing().index()]) {
         std::tie(batch.decoder.cp, batch.decoder.tp) = by_cp_and_tp(mesh_, tokens_);
         if (spec_.config.vision) add_images(*spec_.config.vision);
@@ -111,7 +111,7 @@ private:
     void add_lookups() {
         const std::vector<int> servers = layout_.servers(Tower::embedding);
         const int me = layout_.place_of(Tower::embedding, mesh_.rank());
-        Route& route = batch.word_route = Route(mesh_.all(), Route::Kind::point_to_point);
+        Route& route = batch.word_route = Route(mesh_.all());
         std::vector<int64_t> counts(mesh_.table().size());
         std::vector<int32_t> ids;
         int64_t pack_end = 0;
@@ -141,7 +141,7 @@ private:
     // A label belongs to the rank that has the token before it. Without data, they are taken to be evenly spread.
     void add_labels() {
         const std::vector<int32_t>& rows = samples_.target_rows;
-        Cuts labels = Cuts::even(pack_.labels, mesh_.sharing().size());
+        Cuts labels = Cuts::chunks(pack_.labels, mesh_.sharing().size());
         for (size_t i = 0; i < labels.bounds.size() && !rows.empty(); i++)
             labels.bounds[i] = std::lower_bound(rows.begin(), rows.end(), tokens_.bounds[i]) - rows.begin();
         std::tie(batch.cp_labels, batch.tp_labels) = by_cp_and_tp(mesh_, labels);
@@ -164,7 +164,7 @@ private:
     void add_patches(const VisionConfig& vision, const std::vector<int64_t>& lengths) {
         const int64_t patches = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
         const int64_t per_token = vision.merge * vision.merge;
-        batch.merged = {&mesh_.vision_tp(), Cuts::even(patches / per_token, mesh_.vision_tp().size())};
+        batch.merged = {&mesh_.vision_tp(), Cuts::chunks(patches / per_token, mesh_.vision_tp().size())};
         batch.tokens_through = batch.merged.cuts.total();
         const Split& tp = batch.vision.tp = {batch.merged.group, batch.merged.cuts.times(per_token)};
         const Tensor places = device_.upload(samples_.patch_places, patches, 4);

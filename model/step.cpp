@@ -55,6 +55,18 @@ const std::vector<Pack>& packs_of(const Mesh& mesh, const BatchPlan& plan) {
     return plan.packs[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
 }
 
+std::vector<Runner::Outline> outline(const BatchPlan& plan) {
+    std::vector<Runner::Outline> micro_batches;
+    for (int index = 0; index < plan.micro_batches.size(); index++) {
+        const Extent halves = plan.micro_batches[index];
+        const bool has_images = std::ranges::any_of(plan.packs, [&](const std::vector<Pack>& packs) {
+            return packs[halves.first].images + packs[halves.end() - 1].images > 0;
+        });
+        micro_batches.push_back({static_cast<int>(halves.count), has_images});
+    }
+    return micro_batches;
+}
+
 // Forward and backward for all the micro-batches. On a GPU this only queues the work, and does not wait for it.
 Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool training) {
     const ModelSpec& spec = model.spec();
@@ -74,7 +86,8 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
 
     int64_t tokens = 0;
     const PackedSamples nothing;
-    const auto upload = [&](int index) {
+    const auto upload = [&](int micro_batch, int half) {
+        const auto index = static_cast<int>(plan.micro_batches[micro_batch].first + half);
         MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
@@ -85,8 +98,9 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
                 static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
         return std::make_shared<MicroBatch>(std::move(batch));
     };
-    model.runner().run(static_cast<int>(mine.size()), training, upload);
-    return {scores, has_routers ? mesh.all().all_reduce(tally) : Tensor(), tokens};
+    model.runner().run(outline(plan), training, upload);
+    if (has_routers) mesh.all().all_reduce(tally).wait();
+    return {scores, tally, tokens};
 }
 
 // Waits for the device. Any `squares` that are given are downloaded too.

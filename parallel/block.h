@@ -13,6 +13,7 @@
 #include <array>
 #include <functional>
 
+#include "parallel/interleaving.h"
 #include "parallel/param.h"
 #include "parallel/route.h"
 
@@ -20,7 +21,7 @@ namespace titanite {
 
 struct MicroBatch;  // the model defines it; the runner only hands it on
 
-// One trip of one micro-batch through the blocks.
+// One trip of a micro-batch, or of half of one, through the blocks.
 struct Pass {
     using Jobs = std::vector<std::function<void()>>;
 
@@ -29,7 +30,17 @@ struct Pass {
     bool training;  // a backward pass will follow
     Recompute recompute;
     const MicroBatch& batch;
+    Interleaving& interleaving;
     Jobs* put_off = nullptr;  // a zero-bubble schedule collects the weights' gradients here
+
+    // Starts the gathering of the next block's weights, if the runner has held that back for this block's all-to-alls.
+    std::function<void()> prefetch = [] {};
+
+    // Waits for a collective's result. Meanwhile the micro-batch's other half computes, if it has one.
+    Tensor await(Arriving arriving) const {
+        if (arriving.travels) interleaving.yield();
+        return arriving.wait();
+    }
 
     // For a product that only a weight's gradient needs. Some schedules run it later, so its tensors must not change.
     void now_or_later(std::function<void()> job) const {

@@ -63,6 +63,9 @@ struct Layout {
     int stage_ranks() const { return data_ranks() * sharing_ranks(); }
     int ranks() const;  // of the whole job
 
+    // Whether a micro-batch runs as two halves, which hide each other's traffic: see interleaving.h.
+    bool interleaves() const { return tp > 1 || cp > 1 || ep > 1 || vision_tp > 1; }
+
     const std::vector<int>& list_of(Tower tower) const { return lists[static_cast<int>(tower)]; }
     bool is_placed(Tower tower) const { return !list_of(tower).empty(); }
     bool any_placed() const;

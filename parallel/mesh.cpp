@@ -52,6 +52,14 @@ Holders Mesh::holders(Tower tower, int parts) {
     return {along(tower, parts, each), along(tower, parts * each, count / each)};
 }
 
+std::vector<Group*> Mesh::groups() {
+    std::vector<Group*> mine;
+    for (auto& [key, group] : groups_) {
+        if (&group.device() == &device_ && group.size() > 1) mine.push_back(&group);
+    }
+    return mine;
+}
+
 double Mesh::take_wait_seconds() {
     double seconds = 0;
     for (auto& entry : groups_) seconds += entry.second.take_wait_seconds();

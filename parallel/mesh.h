@@ -56,6 +56,9 @@ public:
     Holders holders(Tower tower, int parts);
     int shards(Tower tower, int parts) const;
 
+    // Those in which this rank has company. Any two ranks have the ones that they share in the same order.
+    std::vector<Group*> groups();
+
     double take_wait_seconds();  // in all the groups, since the last call
 
 private:

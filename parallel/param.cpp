@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "kernels/elementwise.h"
-#include "parallel/split.h"
 
 namespace titanite {
 namespace {
@@ -43,14 +42,32 @@ Tensor Param::weight() const {
     return buffer->weights_.slice_rows(offset, size()).reshape(rows, columns);
 }
 
-Tensor Param::gradient() const { return buffer->open_gradients().slice_rows(offset, size()).reshape(rows, columns); }
+Param::Target Param::gradient_to_write() const {
+    Target target{buffer->open_gradients().slice_rows(offset, size()).reshape(rows, columns), buffer->written_[number]};
+    buffer->written_[number] = true;
+    return target;
+}
+
+// If this is the buffer's first, the others are likely to be added to as well, so one kernel clears them all.
+Tensor Param::gradient() const {
+    Device& device = buffer->mesh_.device();
+    if (!buffer->gradients_) {
+        device.run(Zero{buffer->open_gradients()});
+        buffer->written_.flip();
+        buffer->cleared_ = true;
+    }
+    const auto [tensor, has_value] = gradient_to_write();
+    if (!has_value) device.run(Zero{tensor});
+    return tensor;
+}
 
 const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init, double lr_scale) {
     int64_t rows = 0;
     for (const Piece& piece : pieces) rows += piece.rows.count;
     const int64_t columns = pieces[0].columns.count;
     const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
-    return params_.emplace_back(Param{std::move(pieces), init, lr_scale, rows, columns, this, offset});
+    return params_.emplace_back(
+        Param{std::move(pieces), init, lr_scale, rows, columns, this, offset, static_cast<int>(params_.size())});
 }
 
 void ParamBuffer::allocate() {
@@ -60,7 +77,9 @@ void ParamBuffer::allocate() {
     shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
     own_.weights = device.zeros(kind_.dtype, shard_size_);
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
-    if (kind_.learns()) own_.gradient = device.zeros(DType::fp32, shard_size_);
+    if (kind_.learns())  // with room to be cut into equal parts among the replicas
+        own_.gradient =
+            device.zeros(DType::fp32, round_up(shard_size_, holders_.replicas.size())).slice_rows(0, shard_size_);
 }
 
 int64_t ParamBuffer::kept_elements() const {
@@ -91,18 +110,31 @@ const Tensor& ParamBuffer::open_gradients() {
     EXPECT(kind_.learns());
     const int shards = holders_.shards.size();
     if (gradients_) return gradients_;
-    if (shards == 1) return gradients_ = own_.gradient;
-    gradients_ = mesh_.device().workspace(DType::fp32, shards * shard_size_);
-    mesh_.device().run(Zero{gradients_});
-    return gradients_;
+    written_.assign(params_.size(), false);
+    cleared_ = false;
+    return gradients_ = shards == 1 ? own_.gradient : mesh_.device().workspace(DType::fp32, shards * shard_size_);
+}
+
+// Clears what nothing has written: the padding, and parameters that were not asked for.
+Tensor ParamBuffer::close_gradients() {
+    int64_t done = 0;
+    const auto clear_up_to = [&](int64_t end) {
+        if (done < end && !cleared_) mesh_.device().run(Zero{gradients_.slice_rows(done, end - done)});
+    };
+    for (const Param& param : params_) {
+        if (!written_[param.number]) continue;
+        clear_up_to(param.offset);
+        done = param.offset + param.size();
+    }
+    clear_up_to(gradients_.rows());
+    return std::exchange(gradients_, {});
 }
 
 void ParamBuffer::start_reduce() {
-    if (!gradients_) return;
+    if (!gradients_ || holders_.shards.size() == 1) return;
     reducing_ = {name_, "reduce", mesh_.device().label.micro_batch};
     const Labelled labelled(mesh_.device(), reducing_);
-    if (holders_.shards.size() > 1) reduce_ = holders_.shards.reduce_scatter(own_.gradient, gradients_);
-    gradients_ = {};
+    reduce_ = holders_.shards.reduce_scatter(own_.gradient, close_gradients(), std::exchange(has_gradient_, true));
 }
 
 void ParamBuffer::finish_reduce() {
@@ -110,9 +142,29 @@ void ParamBuffer::finish_reduce() {
     reduce_.wait();
 }
 
-void ParamBuffer::sum_copies() {
+void ParamBuffer::start_replica_sum() {
+    if (!kind_.learns() || std::exchange(is_summing_, true)) return;
     const Labelled labelled(mesh_.device(), {name_, "reduce"});
-    if (own_.gradient) sum_in_place(holders_.replicas, own_.gradient);
+    if (gradients_) has_gradient_ = static_cast<bool>(close_gradients());
+    Group& replicas = holders_.replicas;
+    if (!has_gradient_) {
+        mesh_.device().run(Zero{own_.gradient});
+    } else if (replicas.has_own_sums()) {
+        replica_sum_ = replicas.all_reduce(own_.gradient);
+    } else if (replicas.size() > 1) {  // each replica sums one part, for all
+        const int64_t each = divide_up(shard_size_, replicas.size());
+        Tensor whole = own_.gradient.extended_to(replicas.size() * each);
+        const Tensor part = whole.slice_rows(replicas.index() * each, each);
+        replicas.reduce_scatter(part, whole).wait();
+        replica_sum_ = replicas.all_gather(whole, part);
+    }
+}
+
+void ParamBuffer::finish_replica_sum() {
+    const Labelled labelled(mesh_.device(), {name_, "reduce"});
+    replica_sum_.wait();
+    was_idle_ = !std::exchange(has_gradient_, false);
+    is_summing_ = false;
 }
 
 bool name_matches(const std::string& glob, const std::string& name) {
@@ -175,7 +227,7 @@ void Parameters::gather_replicated(bool frozen_too) {
         const Labelled labelled(mesh_.device(), buffer.name());
         if (!frozen_too && !buffer.kind().learns()) continue;
         buffer.drop_weights();
-        if (buffer.kind().replicated) buffer.start_gather();
+        if (buffer.kind().replicated && (frozen_too || !buffer.was_idle())) buffer.start_gather();
     }
     for (ParamBuffer& buffer : buffers_) {
         const Labelled labelled(mesh_.device(), buffer.name());
@@ -183,18 +235,13 @@ void Parameters::gather_replicated(bool frozen_too) {
     }
 }
 
-// One reduction travels while the one before is added, since whole gradients are large.
 void Parameters::finish_step(bool training) {
-    ParamBuffer* before = nullptr;
     for (ParamBuffer& buffer : buffers_) {
         if (!buffer.kind().replicated) buffer.drop_weights();
-        buffer.start_reduce();
-        if (before != nullptr) before->finish_reduce();
-        before = &buffer;
     }
-    if (before != nullptr) before->finish_reduce();
     if (!training) return;
-    for (ParamBuffer& buffer : buffers_) buffer.sum_copies();
+    for (ParamBuffer& buffer : buffers_) buffer.start_replica_sum();
+    for (ParamBuffer& buffer : buffers_) buffer.finish_replica_sum();
     if (tie_) tie_->return_gradient();
 }
 

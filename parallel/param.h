@@ -61,12 +61,21 @@ struct Param {
     int64_t columns = 0;
     ParamBuffer* buffer = nullptr;
     int64_t offset = 0;  // in the buffer
+    int number = 0;      // among the buffer's
 
     int64_t size() const { return rows * columns; }
     bool is_matrix() const { return pieces[0].shape.size() > 1; }
     bool learns() const;  // if not, it has no gradient
     Tensor weight() const;
-    Tensor gradient() const;  // all the holders must ask at the same point, since asking is what gets it reduced
+
+    // All the holders must ask for the gradient at the same point, since asking is what gets it reduced.
+    Tensor gradient() const;  // to add to
+    // For a kernel that can also overwrite. The first to ask must, which saves clearing the gradient and reading it.
+    struct Target {
+        Tensor tensor;
+        bool add;
+    };
+    Target gradient_to_write() const;
 };
 
 class ParamBuffer {
@@ -117,7 +126,11 @@ public:
 
     void start_reduce();
     void finish_reduce();
-    void sum_copies();  // once a step, after which all copies of a shard have the same gradient to the bit
+
+    // Once a step, after its last reduce. Then all copies of a shard have the same gradient to the bit.
+    void start_replica_sum();
+    void finish_replica_sum();
+    bool was_idle() const { return was_idle_; }  // no block gave it a gradient in the last step
 
     // This rank's shard.
     struct Shard {
@@ -131,6 +144,7 @@ private:
     friend Param;
 
     const Tensor& open_gradients();
+    Tensor close_gradients();
 
     Mesh& mesh_;
     Holders holders_;
@@ -141,10 +155,16 @@ private:
     std::deque<Param> params_;
     int64_t shard_size_ = 0;
     Shard own_;
-    Tensor weights_;    // the whole buffer, while gathered
-    Tensor gradients_;  // the whole buffer, while this rank is adding to it
+    Tensor weights_;             // the whole buffer, while gathered
+    Tensor gradients_;           // the whole buffer, while this rank is adding to it
+    std::vector<bool> written_;  // which parameters have a value there
+    bool cleared_ = false;       // all of it was, padding too
+    bool has_gradient_ = false;  // the shard's is this step's
+    bool is_summing_ = false;
+    bool was_idle_ = false;
     Pending gather_;
     Pending reduce_;
+    Pending replica_sum_;
     Label reducing_;  // as that was started
 };
 
@@ -162,7 +182,8 @@ public:
     const Param& borrow(const std::string& block, const Param& table, const Piece& piece);
     void allocate();
 
-    // Whenever the weights have changed. An update leaves the frozen ones as they are.
+    // Whenever the weights have changed. An update leaves the frozen ones as they are, and those of a
+    // tower that had no input wait until it has some.
     void gather_replicated(bool frozen_too = true);
     // Drops the weights that were kept for the step, and after training completes the sums of the gradients.
     void finish_step(bool training);

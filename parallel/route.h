@@ -1,5 +1,5 @@
-// Which rows of a tensor go from which ranks to which. It carries tokens to their experts (the dispatch and combine of
-// expert parallelism), and a tower's results to the decoder.
+// Which rows of a tensor go from which ranks to which. It carries a tower's results to the decoder. Only the ranks that
+// have rows for each other take part.
 //
 // Every row goes to exactly one place, so a route is a permutation of all the ranks' rows: y = P x. Then dx = Pᵀ dy,
 // and a permutation's transpose is its inverse. So the backward sends each row back the way it came.
@@ -14,11 +14,8 @@ namespace titanite {
 
 class Route {
 public:
-    // In an all-to-all every member takes part. Otherwise only those do that have rows for each other.
-    enum class Kind { all_to_all, point_to_point };
-
     Route() = default;
-    explicit Route(Group& group, Kind kind = Kind::all_to_all) : group_(&group), kind_(kind) {}
+    explicit Route(Group& group) : group_(&group) {}
 
     // Two members must list the rows that pass between them in the same order. Rows that are received follow each
     // other. If all of them stay on this rank, they must keep their order.
@@ -31,20 +28,10 @@ public:
         rows_received_ += count;
     }
     int64_t rows_sent() const { return rows_sent_; }
-    int64_t rows_received() const { return rows_received_; }
 
     // Each replaces the tensor by the one that will arrive.
     [[nodiscard]] Pending start_forward(Tensor& x) const { return start(x, sends_, receives_, rows_received_); }
     [[nodiscard]] Pending start_backward(Tensor& dy) const { return start(dy, receives_, sends_, rows_sent_); }
-
-    Tensor forward(Tensor x) const {
-        start_forward(x).wait();
-        return x;
-    }
-    Tensor backward(Tensor dy) const {
-        start_backward(dy).wait();
-        return dy;
-    }
 
 private:
     struct Leg {
@@ -56,7 +43,7 @@ private:
         const auto stay = [&](const std::vector<Leg>& legs) {
             return std::all_of(legs.begin(), legs.end(), [&](const Leg& leg) { return leg.member == group_->index(); });
         };
-        if (kind_ == Kind::all_to_all ? group_->size() == 1 : stay(out) && stay(in)) return {};
+        if (stay(out) && stay(in)) return {};
         const Tensor from = std::exchange(x, group_->device().empty(x.dtype(), rows, x.columns()));
         const auto messages = [](const std::vector<Leg>& legs, const Tensor& tensor) {
             std::vector<Message> list;
@@ -64,12 +51,10 @@ private:
             for (const Leg& leg : legs) list.push_back({leg.member, tensor.slice_rows(leg.rows.first, leg.rows.count)});
             return list;
         };
-        return group_->exchange({kind_ == Kind::all_to_all ? "all_to_all" : "send_recv", reads(from), writes(x), 0},
-                                messages(out, from), messages(in, x));
+        return group_->exchange({"send_recv", reads(from), writes(x), 0}, messages(out, from), messages(in, x));
     }
 
     Group* group_ = nullptr;
-    Kind kind_ = Kind::all_to_all;
     std::vector<Leg> sends_;
     std::vector<Leg> receives_;
     int64_t rows_sent_ = 0;

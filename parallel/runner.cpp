@@ -1,11 +1,13 @@
 #include "parallel/runner.h"
 
+#include <set>
+
 #include "kernels/elementwise.h"
 
 namespace titanite {
 
 Runner::Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks)
-    : parameters_(parameters), mesh_(parameters.mesh()) {
+    : parameters_(parameters), mesh_(parameters.mesh()), interleaving_(mesh_.device()) {
     for (const auto& [block, tower, chunk] : blocks) {
         Node node{block.get(), tower, chunk};
         for (const ParamBuffer* buffer : block->buffers()) node.has_backward |= buffer->kind().learns();
@@ -38,22 +40,40 @@ bool Runner::crosses(const Node& node, const Action& hop) const {
     return node.chunk <= before_cut && reader.chunk > before_cut;
 }
 
-std::vector<Runner::Task> Runner::my_tasks(int micro_batches, bool training) const {
+std::vector<Runner::Task> Runner::my_tasks(std::span<const Outline> micro_batches, bool training) const {
     std::vector<Task> tasks;
     const int count = static_cast<int>(nodes_.size());
-    for (const Action& action : order_with_towers(mesh_.layout(), micro_batches, training)) {
+    for (const Action& action : order_with_towers(mesh_.layout(), static_cast<int>(micro_batches.size()), training)) {
         const int other_end = action.tower == Tower::decoder ? action.destination() : 0;
         if (!is_here(action.tower, action.chunk) && !(action.is_hop() && is_here(Tower::decoder, other_end))) continue;
         for (int i = 0; i < count; i++) {
             const int block = action.work == Work::forward || action.is_hop() ? i : count - 1 - i;
             const Node& node = nodes_[block];
+            if (node.tower == Tower::vision && !micro_batches[action.micro_batch].has_images) continue;
             if (!node.has_backward && action.work != Work::forward && action.work != Work::pass_on) continue;
             const bool reads = action.work == Work::forward || (action.work == Work::backward && node.sources[0] >= 0);
             if (action.is_hop() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
                 tasks.push_back({action, block, reads && !node.block->buffers().empty()});
         }
     }
+    link(tasks);
     return tasks;
+}
+
+// All the ranks that gather the same weights must start at the same point, whatever else each one does. So a task looks
+// ahead only among those of its own list of ranks.
+void Runner::link(std::vector<Task>& tasks) const {
+    std::map<Tower, Task*> next;
+    std::set<const ParamBuffer*> seen;
+    for (auto task = tasks.rbegin(); task != tasks.rend(); ++task) {
+        Task*& of_its_ranks = next[mesh_.layout().home_of(task->action.tower)];
+        task->next = of_its_ranks;
+        if (task->needs_weights) of_its_ranks = &*task;
+        if (task->action.work != Work::backward && task->action.work != Work::weights) continue;
+        for (ParamBuffer* buffer : nodes_[task->block].block->buffers()) {
+            if (seen.insert(buffer).second) task->completed.push_back(buffer);
+        }
+    }
 }
 
 Label Runner::label_of(const Task& task) const {
@@ -66,61 +86,79 @@ Label Runner::label_of(const Task& task) const {
             task.action.micro_batch};
 }
 
-void Runner::run(int micro_batches, bool training, const Feed& feed) {
-    const std::vector<Task> tasks = my_tasks(micro_batches, training);
-    std::vector<const Task*> last_task(micro_batches);
+void Runner::run(std::span<const Outline> micro_batches, bool training, const Feed& feed) {
+    std::vector<Task> tasks = my_tasks(micro_batches, training);
+    std::vector<const Task*> last_task(micro_batches.size());
     for (const Task& task : tasks) last_task[task.action.micro_batch] = &task;
 
-    const Layout& layout = mesh_.layout();
-    std::map<int, Flight> flights;
-    for (auto task = tasks.begin(); task != tasks.end(); ++task) {
-        const int micro_batch = task->action.micro_batch;
-        Flight& flight = flights[micro_batch];
-        const Labelled labelled(mesh_.device(), label_of(*task));
-        if (!flight.batch) {
-            const Labelled uploading(mesh_.device(), "inputs");
-            flight = {feed(micro_batch), std::vector<Progress>(nodes_.size())};
+    std::map<int, std::vector<Flight>> flights;
+    for (auto first = tasks.begin(); first != tasks.end();) {
+        const Action action = first->action;
+        const std::span of_action(
+            first, std::find_if(first, tasks.end(), [&](const Task& task) { return task.action != action; }));
+        const int halves = micro_batches[action.micro_batch].halves;
+        std::vector<Flight>& flight = flights[action.micro_batch];
+        for (int half = static_cast<int>(flight.size()); half < halves; half++) {
+            const Labelled uploading(mesh_.device(), {"inputs", label_of(*first).pass, action.micro_batch});
+            flight.push_back({feed(action.micro_batch, half), std::vector<Progress>(nodes_.size())});
         }
 
-        const bool has_backward = training && nodes_[task->block].has_backward;
-        const Pass pass{mesh_.device(), parameters_.dtype(), has_backward, layout.recompute, *flight.batch};
-        if (task->action.is_hop()) {
-            hop(pass, *task, flight.blocks[task->block]);
-        } else {
-            // All the ranks that gather the next weights must start at the same point, whatever else each one does.
-            const auto next = std::find_if(task + 1, tasks.end(), [&](const Task& later) {
-                return later.needs_weights && layout.home_of(later.action.tower) == layout.home_of(task->action.tower);
-            });
-            compute(pass, *task, flight, next != tasks.end() ? &*next : nullptr);
-        }
-        if (&*task == last_task[micro_batch]) flights.erase(micro_batch);
+        const auto walk = [&](int half) {
+            for (Task& task : of_action) {
+                const Labelled labelled(mesh_.device(), label_of(task));
+                const bool has_backward = training && nodes_[task.block].has_backward;
+                const Pass pass{mesh_.device(),           parameters_.dtype(), has_backward,
+                                mesh_.layout().recompute, *flight[half].batch, interleaving_};
+                action.is_hop() ? hop(pass, task, flight[half].blocks[task.block])
+                                : compute(pass, task, flight[half], halves);
+                interleaving_.keep_in_step();
+            }
+        };
+        // model/layers/tensor_parallel.h explains the head start.
+        const Group& tp = action.tower == Tower::vision ? mesh_.vision_tp() : mesh_.tp();
+        interleaving_.run(halves, tp.size() > 1, walk);
+
+        if (&of_action.back() == last_task[action.micro_batch]) flights.erase(action.micro_batch);
+        first += std::ssize(of_action);
     }
     finish_transfers();
+    completed_.clear();
     parameters_.finish_step(training);
 }
 
-// `next_task` is the next that will need its weights, which travel while this one computes.
-void Runner::compute(Pass pass, const Task& task, Flight& flight, const Task* next_task) {
-    const Block& block = *nodes_[task.block].block;
-    const Block* next = next_task != nullptr ? nodes_[next_task->block].block : nullptr;
+void Runner::compute(Pass pass, Task& task, Flight& flight, int halves) {
+    const Layout& layout = mesh_.layout();
+    const Action& action = task.action;
+    Progress& progress = flight.blocks[task.block];
     if (task.needs_weights) {
-        for (ParamBuffer* buffer : block.buffers()) buffer->start_gather();
-        for (ParamBuffer* buffer : block.buffers()) buffer->finish_gather();
+        fetch(&task);
+        for (ParamBuffer* buffer : nodes_[task.block].block->buffers()) buffer->finish_gather();
     }
-    if (next != nullptr) {
-        const Labelled labelled(pass.device, label_of(*next_task));
-        for (ParamBuffer* buffer : next->buffers()) buffer->start_gather();
-    }
+    // A layer's forward opens with attention. With no other half to hide them, its all-to-alls must not queue behind
+    // the next block's weights.
+    pass.prefetch = [&] { fetch(task.next); };
+    const bool runs_forward = action.work == Work::forward || progress.inputs;
+    if (layout.cp == 1 || halves > 1 || action.tower != Tower::decoder || !runs_forward) pass.prefetch();
 
-    Pass::Jobs& jobs = flight.blocks[task.block].weight_gradients;
-    if (mesh_.layout().pipeline.schedule == Schedule::zero_bubble_v && task.action.tower == Tower::decoder)
-        pass.put_off = &jobs;
-    if (task.action.work == Work::forward) forward(pass, task.block, flight);
-    if (task.action.work == Work::backward) backward(pass, task.block, flight);
-    if (task.action.work == Work::weights) {
-        for (const auto& job : std::exchange(jobs, {})) job();
+    if (layout.pipeline.schedule == Schedule::zero_bubble_v && action.tower == Tower::decoder)
+        pass.put_off = &progress.weight_gradients;
+    if (action.work == Work::forward) forward(pass, task.block, flight);
+    if (action.work == Work::backward) backward(pass, task.block, flight);
+    if (action.work == Work::weights) {
+        for (const auto& job : std::exchange(progress.weight_gradients, {})) job();
     }
-    release(block, next);
+    pass.prefetch();
+    if (++task.halves_done == halves) release(task);
+}
+
+// Starts to gather a task's weights, unless that has been done.
+void Runner::fetch(Task* task) {
+    if (task == nullptr || std::exchange(task->is_fetched, true)) return;
+    const Labelled labelled(mesh_.device(), label_of(*task));
+    for (ParamBuffer* buffer : nodes_[task->block].block->buffers()) {
+        users_[buffer]++;
+        buffer->start_gather();
+    }
 }
 
 void Runner::forward(const Pass& pass, int index, Flight& flight) {
@@ -144,10 +182,8 @@ void Runner::backward(const Pass& pass, int index, Flight& flight) {
     const Node& node = nodes_[index];
     Progress& progress = flight.blocks[index];
     if (progress.inputs) {
-        const Labelled labelled(pass.device, {node.block->name(), "recompute", pass.device.label.micro_batch});
-        const int64_t flops = pass.device.take_product_flops();
+        const Labelled labelled(pass.device, {node.block->name(), Label::recompute, pass.device.label.micro_batch});
         node.block->forward(pass, progress.saved, *std::exchange(progress.inputs, {}));
-        pass.device.take_product_flops(flops);  // MFU counts no work twice
     }
     progress.arriving.wait();
     const Block::Inputs dinputs = node.block->backward(pass, progress.saved, std::exchange(progress.doutput, {}));
@@ -192,12 +228,17 @@ void Runner::hop(const Pass& pass, const Task& task, Progress& progress) {
     }
 }
 
-// This block's gradients travel while the next one computes, and no longer: whole gradients are large.
-void Runner::release(const Block& block, const Block* next) {
+// This block's gradients travel while the next one computes, and no longer: whole gradients are large. Those that are
+// complete are then summed over their replicas, under the rest of the backward pass.
+void Runner::release(const Task& task) {
     finish_transfers();
-    for (ParamBuffer* buffer : block.buffers()) {
-        if (buffer->kind().replicated || mesh_.layout().keep_weights) continue;
-        if (next == nullptr || !next->uses(buffer)) buffer->drop_weights();
+    std::vector<ParamBuffer*>& completed = completed_[mesh_.layout().home_of(task.action.tower)];
+    for (ParamBuffer* buffer : std::exchange(completed, task.completed)) buffer->start_replica_sum();
+
+    for (ParamBuffer* buffer : nodes_[task.block].block->buffers()) {
+        const bool is_kept = buffer->kind().replicated || mesh_.layout().keep_weights;
+        if (task.is_fetched && --users_[buffer] == 0 && !is_kept) buffer->drop_weights();
+        if (is_kept && std::count(completed.begin(), completed.end(), buffer) == 0) continue;
         buffer->start_reduce();
         reducing_.push_back(buffer);
     }

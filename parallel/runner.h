@@ -25,11 +25,16 @@ public:
     // A block's sources must come before it. This allocates the parameters of the blocks that are on this rank.
     Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks);
 
+    // What all ranks know of a micro-batch beforehand, and must agree on.
+    struct Outline {
+        int halves = 1;          // see interleaving.h
+        bool has_images = true;  // on any rank. Without any, the vision tower is passed over
+    };
     // Is asked for each micro-batch when its first action comes up.
-    using Feed = std::function<std::shared_ptr<const MicroBatch>(int index)>;
+    using Feed = std::function<std::shared_ptr<const MicroBatch>(int index, int half)>;
 
     // When training, each rank's shard of the gradients holds the sum over all ranks and micro-batches afterwards.
-    void run(int micro_batches, bool training, const Feed& feed);
+    void run(std::span<const Outline> micro_batches, bool training, const Feed& feed);
 
 private:
     struct Node {
@@ -45,10 +50,14 @@ private:
     struct Task {
         Action action;
         int block;
-        bool needs_weights;  // a backward reads them only to make the gradient of an input
+        bool needs_weights;                   // a backward reads them only to make the gradient of an input
+        Task* next = nullptr;                 // the next that needs its weights, which travel while this one computes
+        std::vector<ParamBuffer*> completed;  // that get no more gradient in this step
+        bool is_fetched = false;
+        int halves_done = 0;
     };
 
-    // What one block has under way for one micro-batch.
+    // What one block has under way for one half.
     struct Progress {
         Tensor output;
         Tensor doutput;    // summed over the blocks that read the output
@@ -58,7 +67,7 @@ private:
         Pass::Jobs weight_gradients;
     };
 
-    // A micro-batch, from its first task on this rank to its last.
+    // A micro-batch, or half of one, from its first task on this rank to its last.
     struct Flight {
         std::shared_ptr<const MicroBatch> batch;
         std::vector<Progress> blocks;
@@ -66,21 +75,26 @@ private:
 
     bool is_here(Tower tower, int chunk) const;
     bool crosses(const Node& node, const Action& hop) const;
-    std::vector<Task> my_tasks(int micro_batches, bool training) const;
+    std::vector<Task> my_tasks(std::span<const Outline> micro_batches, bool training) const;
+    void link(std::vector<Task>& tasks) const;
 
     Label label_of(const Task& task) const;
 
-    void compute(Pass pass, const Task& task, Flight& flight, const Task* next_task);
+    void compute(Pass pass, Task& task, Flight& flight, int halves);
     void forward(const Pass& pass, int index, Flight& flight);
     void backward(const Pass& pass, int index, Flight& flight);
     void hop(const Pass& pass, const Task& task, Progress& progress);
-    void release(const Block& block, const Block* next);
+    void fetch(Task* task);
+    void release(const Task& task);
     void finish_transfers();
 
     Parameters& parameters_;
     Mesh& mesh_;
+    Interleaving interleaving_;
     std::vector<Node> nodes_;
+    std::map<const ParamBuffer*, int> users_;  // the tasks that have fetched its weights, and are not done
     std::vector<ParamBuffer*> reducing_;
+    std::map<Tower, std::vector<ParamBuffer*>> completed_;  // and not yet summed over their replicas
     std::vector<Pending> sending_;
 };
 

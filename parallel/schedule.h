@@ -23,6 +23,7 @@ struct Action {
     int micro_batch;
     Tower tower = Tower::decoder;  // another counts as chunk 0, and its hops are to and from the decoder's chunk 0
 
+    bool operator==(const Action&) const = default;
     bool is_hop() const { return work == Work::pass_on || work == Work::pass_back; }
     int destination() const { return work == Work::pass_on ? chunk + 1 : chunk - 1; }  // the chunk that a hop is for
 };

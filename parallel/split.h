@@ -8,6 +8,9 @@
 //
 // Each is the other's backward. In a gather, part_i is used once on every member, so its gradient is the sum over j of
 // dwhole_j[rows of i]. In a reduce-scatter, each whole_j[rows of i] is one term of part_i, so its gradient is dpart_i.
+//
+// A collective's parts are equal, so shorter ones are padded. With Cuts::chunks the padding is all at the end, and
+// costs no copy of the whole.
 #pragma once
 
 #include "core/extent.h"
@@ -23,18 +26,16 @@ struct Split {
     Tensor my_rows(const Tensor& whole) const { return rows_of(whole, group->index()); }
 
     // Every member's rows.
-    Tensor all_gather(const Tensor& part) const;
-    // Likewise, into a tensor that already has this member's.
+    Arriving all_gather(const Tensor& part) const;
+    // Likewise, into a tensor of fp32 or int32 that already has this member's.
     void fill_in(const Tensor& whole) const;
 
-    // This member's rows of the sum of every member's `whole`. They are added in fp32, in the members' order.
-    Tensor reduce_scatter(const Tensor& whole) const;
+    // This member's rows of the sum of every member's `whole`, which must come from empty().
+    Arriving reduce_scatter(const Tensor& whole) const;
+    Tensor empty(DType dtype, int64_t columns) const;
 
     Group* group = nullptr;
     Cuts cuts;
 };
-
-// x = the sum of every member's, for an fp32 tensor of any size. All get the same bits.
-void sum_in_place(Group& group, const Tensor& x);
 
 }  // namespace titanite

@@ -58,9 +58,7 @@ void Tie::refresh_copy() const {
 
 void Tie::return_gradient() const {
     const Labelled labelled(mesh_.device(), {copy_.buffer.name(), "reduce"});
-    const Tensor& gradient = copy_.buffer.own().gradient;
-    carry(copy_.messages(gradient, true), table_.messages(table_.buffer.own().gradient, true), true);
-    if (gradient) mesh_.device().run(Zero{gradient});
+    carry(copy_.messages(copy_.buffer.own().gradient, true), table_.messages(table_.buffer.own().gradient, true), true);
 }
 
 std::vector<Message> Tie::End::messages(const Tensor& shard, bool is_gradient) const {

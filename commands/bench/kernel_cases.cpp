@@ -110,6 +110,8 @@ private:
         for (const auto& implementation : attention_) {
             cases.treatment.attention = implementation;
             cases.attention(lengths, heads, causal);
+            if (workload_.far_scores_too && implementation == AttentionKernels::cudnn)
+                cases.attention({{64}, {9}}, heads, causal, -150);
         }
         cases.treatment.attention.reset();
     }
@@ -126,9 +128,9 @@ private:
         cases.balance({tokens_ - tokens_ / 2, tokens_ / 2}, config.count, k);
         cases.add_row_sum(2, config.count);
         part("experts gate_up").grouped_linear(counts, inputs(width), outputs(2 * config.width));
-        part("experts").swiglu(tokens_ * k, config.width);
+        part("experts").expert_swiglu(tokens_, k, config.width);
         part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));
-        part("experts").combine(tokens_, k, width);
+        part("experts").dispatch(tokens_, k, width);
     }
 
     KernelWorkload workload_;

@@ -91,7 +91,7 @@ std::optional<double> fsdp_hidden(const Rehearsal& rehearsal) {
 // The share of the step for which the decoder's ranks would idle even if calls took no time.
 double bubble(const Rehearsal& rehearsal, const Layout& layout) {
     double step = 0;
-    for (const PlayedRank& rank : play(rehearsal.traces, Wires::instant, false)) step = std::max(step, rank.end);
+    for (const PlayedRank& rank : play(rehearsal.traces, Wires::instant)) step = std::max(step, rank.end);
     const int places = layout.size_of(Tower::decoder);
     double busy = 0;
     for (int place = 0; place < places; place++)
@@ -156,7 +156,7 @@ std::string memory_table(const Rehearsal& rehearsal, const Layout& layout, int64
     for (const auto& [name, ranks, f] : roles) {
         table.add({name, format_count(ranks), bytes_or_dash(f.weights), bytes_or_dash(f.gradients),
                    bytes_or_dash(f.optimizer), bytes_or_dash(f.activations), bytes_or_dash(f.workspace),
-                   format_bytes(f.peak), fmt::format("{:.0f}%", 100.0 * f.peak / memory_bytes)});
+                   format_bytes(f.peak), fmt::format("{:.0f}%", 100.0 * f.peak / std::max<int64_t>(memory_bytes, 1))});
     }
     return table.text();
 }
@@ -207,15 +207,18 @@ std::string PlanReport::text() const {
     };
     line("model", fmt::format("{}, {}, {}", workload.spec.config.type, count_of(rehearsal.parameters, "parameter"),
                               options.dtype));
-    line("machine", fmt::format("{} x {} on {}, each with {} for tensors", format_count(cluster.ranks), hardware.name,
-                                count_of(divide_up(cluster.ranks, cluster.ranks_per_host), "host"),
-                                format_bytes(hardware.memory_bytes)));
+    line("machine",
+         fmt::format(
+             "{} x {} on {}, each with {} for tensors{}", format_count(cluster.ranks), hardware.name,
+             count_of(divide_up(cluster.ranks, cluster.ranks_per_host), "host"), format_bytes(planner.memory_bytes()),
+             planner.nccl_bytes() > 0 ? fmt::format(", after {} for NCCL", format_bytes(planner.nccl_bytes())) : ""));
     if (cluster.ranks > 1) line("layout", describe(layout, workload.spec.config));
-    line("step", fmt::format("{} with {}; each rank has {} micro-batch{} of --micro-tokens {}",
-                             count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
-                             batch.packs[0].size(), batch.packs[0].size() == 1 ? "" : "es", planner.micro_tokens()));
+    line("step",
+         fmt::format("{} with {}; each rank has {} micro-batch{} of --micro-tokens {}",
+                     count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
+                     batch.micro_batches.size(), batch.micro_batches.size() == 1 ? "" : "es", planner.micro_tokens()));
     if (batch.recompute != Recompute::none) line("recompute", name_of(batch.recompute));
-    text += memory_table(rehearsal, layout, hardware.memory_bytes) + traffic_table(traffic) +
+    text += memory_table(rehearsal, layout, planner.memory_bytes()) + traffic_table(traffic) +
             kernel_table(busiest(rehearsal)) + "\n";
 
     const std::string problem = planner.problem(rehearsal);
@@ -227,9 +230,8 @@ std::string PlanReport::text() const {
     line("step time", fmt::format("{}, with an MFU of {:.1f}% of {:.4g} TFLOP/s", speed(rehearsal),
                                   100 * rehearsal.mfu(hardware), hardware.flops / 1e12));
     if (skewed) {
-        line("routing", fmt::format("that is if balanced. Skewed {:g} times, it is {}, with a peak of {}",
-                                    std::min<double>(options.expert_skew, layout.ep), speed(*skewed),
-                                    format_bytes(skewed->peak_bytes())));
+        line("routing", fmt::format("that is if balanced. Skewed {:g} times, it is {}, in the same memory",
+                                    std::min<double>(options.expert_skew, layout.ep), speed(*skewed)));
     } else if (workload.spec.config.decoder.experts) {
         line("routing", "balanced and skewed are alike: without --ep, each rank has all the experts");
     }
@@ -258,12 +260,13 @@ std::string PlanReport::json() const {
                 {"fits", problem.empty()},
                 {"problem", problem.empty() ? Json() : Json(problem)},
                 {"device", cluster.hardware.name},
-                {"memory_bytes", cluster.hardware.memory_bytes},
+                {"memory_bytes", planner.memory_bytes()},
+                {"nccl_bytes", planner.nccl_bytes()},
                 {"tokens", batch.tokens},
                 {"dtype", options.dtype},
                 {"recompute", name_of(batch.recompute)},
                 {"micro_tokens", planner.micro_tokens()},
-                {"micro_batches", batch.packs[0].size()},
+                {"micro_batches", batch.micro_batches.size()},
                 {"step_seconds", rehearsal.seconds()},
                 {"tokens_per_s", static_cast<double>(batch.tokens) / rehearsal.seconds()},
                 {"mfu", rehearsal.mfu(cluster.hardware)},

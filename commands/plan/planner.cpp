@@ -8,6 +8,7 @@
 #include "commands/setup/training_defaults.h"
 #include "core/text.h"
 #include "data/workers.h"
+#include "parallel/connections.h"
 
 namespace titanite {
 namespace {
@@ -136,16 +137,24 @@ Planner::Planner(const Options& options, const Workload& workload, const Cluster
     for (int rank = 0; rank < cluster.ranks; rank++) visit(rank);
     std::sort(stand_ins_.begin(), stand_ins_.end());
     batch_ = rules_.plan(workload.samples, *rules_.limits.begin());
+
+    for (const int rank : stand_ins_) {
+        if (cluster.transport == Transport::mpi || !cluster.has_memory_for_nccl) break;
+        const std::unique_ptr<Device> device = Device::null();
+        Mesh mesh(*device, layout_, rank);
+        nccl_bytes_ = std::max(
+            nccl_bytes_, titanite::nccl_bytes(connections_of(mesh, cluster.transport == Transport::nccl_gathers)));
+    }
+    memory_bytes_ = std::max<int64_t>(0, cluster.hardware.memory_bytes - nccl_bytes_);
 }
 
 // As the loader does for a first batch, but a limit is only worked out once it is needed.
 void Planner::check_memory(const std::vector<int>& ranks) {
     const std::vector<Recompute> choices = recompute_choices(options_.recompute);
-    const int64_t memory = cluster_.hardware.memory_bytes;
     for (const Recompute recompute : choices) {
         layout_.recompute = recompute;
         check_ = worst_of(map_on_threads(std::ssize(ranks), threads_, [&](int64_t index) {
-            return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(usual_skew), memory,
+            return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(), memory_bytes_,
                                      options_.batch_size);
         }));
         const MemoryLimit& limit = check_.limit;
@@ -153,13 +162,11 @@ void Planner::check_memory(const std::vector<int>& ranks) {
             std::ranges::all_of(workload_.samples, [&](const auto& one) { return limit.admits(one); });
         if (!admitted && recompute != choices.back()) continue;
         rules_.limits = {{recompute, limit}};
-        const std::vector<PackingRules::Way> ways = rules_.ways_for(workload_.samples);
-        for (const PackingRules::Way& way : ways) {
+        for (const PackingRules::Way& way : rules_.ways_for(workload_.samples)) {
             batch_ = rules_.plan(workload_.samples, way);
             if (!admitted) return;
-            const double skew = skew_to_allow(recompute == choices.back() && &way == &ways.back());
             const auto excess = [&](int64_t index) {
-                return excess_of(workload_.spec, layout_, ranks[index], imitation(skew), memory, limit, batch_,
+                return excess_of(workload_.spec, layout_, ranks[index], imitation(), memory_bytes_, limit, batch_,
                                  packs_of(ranks[index]));
             };
             if (std::ranges::max(map_on_threads(std::ssize(ranks), threads_, excess)) == 0) return;
@@ -168,11 +175,11 @@ void Planner::check_memory(const std::vector<int>& ranks) {
 }
 
 std::string Planner::problem(const Rehearsal& rehearsal) const {
-    const std::string has = format_bytes(cluster_.hardware.memory_bytes);
+    const std::string has = format_bytes(memory_bytes_);
     if (!check_.fits())
         return fmt::format("even the shortest sample needs {}, and a rank has {}", format_bytes(check_.least_bytes),
                            has);
-    if (rehearsal.peak_bytes() > cluster_.hardware.memory_bytes)
+    if (rehearsal.peak_bytes() > memory_bytes_)
         return fmt::format("the step needs {}, and a rank has {}", format_bytes(rehearsal.peak_bytes()), has);
     for (const SampleShape& sample : batch_.samples) {
         if (check_.limit.admits(sample)) continue;
@@ -209,7 +216,7 @@ Rehearsal Planner::rehearse(const std::vector<int>& ranks, double skew) const {
     });
     // With skew, each rank supposes that it is the one that gets more than its share.
     const bool on_gpu = cluster_.transport != Transport::mpi;
-    rehearsal.played = play(rehearsal.traces, on_gpu ? Wires::beside_kernels : Wires::when_waited, skew == 1);
+    rehearsal.played = play(rehearsal.traces, on_gpu ? Wires::beside_kernels : Wires::when_waited);
     for (int rank = 0; rank < cluster_.ranks; rank++) {
         const int runner = std::binary_search(ranks.begin(), ranks.end(), rank) ? rank : stand_in_for_[rank];
         rehearsal.entry_of.push_back(std::lower_bound(ranks.begin(), ranks.end(), runner) - ranks.begin());
@@ -218,9 +225,9 @@ Rehearsal Planner::rehearse(const std::vector<int>& ranks, double skew) const {
 }
 
 Graph Planner::record(int rank, const Rehearsal& rehearsal, bool log_calls) const {
-    DryRun run(workload_.spec, layout_, rank, imitation(1));
+    DryRun run(workload_.spec, layout_, rank, imitation());
     Device& device = run.mesh().device();
-    Recorder recorder(run.mesh(), cluster_.transport);
+    Recorder recorder(run.mesh());
     Replay replay(device, cluster_.hardware, rehearsal.played[rehearsal.entry_of[rank]]);
     CallLog log(run.mesh(), cluster_.transport);
     const Watching recording(device, recorder);

@@ -25,6 +25,7 @@ struct Cluster {
     Transport transport = Transport::mpi;
     int ranks = 1;
     int ranks_per_host = 1;
+    bool has_memory_for_nccl = false;  // the hardware's includes it, and a layout's groups must be paid from that
 
     std::vector<std::string> hosts() const;  // of all ranks
 };
@@ -49,6 +50,8 @@ public:
     Planner(const Options& options, const Workload& workload, const Cluster& cluster, int threads);
 
     const Layout& layout() const { return layout_; }
+    int64_t memory_bytes() const { return memory_bytes_; }  // for a rank's tensors
+    int64_t nccl_bytes() const { return nccl_bytes_; }
     const BatchPlan& batch() const { return batch_; }
     int64_t micro_tokens() const { return std::clamp<int64_t>(check_.limit.tokens, 1, rules_.micro_tokens); }
 
@@ -69,7 +72,7 @@ public:
     Graph record(int rank, const Rehearsal& rehearsal, bool log_calls) const;
 
 private:
-    Imitation imitation(double skew) const { return {cluster_.hardware.backend, cluster_.transport, skew}; }
+    Imitation imitation(double skew = 1) const { return {cluster_.hardware.backend, cluster_.transport, skew}; }
     std::vector<PackedSamples> packs_of(int rank) const;
 
     const Options& options_;
@@ -79,6 +82,8 @@ private:
     Layout layout_;
     std::vector<int> stand_ins_;
     std::vector<int> stand_in_for_;  // each rank
+    int64_t nccl_bytes_ = 0;
+    int64_t memory_bytes_ = 0;
     MemoryCheck check_;
     PackingRules rules_;
     BatchPlan batch_;

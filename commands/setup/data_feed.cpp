@@ -56,11 +56,9 @@ LoaderOptions loader_options(const Options& options, const ModelSpec& spec, cons
     };
     loader.all_gather = [&world](std::string_view mine) { return world.all_gather(mine); };
     const Imitation imitation{machine.device->backend(), machine.transport};
-    loader.excess = [&spec, &layout, rank, limits, imitation, memory = machine.device->arena().capacity()](
-                        const Batch& batch, bool is_last_way) {
-        Imitation supposed = imitation;
-        supposed.skew = skew_to_allow(is_last_way);
-        return excess_of(spec, layout, rank, supposed, memory, limits.at(batch.plan.recompute), batch.plan,
+    loader.excess = [&spec, &layout, rank, limits, imitation,
+                     memory = machine.device->arena().capacity()](const Batch& batch) {
+        return excess_of(spec, layout, rank, imitation, memory, limits.at(batch.plan.recompute), batch.plan,
                          batch.packs);
     };
     loader.refuse = [&](int64_t step, int64_t excess) { refuse_batch(step, excess, options, spec, machine, world); };

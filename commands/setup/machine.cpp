@@ -13,6 +13,7 @@
 #include "kernels/cpu/gemm.h"
 #include "parallel/comm/mpi_link.h"
 #include "parallel/comm/nccl.h"
+#include "parallel/connections.h"
 
 namespace titanite {
 namespace {
@@ -96,6 +97,19 @@ Mesh::Connect connect_by(Transport transport, const World& world, Device& device
     return [&](const std::vector<int>& ranks) { return link_by_mpi(world, device, ranks); };
 }
 
+// It has as many kinds of group as the ranks allow: of neighbours, of ranks that lie apart, and of a placed tower,
+// whose members are in another order.
+Layout layout_to_check(int ranks, const std::vector<std::string>& hosts) {
+    Layout layout = place_towers({}, hosts, true);
+    for (int rank = ranks - 1; rank >= 0; rank--) layout.lists[static_cast<int>(Tower::vision)].push_back(rank);
+    for (int* degree : {&layout.tp, &layout.pipeline.stages, &layout.cp, &layout.dp}) {
+        while (ranks > 1 && (*degree == 1 || ranks % *degree != 0)) ++*degree;
+        ranks /= *degree;
+    }
+    layout.fsdp = ranks;
+    return layout;
+}
+
 // This rank's share of what is free. cuBLASLt, cuDNN and NCCL load kernels and make buffers as they go, so some is
 // left.
 [[maybe_unused]] int64_t usable_memory(const World& world, Gpu& gpu) {
@@ -109,7 +123,8 @@ Mesh::Connect connect_by(Transport transport, const World& world, Device& device
 
 Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
     : hosts(host_names(world)),
-      layout(choose_layout(options, world.size(), spec, hosts)),
+      layout(options.command == Command::check ? layout_to_check(world.size(), hosts)
+                                               : choose_layout(options, world.size(), spec, hosts)),
       share(find_host_share(world)),
       device(open_device(options, world, share, spec)),
       transport(choose_transport(options, world, *device)),
@@ -118,14 +133,15 @@ Machine::Machine(const Options& options, World& world, const ModelSpec* spec)
     if constexpr (built_with_cuda) {
         Gpu* gpu = device->gpu();
         if (gpu == nullptr) return;
-        // The check also warms up the libraries, so that what is free afterwards really is.
-        if (spec != nullptr && spec->trained && !options.no_check) {
-            gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu)));
-            check_quickly(world, mesh.all(), *spec);
-            gpu->synchronize();
-            mesh.take_wait_seconds();
-            gpu->take_product_flops();
-        }
+        // The libraries take their memory first, so that what is free afterwards really is.
+        gpu->take_memory(std::min(gibibyte, usable_memory(world, *gpu) / 2));
+        if (transport != Transport::mpi)
+            connect_peers(
+                connections_of(mesh, transport == Transport::nccl_gathers || options.command == Command::check));
+        if (spec != nullptr && spec->trained && !options.no_check) check_quickly(world, mesh, *spec);
+        gpu->synchronize();
+        mesh.take_wait_seconds();
+        gpu->take_product_flops();
         const int64_t usable = usable_memory(world, *gpu);
         if (options.max_memory && asked_memory(options) > usable)
             log::warning(fmt::format("--max-memory is lowered to {}, which is what the GPU has", format_bytes(usable)));

@@ -82,7 +82,8 @@ PackingRules packing_rules(const Options& options, const Layout& layout, Backend
     return {.ranks = layout.data_ranks(),
             .micro_tokens = options.micro_tokens.value_or(usual_tokens),
             .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
-            .limits = {{layout.recompute, {}}}};
+            .limits = {{layout.recompute, {}}},
+            .in_halves = layout.interleaves()};
 }
 
 }  // namespace titanite

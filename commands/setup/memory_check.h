@@ -19,7 +19,4 @@ MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spe
 // Those of a run, but with no limit on memory.
 PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend);
 
-// Room is left for uneven routing, unless a batch fits in no other way.
-inline double skew_to_allow(bool is_last_way) { return is_last_way ? 1 : usual_skew; }
-
 }  // namespace titanite

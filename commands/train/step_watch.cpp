@@ -58,7 +58,7 @@ void StepWatch::before_step(int64_t step) {
     if (step != graph_step_) return;
     machine_.device->synchronize();
     world_.barrier();  // so that the ranks' clocks start together
-    if (is_watched_) recording_.emplace(machine_.mesh, machine_.transport);
+    if (is_watched_) recording_.emplace(machine_.mesh);
 }
 
 void StepWatch::after_step(int64_t step) {

@@ -24,11 +24,8 @@ public:
 
 private:
     struct Recording {
-        Recording(Mesh& mesh, Transport transport)
-            : recorder(mesh, transport),
-              timer(mesh.device()),
-              recording(mesh.device(), recorder),
-              timing(mesh.device(), timer) {}
+        explicit Recording(Mesh& mesh)
+            : recorder(mesh), timer(mesh.device()), recording(mesh.device(), recorder), timing(mesh.device(), timer) {}
 
         Recorder recorder;
         Timer timer;

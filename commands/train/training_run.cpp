@@ -1,5 +1,6 @@
 #include "commands/train/training_run.h"
 
+#include "commands/setup/attention_plans.h"
 #include "commands/setup/choose_layout.h"
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/find_gpu.h"
@@ -59,6 +60,7 @@ TrainingRun::TrainingRun(Options options, World& world)
                    saving_.files, resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
     introduce();
+    prepare_attention(machine_, source_.spec, options_.batch_size, data_.micro_tokens());
 }
 
 void TrainingRun::introduce() const {

@@ -15,6 +15,7 @@ struct Tolerance {
     double bf16_roundings = 0;  // of values on the way, where the output is bf16
     double least_typical = 1;   // terms of this size can cancel, and leave only their fp32 roundings
     bool exact = false;
+    double fp32_slack = 0;  // a plain number, on top of that for an fp32 output
 };
 
 // An operation with its tensors, whatever its type.

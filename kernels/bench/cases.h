@@ -61,8 +61,9 @@ public:
 
     // router_cases.cpp
     void router(int64_t rows, int64_t experts, int64_t k, bool normalize, bool ties = false);
-    void sort_by_expert(int64_t rows, int64_t experts, int64_t k);
-    void combine(int64_t rows, int64_t k, int64_t width);
+    void sort_by_expert(int64_t rows, int64_t experts, int64_t k, int64_t ranks = 1);  // that share the experts
+    void dispatch(int64_t rows, int64_t k, int64_t width, int64_t ranks = 1);
+    void expert_swiglu(int64_t rows, int64_t k, int64_t width, int64_t ranks = 1);
     void balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k);
 
     // matmul_cases.cpp. A layer has all three products.

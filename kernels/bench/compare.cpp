@@ -54,7 +54,8 @@ Verdict compare_values(const Operand& operand, const Bytes& bytes, const Expecte
     for (int64_t row = 0; row < tensor.rows(); row++) {
         read_row(got.data(), operand, bytes, row);
         const double typical = std::max<double>(expected.rms, expected.row_rms[row]);
-        const double floor = fp32_part * std::max(typical, tolerance.least_typical) + bf16_part * typical;
+        const double floor = fp32_part * std::max(typical, tolerance.least_typical) + bf16_part * typical +
+                             (rounded ? 0 : tolerance.fp32_slack);
         for (int64_t i = 0; i < tensor.columns(); i++) {
             const double wanted = expected.values[row * tensor.columns() + i];
             const double error = std::abs(got[i] - wanted) - own * std::abs(wanted);

@@ -28,7 +28,8 @@ void add_row_cases(Cases& cases, int64_t rows, int64_t width, int variant) {
     cases.embedding(rows, rows / 2 + 1, width);
     cases.add_to_rows(rows, rows + 3, width);
     cases.normalize_pixels(rows, 3 * width);
-    cases.combine(rows, 1 + variant % 3, width);
+    cases.dispatch(rows, 1 + variant % 3, width, odd ? 3 : 1);
+    cases.expert_swiglu(rows, 1 + variant % 3, width, odd ? 3 : 1);
 }
 
 // Widths allow 128-bit loads here, so that one tensor at a time can forbid them.
@@ -77,6 +78,7 @@ void add_awkward_attention(Cases& cases) {
     // exp(-lse) overflows here, and makes a NaN of any key outside the sequence that is not masked.
     cases.attention({{64}, {9}}, {2, 1, 64}, true, -150);
     cases.attention({{70}}, {1, 1, 64}, false, -150);
+    cases.attention({{64}, {192}}, {1, 1, 64}, false, -150);  // cuDNN's NaN on Hopper: no mask, 64 beyond 128 n
 }
 
 void add_awkward_cases(Cases& cases, const Implementations& attention) {
@@ -103,7 +105,8 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.split_cross_entropy(3, {8, 37984, 16}, 1, true, 100);
     cases.embedding(300, 5, 40);
     cases.embedding(1100, 2000, 8);
-    cases.combine(5, 8, 264);
+    cases.dispatch(5, 8, 264);
+    cases.expert_swiglu(5, 8, 264);
 
     for (const int64_t rows : {0, 1, 37}) cases.rope_table(rows, rows == 1 ? 10 : 128, rows == 1 ? 1 : 3);
     cases.rope_table(19, 72, 4);
@@ -136,6 +139,8 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.sort_by_expert(70, 128, 8);
     cases.sort_by_expert(9, 300, 10);
     cases.sort_by_expert(2100, 6, 2);
+    cases.sort_by_expert(11, 6, 3, 3);
+    cases.sort_by_expert(700, 16, 4, 8);
     cases.balance({}, 8, 2);
     cases.balance({0, 0}, 8, 2);
     cases.balance({1}, 1, 1);
@@ -188,6 +193,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.positions({{64, 56}, {30, 14}}, 48, 1152);
     cases.router(16411, 128, 8, true);
     cases.sort_by_expert(16411, 128, 8);
+    cases.sort_by_expert(65539, 128, 8, 8);
     cases.balance({9000, 0, 1, 7410}, 128, 8);
     cases.linear(2051, 1152, 4304, true);
     cases.linear(35, 64, 151936);
@@ -199,7 +205,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);
         cases.attention({{1200}, {64}, {900}}, {4, 4, 72}, false);
         cases.attention(std::vector<Length>(300, {37}), {4, 4, 64}, false);
-        cases.attention({{1088}, {192}}, {4, 2, 128}, true, -150);
+        for (const bool causal : {true, false}) cases.attention({{1088}, {192}}, {4, 2, 128}, causal, -150);
     }
 
     constexpr int64_t far = int64_t{1} << 31;

@@ -44,12 +44,11 @@ void AdamW::cpu() const {
         float* weight = master.data<float>() + first;
         float* mean = m.data<float>() + first;
         float* square = v.data<float>() + first;
-        float* grad = gradient.data<float>() + first;
+        const float* grad = gradient.data<float>() + first;
         const AdamCoefficients c = coefficients;
 #pragma omp simd
         for (int64_t i = 0; i < count; i++) {
             const float g = factor * grad[i];
-            grad[i] = 0;
             mean[i] += c.one_minus_beta1 * (g - mean[i]);
             square[i] += c.one_minus_beta2 * (g * g - square[i]);
             weight[i] = c.decay * weight[i] - c.step_size * mean[i] / (c.correction * std::sqrt(square[i]) + c.eps);

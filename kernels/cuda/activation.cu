@@ -8,8 +8,6 @@ namespace {
 
 using namespace cuda;
 
-__device__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
-
 template <class T, int n>
 __global__ void swiglu_kernel(Matrix<T> out, Matrix<const T> gate_up) {
     const auto [row, column] = my_pack<n>(out.columns);

@@ -1,4 +1,4 @@
-// Memory bandwidth limits both passes: the update moves 34 bytes for each parameter.
+// Memory bandwidth limits both passes: the update moves 30 bytes for each parameter.
 #include <cmath>
 
 #include "kernels/adamw.h"
@@ -34,7 +34,7 @@ __global__ void clip_factor_kernel(float* out, const float* squares, int64_t par
 
 // A thread owns one pack of parameters.
 template <int n>
-__global__ void adamw_kernel(float* master, float* m, float* v, float* gradient, Bf16* rounded, int64_t size,
+__global__ void adamw_kernel(float* master, float* m, float* v, const float* gradient, Bf16* rounded, int64_t size,
                              const float* clip, AdamCoefficients c) {
     const int64_t first = thread_index() * n;
     if (first >= size) return;
@@ -50,7 +50,6 @@ __global__ void adamw_kernel(float* master, float* m, float* v, float* gradient,
         square[i] += c.one_minus_beta2 * (g * g - square[i]);
         weight[i] = c.decay * weight[i] - c.step_size * mean[i] / (c.correction * sqrtf(square[i]) + c.eps);
     }
-    store(gradient + first, Pack<n>{});
     store(master + first, weight);
     store(m + first, mean);
     store(v + first, square);

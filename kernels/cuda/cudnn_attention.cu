@@ -159,9 +159,9 @@ std::string version_text(int64_t number) {
 
 // Why cuDNN cannot do it; empty if it can.
 //
-// A new plan is compiled and loaded in mid-step, and loading may wait for the collectives that are running. That is
-// no more than a download does. It cannot deadlock, since all ranks start their collectives in one order, and so
-// the rank that is furthest behind waits only for those that all the others have started.
+// A plan that was not prepared is compiled and loaded in mid-step, and loading may wait for the collectives that are
+// running. That is no more than a download does. It cannot deadlock, since all ranks start their collectives in one
+// order, and so the rank that is furthest behind waits only for those that all the others have started.
 std::string obstacle(Gpu& gpu, const CudnnLayout& layout, int64_t declared_bytes) {
     if (Cudnn::version() < oldest_version)
         return fmt::format("it is {}, older than {}", version_text(Cudnn::version()), version_text(oldest_version));
@@ -182,10 +182,18 @@ bool is_wanted(const Gpu& gpu, const AttentionForward& op) {
     return gpu.settings.attention == AttentionKernels::cudnn || prefers_cudnn(gpu.facts().architecture);
 }
 
-bool run(Gpu& gpu, const AttentionForward& op, const CudnnLayout& layout, int64_t declared_bytes) {
+bool run(Gpu& gpu, const AttentionForward& op, CudnnLayout layout, int64_t declared_bytes) {
     const bool demanded = gpu.settings.attention == AttentionKernels::cudnn;
     if (layout.is_wasteful() && !demanded) return false;
     Library& library = gpu.library<Library>();
+    // A prepared plan may be for more tokens. Its workspace is then larger, but is given back at once.
+    const CudnnShape prepared = library.cudnn.nearest(layout.shape);
+    const int64_t more_bytes = prepared.workspace_bound() - layout.shape.workspace_bound();
+    if (more_bytes > 0 && (declared_bytes + more_bytes <= gpu_scratch_outside_arena ||
+                           gpu.arena().has_room(declared_bytes + more_bytes))) {
+        layout.shape = prepared;
+        declared_bytes += more_bytes;
+    }
     if (const std::string reason = obstacle(gpu, layout, declared_bytes); !reason.empty()) {
         if (demanded) throw InputError("cuDNN cannot compute this attention: {}. Use --attention native", reason);
         if (!std::exchange(library.warned, true))
@@ -206,6 +214,10 @@ bool run_with_cudnn(Gpu& gpu, const AttentionBackward& op) {
     return is_wanted(gpu, op.forward) &&
            run(gpu, op.forward, CudnnLayout(op, gpu.facts().architecture, gpu.settings.deterministic),
                op.gpu_scratch_bytes());
+}
+
+void prepare_cudnn(Gpu& gpu, const std::vector<CudnnShape>& shapes, int threads) {
+    if (Cudnn::version() >= oldest_version) gpu.library<Library>().cudnn.prepare(shapes, threads);
 }
 
 }  // namespace titanite::cuda

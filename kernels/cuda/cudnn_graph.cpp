@@ -3,10 +3,12 @@
 #include "kernels/cuda/cudnn_graph.h"
 
 #define CUDNN_FRONTEND_SKIP_JSON_LIB  // it is only for saving graphs, and is slow to compile
+#include <cuda_runtime_api.h>
 #include <cudnn_frontend.h>
 
 #include <cmath>
 #include <exception>
+#include <thread>
 #include <tuple>
 
 namespace titanite::cuda {
@@ -117,17 +119,48 @@ Cudnn::~Cudnn() {
         return;
     }
     plans_.reset();
-    if (handle_ != nullptr) cudnnDestroy(handle_);
+    for (cudnnContext* handle : handles_) {
+        if (handle != nullptr) cudnnDestroy(handle);
+    }
 }
 
-cudnnContext* Cudnn::handle() {
-    if (handle_ == nullptr) {
+cudnnContext* Cudnn::handle(int thread) {
+    if (handles_[thread] == nullptr) {
         cudnnHandle_t created = nullptr;
         check(cudnnCreate(&created));
         check(cudnnSetStream(created, stream_));
-        handle_ = created;
+        handles_[thread] = created;
     }
-    return handle_;
+    return handles_[thread];
+}
+
+void Cudnn::prepare(const std::vector<CudnnShape>& shapes, int threads) {
+    int gpu = 0;
+    if (description_.empty()) cudaGetDevice(&gpu);
+    threads = static_cast<int>(std::min<size_t>(threads, shapes.size()));
+    handles_.resize(std::max<size_t>(handles_.size(), threads));
+    std::vector<CudnnPlan> plans(shapes.size());
+    {
+        std::vector<std::jthread> compilers;
+        for (int thread = 0; thread < threads; thread++) {
+            compilers.emplace_back([&, thread] {
+                if (description_.empty()) cudaSetDevice(gpu);
+                for (size_t i = thread; i < shapes.size(); i += threads) plans[i] = compile(shapes[i], thread);
+            });
+        }
+    }
+    for (size_t i = 0; i < shapes.size(); i++) {
+        if (plans[i].graph) plans_->try_emplace(shapes[i], std::move(plans[i]));  // a refusal shows if it is needed
+    }
+}
+
+CudnnShape Cudnn::nearest(const CudnnShape& shape) const {
+    for (auto entry = plans_->lower_bound(shape); entry != plans_->end(); ++entry) {
+        CudnnShape wider = shape;
+        wider.tokens = entry->first.tokens;
+        if (wider == entry->first) return wider;
+    }
+    return shape;
 }
 
 const CudnnPlan& Cudnn::plan(const CudnnShape& shape) {
@@ -136,13 +169,13 @@ const CudnnPlan& Cudnn::plan(const CudnnShape& shape) {
 }
 
 // The frontend reports some failures by a status and others by an exception.
-CudnnPlan Cudnn::compile(const CudnnShape& shape) try {
+CudnnPlan Cudnn::compile(const CudnnShape& shape, int thread) try {
     CudnnPlan plan{std::make_shared<Graph>()};
     Graph& graph = plan.graph->set_sm_version(architecture_);
     GraphWriter writer(graph, shape);
     shape.backward ? writer.backward() : writer.forward();
     if (description_.empty()) {
-        check(graph.build(handle(), {fe::HeurMode_t::A}));
+        check(graph.build(handle(thread), {fe::HeurMode_t::A}));
     } else {
         const auto described = std::make_shared<fe::DeviceProperties>();
         check(described->deserialize({description_.c_str(), description_.c_str() + description_.size() + 1}));

@@ -45,18 +45,21 @@ public:
 
     // Compiled once for each shape.
     const CudnnPlan& plan(const CudnnShape& shape);
+    void prepare(const std::vector<CudnnShape>& shapes, int threads);
+    // That of a compiled plan which differs from `shape` at most by taking more tokens, or else `shape`.
+    CudnnShape nearest(const CudnnShape& shape) const;
     void run(const CudnnShape& shape, const CudnnAddresses& addresses);
 
 private:
     using Plans = std::map<CudnnShape, CudnnPlan>;
 
-    CudnnPlan compile(const CudnnShape& shape);
-    cudnnContext* handle();
+    CudnnPlan compile(const CudnnShape& shape, int thread = 0);
+    cudnnContext* handle(int thread = 0);
 
     int architecture_;
     CUstream_st* stream_ = nullptr;
     std::string description_;
-    cudnnContext* handle_ = nullptr;
+    std::vector<cudnnContext*> handles_{nullptr};  // threads cannot share one
     std::unique_ptr<Plans> plans_ = std::make_unique<Plans>();
 };
 

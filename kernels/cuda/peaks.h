@@ -10,8 +10,10 @@ namespace titanite::cuda {
 inline double bf16_peak_of(std::string_view name) {
     // The first match counts. The SXM form of the H100 calls itself "NVIDIA H100 80GB HBM3".
     constexpr std::pair<std::string_view, double> teraflops[]{
-        {"MIG", 0},      {"NVL", 0},     {"Laptop", 0},   {" A100-", 312}, {" A100 ", 312},   {" H100 PCIe", 756},
-        {" H100 ", 989}, {" H200", 989}, {" B200", 2250}, {" L40S", 362},  {"RTX 4090 D", 0}, {"RTX 4090", 165}};
+        {"MIG", 0},         {"Laptop", 0},      {" A100-", 312}, {" A100 ", 312},   {" H100 PCIe", 756},
+        {" H100 NVL", 835}, {" H200 NVL", 835}, {" H100 ", 989}, {" H200", 989},    {" GH200", 989},
+        {" B200", 2250},    {" GB200", 2500},   {" L40S", 362},  {"RTX 4090 D", 0}, {"RTX 4090", 165},
+        {"RTX 5090 D", 0},  {"RTX 5090", 209.5}};
     for (const auto& [part, peak] : teraflops) {
         if (name.find(part) != std::string_view::npos) return peak * 1e12;
     }

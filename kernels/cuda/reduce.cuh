@@ -63,5 +63,6 @@ void finish_sums(Gpu& gpu, const Tensor& parts, const Tensor& first, const Tenso
 constexpr float log2_e = 1.44269504F;
 
 __device__ inline float fast_exp(float x) { return fast_exp2(log2_e * x); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
 }  // namespace titanite::cuda

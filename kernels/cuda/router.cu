@@ -1,4 +1,4 @@
-// Routing is little work, and is limited by latency. The two combines are limited by memory bandwidth.
+// Routing is little work, and is limited by latency.
 #include "kernels/cuda/softmax.cuh"
 #include "kernels/router.h"
 
@@ -51,86 +51,6 @@ __global__ void router_backward_kernel(Matrix<T> dlogits, Matrix<const float> dw
     }
 }
 
-// A block owns an expert, and reads all the choices twice; each of its warps has a stretch of them. The first pass
-// counts those that come before the warp's in the sorted order, and the second gives out slots from there.
-__global__ void __launch_bounds__(1024) sort_by_expert_kernel(int32_t* offsets, int32_t* slots, int32_t* tokens,
-                                                              const int32_t* experts, int choices, int k) {
-    const int expert = static_cast<int>(blockIdx.x);
-    const int warps = static_cast<int>(blockDim.x / warp_size);
-    const int stretch = static_cast<int>(divide_up(choices, warps));
-    const int begin = warp() * stretch;
-    const int end = min(begin + stretch, choices);
-
-    int lower = 0;
-    int equal = 0;
-#pragma unroll 4
-    for (int choice = begin + lane(); choice < end; choice += warp_size) {
-        lower += experts[choice] < expert ? 1 : 0;
-        equal += experts[choice] == expert ? 1 : 0;
-    }
-    lower = warp_reduce(lower);
-    equal = warp_reduce(equal);
-    auto* counts = static_cast<int*>(dynamic_shared());
-    if (lane() == 0) {
-        counts[warp()] = lower;
-        counts[warps + warp()] = equal;
-    }
-    __syncthreads();
-    int slot = 0;
-    for (int i = 0; i < warps + warp(); i++) slot += counts[i];
-    if (threadIdx.x == 0) offsets[expert] = slot;
-
-    for (int first = begin; first < end; first += warp_size) {
-        const int choice = first + lane();
-        const bool chosen = choice < end && experts[choice] == expert;
-        const unsigned all = __ballot_sync(all_lanes, chosen);
-        if (chosen) {
-            const int mine = slot + __popc(all & ((1U << lane()) - 1));
-            slots[choice] = mine;
-            tokens[mine] = choice / k;
-        }
-        slot += __popc(all);
-    }
-}
-
-// A thread owns one pack of a token.
-template <class T, int n>
-__global__ void combine_kernel(Matrix<T> out, Matrix<const T> sorted, Matrix<const int32_t> slots,
-                               Matrix<const float> weights, Matrix<const T> base) {
-    const auto [token, column] = my_pack<n>(out.columns);
-    if (token >= out.rows) return;
-    Pack<n> sum;
-#pragma unroll 4
-    for (int j = 0; j < slots.columns; j++)
-        sum.add(load<n>(sorted[slots[token][j]] + column), weights ? weights[token][j] : 1);
-    if (base) sum.add(load<n>(base[token] + column));
-    store(out[token] + column, sum);
-}
-
-// A warp owns one choice of a token.
-template <class T, int n>
-__global__ void combine_backward_kernel(Matrix<T> dsorted, Matrix<float> dweights, Matrix<const T> dy,
-                                        Matrix<const T> sorted, Matrix<const int32_t> slots,
-                                        Matrix<const float> weights) {
-    const int64_t token = thread_index() / warp_size / slots.columns;
-    const int64_t j = thread_index() / warp_size % slots.columns;
-    if (token >= dy.rows) return;
-    const int32_t slot = slots[token][j];
-    const float weight = weights[token][j];
-    float dot = 0;
-    for (int column = lane() * n; column < dy.columns; column += warp_size * n) {
-        Pack<n> dout = load<n>(dy[token] + column);
-        const Pack<n> result = load<n>(sorted[slot] + column);
-        for (int i = 0; i < n; i++) {
-            dot += dout[i] * result[i];
-            dout[i] *= weight;
-        }
-        store(dsorted[slot] + column, dout);
-    }
-    dot = warp_reduce(dot);
-    if (lane() == 0) dweights[token][j] = dot;
-}
-
 }  // namespace
 
 void RouterForward::cuda(Gpu& gpu) const {
@@ -141,26 +61,6 @@ void RouterBackward::cuda(Gpu& gpu) const {
     with_float_type(dlogits.dtype(), [&]<class T>(T) {
         launch<router_backward_kernel<T>>(gpu, one_thread_each(dlogits.rows() * warp_size), dlogits, dweights,
                                           forward.weights, forward.experts, forward.logits, forward.normalize);
-    });
-}
-
-// The block after the last expert's finds that every choice comes before its own, and so writes the last offset.
-void SortByExpert::cuda(Gpu& gpu) const {
-    const Shape shape{offsets.size(), threads_for(experts.size() / 8, 1024), 2 * 32 * sizeof(int)};
-    launch<sort_by_expert_kernel>(gpu, shape, offsets.data<int32_t>(), slots.data<int32_t>(), tokens.data<int32_t>(),
-                                  experts.data<int32_t>(), experts.size(), experts.columns());
-}
-
-void CombineForward::cuda(Gpu& gpu) const {
-    with_packs(out.columns(), reads(out, sorted, base), [&]<class T, int n>(Packs<T, n>) {
-        launch<combine_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out, sorted, slots, weights, base);
-    });
-}
-
-void CombineBackward::cuda(Gpu& gpu) const {
-    with_packs(dy.columns(), reads(dsorted, dy, sorted), [&]<class T, int n>(Packs<T, n>) {
-        launch<combine_backward_kernel<T, n>>(gpu, one_thread_each(slots.size() * warp_size), dsorted, dweights, dy,
-                                              sorted, slots, weights);
     });
 }
 

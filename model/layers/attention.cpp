@@ -8,7 +8,7 @@ namespace titanite {
 
 Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const {  // x: (T / cp tp, H)
     const AttentionContext& context = pass.batch.*context_;
-    saved.qkv = project(pass, context.tp.all_gather(x));  // (T / cp, (Hq + 2 Hk) d / tp)
+    saved.qkv = qkv_.forward(pass, context.tp, x);  // (T / cp, (Hq + 2 Hk) d / tp)
     const Tensor qk = queries_and_keys(saved.qkv);
     const Tensor rotated = pass.device.empty_like(qk);
     pass.run(RopeForward{rotated, qk, context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
@@ -18,11 +18,13 @@ Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const
 
 Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
     const AttentionContext& context = pass.batch.*context_;
-    const Tensor dqkv = attend_backward(pass, saved, out_.backward(pass, context.tp, saved.mixed, dy));
+    Tensor dmixed = out_.backward(pass, context.tp, saved.mixed, dy);
+    Arriving all_x = context.tp.all_gather(x);
+    const Tensor dqkv = attend_backward(pass, saved, std::exchange(dmixed, {}));
     const Tensor dqk = queries_and_keys(dqkv);  // changed in place; v is not rotated, so dv is final
     pass.run(RopeBackward{dqk, gradient_of(pass, q_norm_), gradient_of(pass, k_norm_), queries_and_keys(saved.qkv),
                           context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
-    return context.tp.reduce_scatter(project_backward(pass, context.tp.all_gather(x), dqkv));
+    return qkv_.backward(pass, context.tp, std::move(all_x), dqkv);
 }
 
 Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
@@ -57,20 +59,6 @@ Tensor Attention::attend_backward(const Pass& pass, const Saved& saved, const Te
     Tensor dqkv = pass.device.zeros(pass.dtype, saved.qkv.rows(), saved.qkv.columns());
     regrouping_->inputs.add_to_tokens(pass, cp, dregrouped, split(dqkv, dqkv));
     return dqkv;
-}
-
-Tensor Attention::project(const Pass& pass, const Tensor& x) const {
-    Tensor qkv = pass.empty(x.rows(), (heads_ + 2 * key_heads_) * head_size_);
-    qkv_.forward_into(pass, qkv.slice_columns(0, qkv_.outputs()), x);
-    if (kv_) kv_->forward_into(pass, qkv.slice_columns(qkv_.outputs(), kv_->outputs()), x);
-    return qkv;
-}
-
-// Where two products read x, its gradient is the sum of theirs.
-Tensor Attention::project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const {
-    Tensor dx = qkv_.backward(pass, x, dqkv.slice_columns(0, qkv_.outputs()));
-    if (kv_) pass.run(Add{dx, dx, kv_->backward(pass, x, dqkv.slice_columns(qkv_.outputs(), kv_->outputs()))});
-    return dx;
 }
 
 // q and k are columns of the first tensor, and v of the second.
@@ -141,7 +129,7 @@ Attention::Attention(const Scope& scope, const DecoderConfig& config, int64_t la
       q_norm_(config.qk_norm ? &(scope / "q_norm").ones(head_size_) : nullptr),
       k_norm_(config.qk_norm ? &(scope / "k_norm").ones(head_size_) : nullptr),
       norm_eps_(config.norm_eps) {
-    if (whole_keys_) kv_.emplace(scope, key_and_value(scope, config), SplitBy::nothing);
+    if (whole_keys_) qkv_.append({scope, key_and_value(scope, config), SplitBy::nothing});
     if (whole_keys_ || scope.mesh().cp().size() > 1) regrouping_ = plan_regrouping(scope, config);
 }
 

@@ -16,7 +16,7 @@
 
 #include "model/config/config.h"
 #include "model/layers/head_exchange.h"
-#include "model/layers/linear.h"
+#include "model/layers/tensor_parallel.h"
 #include "model/micro_batch.h"
 
 namespace titanite {
@@ -56,8 +56,6 @@ private:
     }
     Heads extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const;
 
-    Tensor project(const Pass& pass, const Tensor& x) const;
-    Tensor project_backward(const Pass& pass, const Tensor& x, const Tensor& dqkv) const;
     Tensor attend(const Pass& pass, Saved& saved, Heads heads) const;
     Tensor attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const;
 
@@ -67,9 +65,8 @@ private:
     int64_t heads_;            // that this rank's products make
     int64_t key_heads_;
     int64_t head_size_;
-    Linear qkv_;  // with whole keys, only q
-    std::optional<Linear> kv_;
-    SummedLinear out_;
+    ColumnParallelLinear qkv_;
+    RowParallelLinear out_;
     const Param* q_norm_ = nullptr;
     const Param* k_norm_ = nullptr;
     float norm_eps_ = 0;

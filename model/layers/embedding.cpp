@@ -13,11 +13,15 @@ Embedding::Embedding(const Scope::Site& site, std::string name, const DecoderCon
       padding_id_(static_cast<int32_t>(config.padding_id - table_.pieces[0].rows.first)) {}
 
 Tensor Embedding::forward(const Pass& pass, std::any& /*saved*/, const Inputs& /*inputs*/) const {
-    return pass.batch.decoder.tp.reduce_scatter(gather_rows(pass, table_.weight(), pass.batch.ids));
+    const Split& tp = pass.batch.decoder.tp;
+    const Tensor term = tp.empty(pass.dtype, table_.columns);
+    pass.run(GatherRows{term, table_.weight(), pass.batch.ids});
+    return pass.await(tp.reduce_scatter(term));
 }
 
 Block::Inputs Embedding::backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const {
-    pass.run(EmbeddingBackward{table_.gradient(), pass.batch.decoder.tp.all_gather(dy), pass.batch.ids, padding_id_});
+    const Tensor all_dy = pass.await(pass.batch.decoder.tp.all_gather(dy));
+    pass.run(EmbeddingBackward{table_.gradient(), all_dy, pass.batch.ids, padding_id_});
     return {};
 }
 
@@ -72,6 +76,7 @@ std::vector<std::pair<Tensor, Tensor>> ShardedEmbedding::strips_of(const Pass& p
 }
 
 Tensor ImageInput::forward(const Pass& pass, std::any& /*saved*/, const Inputs& inputs) const {
+    if (!inputs[1]) return inputs[0];
     Tensor x = pass.device.empty_like(inputs[0]);
     pass.run(Copy{x, inputs[0]});
     add_at_image_tokens(pass, x, inputs[1]);

@@ -1,28 +1,57 @@
 #include "model/layers/experts.h"
 
+#include <numeric>
+
 #include "kernels/balance.h"
-#include "model/layers/gather.h"
 #include "model/micro_batch.h"
-#include "parallel/route.h"
 
 namespace titanite {
-namespace {
 
-// How the sorted choices reach their experts.
-struct Dispatch {
-    Route route;
-    Tensor offsets;  // of this rank's experts, in what arrives
-};
-
-struct ExpertsSaved {
-    RouterForward routing;
-    SortByExpert sorting;
-    Dispatch dispatch;
-    Tensor arrived;  // kept only if it came from other ranks
+struct Experts::Saved {
+    RouterForward routing;  // of this rank's tokens
+    Split tokens;           // of all the ranks that share out the experts, each padded to the most that any has
+    Tensor weights;         // for all those tokens
+    Tensor offsets;
+    Slots slots;
+    int64_t room;  // the sorted tensors' rows
     Tensor gate_up;
-    Tensor hidden;
-    Tensor results;
+
+    // A matrix for each expert.
+    Tensor matmul(const Pass& pass, const Tensor& x, const Param& matrices, Product product) const {
+        Tensor y = pass.empty(room, product == Product::a_b ? matrices.columns : matrices.rows / (offsets.size() - 1));
+        pass.run(GroupedMatmul{y, x, matrices.weight(), product, offsets, false, slots.spare_rows});
+        return y;
+    }
+
+    void add_gradient(const Pass& pass, const Param& matrices, const Tensor& x, const Tensor& dy) const {
+        if (!matrices.learns()) return;
+        pass.now_or_later([x, dy, &matrices, &device = pass.device, starts = offsets, spare = slots.spare_rows] {
+            const auto [dw, add] = matrices.gradient_to_write();
+            device.run(GroupedMatmul{dw, dy, x, Product::at_b, starts, add, spare});
+        });
+    }
+
+    Arriving all_gather(const Pass& pass, const Tensor& x) const {
+        if (x.rows() == tokens.mine().count) return tokens.all_gather(x);
+        const Tensor padded = pass.device.empty(x.dtype(), tokens.mine().count, x.columns());
+        pass.run(Copy{padded.slice_rows(0, x.rows()), x});
+        return tokens.all_gather(padded);
+    }
+
+    Tensor dispatch(const Pass& pass, const Tensor& all_x) const {
+        Tensor sorted = pass.empty(room, all_x.columns());
+        pass.run(Dispatch{sorted, all_x, slots});
+        return sorted;
+    }
+
+    Arriving combine(const Pass& pass, const Tensor& sorted) const {
+        const Tensor term = tokens.empty(pass.dtype, sorted.columns());
+        pass.run(Combine{term, sorted, slots});
+        return tokens.reduce_scatter(term);
+    }
 };
+
+namespace {
 
 // Each expert has one (out, in) matrix for each of `parts`. Fused, they are stacked under `fused_name`.
 const Param& declare(const Scope& scope, ExpertLayout layout, const std::string& fused_name,
@@ -43,62 +72,11 @@ const Param& declare(const Scope& scope, ExpertLayout layout, const std::string&
     return scope.split(ep).random(pieces);
 }
 
-// The host must know the messages' sizes, so this waits for the router. What arrives is in order of expert, and then of
-// the rank that sent it. No token is dropped. The null device has no choices to count. It supposes that they are
-// even, but for the skew of what the others send to this rank, which cannot be more than all they have.
-Dispatch plan_dispatch(Group& ep, const SortByExpert& sorting, const std::vector<int64_t>& tokens) {
-    Dispatch dispatch{Route(ep), sorting.offsets};
-    if (ep.size() == 1) return dispatch;
-    Device& device = ep.device();
-    Tensor gathered;
-    ep.all_gather(gathered, sorting.offsets.as(DType::fp32)).wait();
-    const std::vector<int32_t> all = device.download<int32_t>(gathered.as(DType::int32));
-    const auto experts = static_cast<int>(sorting.offsets.size() - 1);
-    const auto bound = [&](int member, int expert) -> int64_t {
-        if (device.is_null()) return tokens[member] * sorting.experts.columns() * expert / experts;
-        return all[member * (experts + 1) + expert];
-    };
-    const auto slots = [&](int member, int expert) {
-        return Extent{bound(member, expert), bound(member, expert + 1) - bound(member, expert)};
-    };
-    const double skew = device.is_null() ? std::min<double>(device.supposed_skew, ep.size()) : 1;
-
-    const int each = experts / ep.size();
-    for (int expert = 0; expert < experts; expert++) dispatch.route.send(expert / each, slots(ep.index(), expert));
-    std::vector<int32_t> offsets{0};
-    for (int expert = ep.index() * each; expert < (ep.index() + 1) * each; expert++) {
-        for (int member = 0; member < ep.size(); member++) {
-            const auto count = static_cast<double>(slots(member, expert).count);
-            dispatch.route.receive(member, static_cast<int64_t>(member == ep.index() ? count : count * skew));
-        }
-        offsets.push_back(static_cast<int32_t>(dispatch.route.rows_received()));
-    }
-    dispatch.offsets = device.upload(offsets, each + 1);
-    return dispatch;
-}
-
-// Linear's forward and backward, with a matrix for each expert.
-Tensor project(const Pass& pass, const Param& weights, const Tensor& offsets, const Tensor& x) {
-    Tensor y = pass.empty(x.rows(), weights.rows / (offsets.size() - 1));
-    pass.run(GroupedMatmul{y, x, weights.weight(), Product::a_bt, offsets});
-    return y;
-}
-
-Tensor project_backward(const Pass& pass, const Param& weights, const Tensor& offsets, const Tensor& x,
-                        const Tensor& dy) {
-    Tensor dx = pass.device.empty_like(x);
-    pass.run(GroupedMatmul{dx, dy, weights.weight(), Product::a_b, offsets});
-    if (!weights.learns()) return dx;
-    pass.now_or_later([=, &weights, &device = pass.device] {
-        device.run(GroupedMatmul{weights.gradient(), dy, x, Product::at_b, offsets, true});
-    });
-    return dx;
-}
-
 }  // namespace
 
 Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout, int64_t layer)
     : mesh_(scope.mesh()),
+      ep_(mesh_.ep()),
       layer_(layer),
       count_(config.count),
       per_token_(config.per_token),
@@ -108,59 +86,95 @@ Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config,
           declare(scope / "experts", layout, "gate_up_proj", {"gate_proj", "up_proj"}, count_, config.width, width)),
       down_(declare(scope / "experts", layout, "down_proj", {"down_proj"}, count_, width, config.width)) {}
 
-Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& saved, const Tensor& x) const {  // x: (T, H)
+Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& kept, const Tensor& x) const {  // x: (T, H)
     Device& device = pass.device;
     const int64_t tokens = x.rows();
-    const int64_t k = per_token_;
+    const int64_t padded = std::ranges::max(pass.batch.ep_tokens);
+    Saved& saved = kept.emplace<Saved>();
+    saved.tokens = {&ep_, Cuts::even(ep_.size() * padded, ep_.size())};
 
     // The logits stay in fp32, since rounding them would change which experts are chosen.
     const Tensor logits = router_.forward_into(pass, device.empty(DType::fp32, tokens, count_), x);
-    const RouterForward routing{device.empty(DType::fp32, tokens, k), device.empty(DType::int32, tokens, k), logits,
-                                normalize_};
-    pass.run(routing);
-    const SortByExpert sorting{device.empty(DType::int32, count_ + 1), device.empty(DType::int32, tokens, k),
-                               device.empty(DType::int32, tokens * k), routing.experts};
-    pass.run(sorting);
-
+    const Tensor weights = device.empty(DType::fp32, padded, per_token_);
+    const Tensor experts = device.empty(DType::int32, padded, per_token_);
+    const std::vector<int32_t> no_expert((padded - tokens) * per_token_, -1);
+    device.upload(experts.slice_rows(tokens, padded - tokens), no_expert.data(), std::ssize(no_expert) * 4);
+    saved.routing = {weights.slice_rows(0, tokens), experts.slice_rows(0, tokens), logits, normalize_};
+    pass.run(saved.routing);
     if (!pass.training && pass.batch.router_tally)  // the metrics count layers that have no backward too
-        add_balancing(pass, routing, device.zeros(pass.dtype, tokens, count_));
+        add_balancing(pass, saved.routing, device.zeros(pass.dtype, tokens, count_));
 
-    const Dispatch dispatch = plan_dispatch(mesh_.ep(), sorting, pass.batch.ep_tokens);
+    Arriving all_experts = saved.tokens.all_gather(experts);
+    Arriving all_weights = saved.tokens.all_gather(weights);
+    Tensor sorted = pass.await(saved.all_gather(pass, x));
+    saved.weights = all_weights.wait();
+    sort(pass, saved, all_experts.wait());
 
-    Tensor arrived = dispatch.route.forward(gather_rows(pass, x, sorting.tokens));  // (about T k, H)
-    const Tensor gate_up = project(pass, gate_up_, dispatch.offsets, arrived);
-    if (mesh_.ep().size() == 1) arrived = {};  // it is k times the size of x, and quickly made again
-    const Tensor hidden = swiglu(pass, gate_up);
-    const Tensor results = dispatch.route.backward(project(pass, down_, dispatch.offsets, hidden));  // (T k, H)
-
-    Tensor y = device.empty_like(x);
-    pass.run(CombineForward{y, results, sorting.slots, routing.weights});
-    saved = ExpertsSaved{
-        routing, sorting, dispatch, pass.unless_recomputed(arrived), gate_up, pass.unless_recomputed(hidden), results};
-    return y;
+    sorted = saved.dispatch(pass, sorted);                                                   // (about T k, H)
+    saved.gate_up = saved.matmul(pass, std::exchange(sorted, {}), gate_up_, Product::a_bt);  // (about T k, 2 I)
+    Tensor hidden = pass.empty(saved.room, down_.columns);
+    pass.run(ExpertSwiglu{hidden, saved.gate_up, saved.weights, saved.slots});
+    if (ep_.size() > 1) saved.gate_up = {};  // with its spare rows it is too large to keep
+    Arriving y = saved.combine(pass, saved.matmul(pass, hidden, down_, Product::a_bt));
+    hidden = {};
+    return pass.await(std::move(y)).slice_rows(0, tokens);
 }
 
-Tensor Experts::backward(const Pass& pass, const Split& /*tp*/, const std::any& saved, const Tensor& x,
-                         const Tensor& dy) const {
-    const auto& [routing, sorting, dispatch, arrived, gate_up, hidden, results] =
-        std::any_cast<const ExpertsSaved&>(saved);
-    const auto& [route, offsets] = dispatch;
-    const Tensor dresults = pass.device.empty_like(results);
-    const Tensor dweights = pass.device.empty_like(routing.weights);
-    pass.run(CombineBackward{dresults, dweights, dy, results, sorting.slots, routing.weights});
+// There is room for every token to choose as many of this rank's experts as it can, so no routing can overflow it. For
+// counting work, the choices are taken to be even, but for any skew that a dry run supposes.
+void Experts::sort(const Pass& pass, Saved& saved, const Tensor& experts) const {
+    const std::vector<int64_t>& tokens = pass.batch.ep_tokens;
+    const int64_t all = std::accumulate(tokens.begin(), tokens.end(), int64_t{0});
+    const int64_t own = tokens[ep_.index()];
+    const Extent mine = Cuts::even(count_, ep_.size())[ep_.index()];
+    const double coming = static_cast<double>(own) + static_cast<double>(all - own) * pass.device.supposed_skew;
+    saved.room = all * std::min(per_token_, mine.count);
+    const int64_t expected = std::min(saved.room, static_cast<int64_t>(coming) * per_token_ / ep_.size());
 
-    const Tensor dhidden =
-        project_backward(pass, down_, offsets, hidden ? hidden : swiglu(pass, gate_up), route.forward(dresults));
-    const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
-    const Tensor dsorted = route.backward(project_backward(
-        pass, gate_up_, offsets, arrived ? arrived : route.forward(gather_rows(pass, x, sorting.tokens)), dgate_up));
+    saved.offsets = pass.device.empty(DType::int32, mine.count + 1);
+    saved.slots = {pass.device.empty_like(experts), saved.room - expected};
+    pass.run(SortByExpert{saved.offsets, saved.slots.of, experts, static_cast<int32_t>(mine.first)});
+}
+
+Tensor Experts::backward(const Pass& pass, const Split& /*tp*/, const std::any& kept, const Tensor& x,
+                         const Tensor& dy) const {
+    const auto& saved = std::any_cast<const Saved&>(kept);
+    Arriving all_x = saved.all_gather(pass, x);
+    auto [arriving_dweights, arriving_dx] = experts_backward(pass, saved, std::move(all_x), saved.all_gather(pass, dy));
+    Tensor dx = pass.await(std::move(arriving_dx)).slice_rows(0, x.rows());
 
     const Tensor dlogits = pass.empty(x.rows(), count_);
-    pass.run(RouterBackward{dlogits, dweights, routing});
-    add_balancing(pass, routing, dlogits);
-    Tensor dx = router_.backward(pass, x, dlogits);
-    pass.run(CombineForward{dx, dsorted, sorting.slots, {}, dx});
+    pass.run(RouterBackward{dlogits, arriving_dweights.wait().slice_rows(0, x.rows()), saved.routing});
+    add_balancing(pass, saved.routing, dlogits);
+    router_.add_gradients(pass, x, dlogits, router_.input_gradient(pass, dx, dlogits, /*add=*/true));
     return dx;
+}
+
+// Returns dweights and dx. The sorted tensors are large, so each goes as soon as it can.
+std::pair<Arriving, Arriving> Experts::experts_backward(Pass pass, const Saved& saved, Arriving all_x,
+                                                        Arriving all_dy) const {
+    if (ep_.size() > 1) pass.put_off = nullptr;  // that would keep them for every layer
+    const Tensor x = pass.await(std::move(all_x));
+    Tensor gate_up = saved.gate_up;
+    if (!gate_up) {
+        const Label& label = pass.device.label;
+        const Labelled labelled(pass.device, {label.block, Label::recompute, label.micro_batch});
+        gate_up = saved.matmul(pass, saved.dispatch(pass, x), gate_up_, Product::a_bt);
+    }
+
+    Tensor dresults = saved.dispatch(pass, all_dy.wait());
+    Tensor dhidden = saved.matmul(pass, dresults, down_, Product::a_b);
+    const Tensor& hidden = dhidden;  // takes its place
+    const Tensor dgate_up = pass.device.empty_like(gate_up);
+    const Tensor dweights = saved.tokens.empty(DType::fp32, per_token_);
+    pass.run(ExpertSwigluBackward{dgate_up, dweights, dhidden, {hidden, gate_up, saved.weights, saved.slots}});
+    saved.add_gradient(pass, down_, hidden, dresults);
+    gate_up = dhidden = dresults = {};
+
+    std::pair sums{saved.tokens.reduce_scatter(dweights),
+                   saved.combine(pass, saved.matmul(pass, dgate_up, gate_up_, Product::a_b))};
+    if (gate_up_.learns()) saved.add_gradient(pass, gate_up_, saved.dispatch(pass, x), dgate_up);
+    return sums;
 }
 
 // Counts the choices for the metrics, and adds the balancing loss's gradient. That loss is each sample's own, so
@@ -174,8 +188,9 @@ void Experts::add_balancing(const Pass& pass, const RouterForward& routing, cons
     pass.run(AddRowSum{tally.slice_columns(0, count_), counts});
     if (batch.balance_scale == 0) return;
     const Tensor losses = pass.device.empty(DType::fp32, dlogits.rows());
-    pass.run(BalanceLoss{losses, dlogits, routing.logits, mesh_.sharing().all_reduce(counts), batch.sample_offsets,
-                         per_token_, batch.balance_scale});
+    mesh_.sharing().all_reduce(counts).wait();
+    pass.run(
+        BalanceLoss{losses, dlogits, routing.logits, counts, batch.sample_offsets, per_token_, batch.balance_scale});
     pass.run(AddRowSum{tally.slice_columns(count_, 1), losses});
 }
 

@@ -1,18 +1,23 @@
 // A mixture of experts: each token goes through the k SwiGLU MLPs that a router picks for it, and their results are
 // mixed by the router's weights.
 //
-//     logits = x w_routerᵀ                       dx = dlogits w_router + the sum of each token's k rows of dsorted
-//     weights = top_k(softmax(logits))           dlogits = router'(dweights) + the balancing loss's
-//     sorted = k copies of x, by expert
-//     results = each expert's MLP of its rows    dsorted = mlp'(dresults)
-//     y = the sum of weights * results           dresults = weights * dy,  dweights = dy · results
+//     logits = x w_routerᵀ                    dx += dlogits w_router
+//     weights = top_k(softmax(logits))        dlogits = router'(dweights) + the balancing loss's
+//     sorted = dispatch(x)                    dx = combine(dsorted)
+//     gate_up = sorted w_gate_upᵀ             dsorted = dgate_up w_gate_up
+//     hidden = weights * swiglu(gate_up)      dgate_up, dweights = swiglu'(dhidden)
+//     results = hidden w_downᵀ                dhidden = dresults w_down
+//     y = combine(results)                    dresults = dispatch(dy)
 //
-// The right column is the backward pass, read from the bottom up. kernels/router.h derives its parts.
+// The right column is the backward pass, read from the bottom up. kernels/router.h and kernels/dispatch.h derive its
+// parts.
 //
-// Every rank routes its own tokens. Under expert parallelism it has only some of the experts, whole, and the tokens
-// travel.
+// Under expert parallelism a rank has only some of the experts, whole. Every rank routes its own tokens. Then all the
+// tokens are gathered, each rank makes its experts' term of y for them, and a reduce-scatter sums the terms. No
+// message's size depends on the routers, so the host never waits for them.
 #pragma once
 
+#include "kernels/dispatch.h"
 #include "kernels/router.h"
 #include "model/config/config.h"
 #include "model/layers/mlp.h"
@@ -34,9 +39,15 @@ public:
                     const Tensor& dy) const override;
 
 private:
+    struct Saved;
+
+    void sort(const Pass& pass, Saved& saved, const Tensor& experts) const;
+    std::pair<Arriving, Arriving> experts_backward(Pass pass, const Saved& saved, Arriving all_x,
+                                                   Arriving all_dy) const;
     void add_balancing(const Pass& pass, const RouterForward& routing, const Tensor& dlogits) const;
 
     Mesh& mesh_;
+    Group& ep_;
     int64_t layer_;
     int64_t count_;
     int64_t per_token_;

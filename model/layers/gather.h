@@ -1,4 +1,4 @@
-// Picks rows by index: for the embedding, image features, the experts' inputs and the head. In PyTorch this is
+// Picks rows by index: for the embedding, image features and the head. In PyTorch this is
 // table[rows]. Its backward adds each row's gradient where the row came from: see kernels/rows.h.
 #pragma once
 

@@ -59,9 +59,9 @@ Block::Inputs Head::backward(const Pass& pass, const std::any& saved, Tensor /*d
 Tensor Head::score(Pass pass, const Tensor& my_normed) const {
     pass.put_off = nullptr;  // that would keep every chunk's logits
     const MicroBatch& batch = pass.batch;
-    const Tensor normed = batch.tp_labels.all_gather(my_normed);
+    const Tensor normed = pass.await(batch.tp_labels.all_gather(my_normed));
     const Tensor scores = batch.cp_labels.my_rows(batch.scores);
-    const Tensor dnormed = pass.training ? pass.device.empty_like(normed) : Tensor();
+    const Tensor dnormed = pass.training ? batch.tp_labels.empty(pass.dtype, normed.columns()) : Tensor();
     const auto count =
         static_cast<int>(std::max<int64_t>(1, divide_up(normed.rows(), most_chunk_rows(pass.device.backend()))));
     const Cuts chunks = Cuts::even(normed.rows(), count);
@@ -71,10 +71,11 @@ Tensor Head::score(Pass pass, const Tensor& my_normed) const {
         };
         const Tensor logits = output_.forward(pass, part(normed));  // (rows, V / tp), and then their gradient
         cross_entropy(pass, {part(scores), logits, part(batch.targets), pass.training ? batch.gradient_scale : 0});
-        if (pass.training) pass.run(Copy{part(dnormed), output_.backward(pass, part(normed), logits)});
+        if (pass.training)
+            output_.add_gradients(pass, part(normed), logits, output_.input_gradient(pass, part(dnormed), logits));
     }
     batch.cp_labels.fill_in(batch.scores);  // whether a sample is exact depends on all its labels
-    return pass.training ? batch.tp_labels.reduce_scatter(dnormed) : Tensor();
+    return pass.training ? pass.await(batch.tp_labels.reduce_scatter(dnormed)) : Tensor();
 }
 
 // Where the vocabulary is split, the ranks exchange four numbers for each row, and never the logits.

@@ -31,11 +31,11 @@ Tensor HeadExchange::to_heads(const Pass& pass, const Split& cp, std::span<const
     const int64_t rows = cp.mine().count;
     const Tensor packed = pass.empty(cp.group->size() * rows, width_);
     for_each_match(packed, tensors, [&](const Tensor& to, const Tensor& from) { pass.run(Copy{to, from}); });
-    Tensor x = pass.empty(cp.cuts.total(), width_);
+    const Tensor x = pass.empty(cp.cuts.total(), width_);
     const auto outgoing = [&](int member) { return packed.slice_rows(member * rows, rows); };
     const auto incoming = [&](int member) { return cp.rows_of(x, member); };
-    cp.group->exchange({"all_to_all", reads(packed), writes(x), 0}, outgoing, incoming).wait();
-    return x;
+    return pass.await(
+        {x, cp.group->exchange({"all_to_all", reads(packed), writes(x), 0}, outgoing, incoming), cp.group->size() > 1});
 }
 
 void HeadExchange::add_to_tokens(const Pass& pass, const Split& cp, const Tensor& x,
@@ -44,7 +44,8 @@ void HeadExchange::add_to_tokens(const Pass& pass, const Split& cp, const Tensor
     const Tensor packed = pass.empty(cp.group->size() * rows, width_);
     const auto outgoing = [&](int member) { return cp.rows_of(x, member); };
     const auto incoming = [&](int member) { return packed.slice_rows(member * rows, rows); };
-    cp.group->exchange({"all_to_all", reads(x), writes(packed), 0}, outgoing, incoming).wait();
+    pass.await({packed, cp.group->exchange({"all_to_all", reads(x), writes(packed), 0}, outgoing, incoming),
+                cp.group->size() > 1});
     for_each_match(packed, tensors, [&](const Tensor& from, const Tensor& to) { pass.run(Add{to, to, from}); });
 }
 

@@ -7,7 +7,6 @@
 #include "kernels/elementwise.h"
 #include "kernels/matmul.h"
 #include "model/layers/lora.h"
-#include "parallel/split.h"
 
 namespace titanite {
 
@@ -21,7 +20,7 @@ public:
           bias_(bias),
           lora_(scope, weight_, split) {}
 
-    // Under tensor parallelism, this rank's share of the outputs: Megatron's ColumnParallelLinear.
+    // Under tensor parallelism, this rank's share of the outputs.
     static Linear some_outputs(const Scope& scope, int64_t out, int64_t in, bool with_bias) {
         const Extent mine = share_of(out, scope.tp());
         const Param* bias = with_bias ? &scope.split().zeros({scope.bias(out).only_rows(mine)}) : nullptr;
@@ -43,20 +42,25 @@ public:
         return y;
     }
 
-    // dx = dy w
     Tensor backward(const Pass& pass, const Tensor& x, const Tensor& dy) const {
         Tensor dx = pass.empty(x.rows(), x.columns());
-        pass.run(Matmul{dx, dy, weight_.weight(), Product::a_b});
-        lora_.backward(pass, dx, x, dy);
-        add_gradients(pass, x, dy);
+        add_gradients(pass, x, dy, input_gradient(pass, dx, dy));
         return dx;
     }
 
+    // dx = dy w, or with `add` dx += that. Returns what the adapters' gradients need, if there are any.
+    Tensor input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy, bool add = false) const {
+        pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .product = Product::a_b, .add = add});
+        return lora_.add_input_gradient(pass, dx, dy);
+    }
+
     // dw += dyᵀ x, and db += the sum of dy's rows
-    void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy) const {
+    void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& du = {}) const {
+        lora_.add_gradients(pass, x, dy, du);
         if (!weight_.learns()) return;
         pass.now_or_later([=, &weight = weight_, &device = pass.device] {
-            device.run(Matmul{weight.gradient(), dy, x, Product::at_b, {}, 1, true});
+            const auto [dw, add] = weight.gradient_to_write();
+            device.run(Matmul{.out = dw, .a = dy, .b = x, .product = Product::at_b, .add = add});
         });
         if (bias_ != nullptr) pass.run(AddRowSum{bias_->gradient(), dy});
     }
@@ -65,30 +69,6 @@ private:
     const Param& weight_;
     const Param* bias_;
     Lora lora_;
-};
-
-// A Linear whose inputs are split among the ranks, so that each makes one term of every output. The terms are summed as
-// the rows are shared out again. Only the last rank's term, which is never empty, has the bias. This is
-// Megatron's RowParallelLinear.
-class SummedLinear {
-public:
-    SummedLinear(const Scope& scope, int64_t out, int64_t in, Extent my_inputs, bool with_bias)
-        : term_(scope, {scope.weight({out, in}).only_columns(my_inputs)}, SplitBy::inputs),
-          bias_(with_bias ? &scope.zeros({scope.bias(out)}) : nullptr) {}
-
-    Tensor forward(const Pass& pass, const Split& tp, const Tensor& x) const {
-        const Param* bias = tp.group->index() == tp.group->size() - 1 ? bias_ : nullptr;
-        return tp.reduce_scatter(term_.forward_into(pass, pass.empty(x.rows(), term_.outputs()), x, bias));
-    }
-
-    Tensor backward(const Pass& pass, const Split& tp, const Tensor& x, const Tensor& dy) const {
-        if (bias_ != nullptr && bias_->learns()) pass.run(AddRowSum{bias_->gradient(), dy});
-        return term_.backward(pass, x, tp.all_gather(dy));
-    }
-
-private:
-    Linear term_;
-    const Param* bias_;
 };
 
 }  // namespace titanite

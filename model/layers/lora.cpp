@@ -56,20 +56,29 @@ void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
     }
 }
 
-// These gradients are too small to fill a pipeline's bubbles, so they are never put off.
-void Lora::backward(const Pass& pass, const Tensor& dx, const Tensor& x, const Tensor& dy) const {
-    if (a_ == nullptr) return;
-    const Tensor u = project(pass, x);
-    const Tensor du = pass.device.empty_like(u);
+Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy) const {
+    if (a_ == nullptr) return {};
+    Tensor du = pass.empty(dy.rows(), a_->rows);
     for (const auto& [b, outputs, inner] : modules_) {
-        const Tensor its_dy = columns(dy, outputs);
-        pass.run(
-            Matmul{.out = columns(du, inner), .a = its_dy, .b = b.weight(), .product = Product::a_b, .scale = scale_});
-        pass.run(
-            Matmul{.out = b.gradient(), .a = its_dy, .b = columns(u, inner), .product = Product::at_b, .add = true});
+        pass.run(Matmul{.out = columns(du, inner),
+                        .a = columns(dy, outputs),
+                        .b = b.weight(),
+                        .product = Product::a_b,
+                        .scale = scale_});
     }
-    pass.run(Matmul{.out = a_->gradient(), .a = du, .b = x, .product = Product::at_b, .add = true});
     pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .product = Product::a_b, .add = true});
+    return du;
+}
+
+// These are too small to fill a pipeline's bubbles, so they are never put off.
+void Lora::add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& du) const {
+    if (a_ == nullptr) return;
+    const auto add_gradient = [&](const Param& matrix, const Tensor& doutput, const Tensor& input) {
+        pass.run(Matmul{.out = matrix.gradient(), .a = doutput, .b = input, .product = Product::at_b, .add = true});
+    };
+    const Tensor u = project(pass, x);
+    for (const auto& [b, outputs, inner] : modules_) add_gradient(b, columns(dy, outputs), columns(u, inner));
+    add_gradient(*a_, du, x);
 }
 
 }  // namespace titanite

@@ -22,7 +22,8 @@ public:
     Lora(const Scope& scope, const Param& weight, SplitBy split);
 
     void forward(const Pass& pass, const Tensor& y, const Tensor& x) const;
-    void backward(const Pass& pass, const Tensor& dx, const Tensor& x, const Tensor& dy) const;
+    Tensor add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy) const;  // returns du
+    void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& du) const;
 
 private:
     struct Module {

@@ -8,8 +8,6 @@ struct MlpSaved {
     Tensor after;   // and its output
 };
 
-}  // namespace
-
 Tensor swiglu(const Pass& pass, const Tensor& gate_up) {
     Tensor y = pass.empty(gate_up.rows(), gate_up.columns() / 2);
     pass.run(SwigluForward{y, gate_up});
@@ -22,16 +20,18 @@ Tensor swiglu_backward(const Pass& pass, const Tensor& gate_up, const Tensor& dy
     return dgate_up;
 }
 
+}  // namespace
+
 SwigluMlp::SwigluMlp(const Scope& scope, int64_t width, int64_t inner)
-    : gate_up_(scope,
-               {(scope / "gate_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp())),
-                (scope / "up_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp()))},
-               SplitBy::outputs),
+    : gate_up_(Linear(scope,
+                      {(scope / "gate_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp())),
+                       (scope / "up_proj").weight({inner, width}).only_rows(share_of(inner, scope.tp()))},
+                      SplitBy::outputs)),
       down_(scope / "down_proj", width, inner, share_of(inner, scope.tp()), false) {}
 
 Tensor SwigluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const {
-    const Tensor gate_up = gate_up_.forward(pass, tp.all_gather(x));  // (T, 2I / tp)
-    const Tensor hidden = swiglu(pass, gate_up);                      // (T, I / tp)
+    const Tensor gate_up = gate_up_.forward(pass, tp, x);  // (T, 2I / tp)
+    const Tensor hidden = swiglu(pass, gate_up);           // (T, I / tp)
     saved = MlpSaved{gate_up, pass.unless_recomputed(hidden)};
     return down_.forward(pass, tp, hidden);  // (T / tp, H), like x
 }
@@ -40,8 +40,9 @@ Tensor SwigluMlp::backward(const Pass& pass, const Split& tp, const std::any& sa
                            const Tensor& dy) const {
     const auto& [gate_up, hidden] = std::any_cast<const MlpSaved&>(saved);
     const Tensor dhidden = down_.backward(pass, tp, hidden ? hidden : swiglu(pass, gate_up), dy);
+    Arriving all_x = tp.all_gather(x);
     const Tensor dgate_up = swiglu_backward(pass, gate_up, dhidden);
-    return tp.reduce_scatter(gate_up_.backward(pass, tp.all_gather(x), dgate_up));  // gathered again, to save memory
+    return gate_up_.backward(pass, tp, std::move(all_x), dgate_up);
 }
 
 GeluMlp::GeluMlp(const Scope& scope, int64_t in, int64_t inner, int64_t out, Gelu form)
@@ -56,7 +57,7 @@ Tensor GeluMlp::gelu(const Pass& pass, const Tensor& x) const {
 }
 
 Tensor GeluMlp::forward(const Pass& pass, const Split& tp, std::any& saved, const Tensor& x) const {
-    const Tensor before = fc1_.forward(pass, tp.all_gather(x));
+    const Tensor before = fc1_.forward(pass, tp, x);
     const Tensor after = gelu(pass, before);
     saved = MlpSaved{before, pass.unless_recomputed(after)};
     return fc2_.forward(pass, tp, after);
@@ -66,9 +67,10 @@ Tensor GeluMlp::backward(const Pass& pass, const Split& tp, const std::any& save
                          const Tensor& dy) const {
     const auto& [before, after] = std::any_cast<const MlpSaved&>(saved);
     const Tensor dafter = fc2_.backward(pass, tp, after ? after : gelu(pass, before), dy);
+    Arriving all_x = tp.all_gather(x);
     const Tensor& dbefore = dafter;  // in place
     pass.run(GeluBackward{dbefore, dafter, before, form_});
-    return tp.reduce_scatter(fc1_.backward(pass, tp.all_gather(x), dbefore));
+    return fc1_.backward(pass, tp, std::move(all_x), dbefore);
 }
 
 }  // namespace titanite

@@ -6,11 +6,11 @@
 //
 // The right column is the backward pass, read from the bottom up. Tensor parallelism is Megatron's: w1 is split by its
 // outputs and w2 by its inputs, so a rank has its own columns of `before` and `after`, and f needs no other rank's.
-// It makes one term of y, and likewise one of dx. parallel/split.h gathers the tokens and sums the terms.
+// It makes one term of y, and likewise one of dx. tensor_parallel.h gathers the tokens and sums the terms.
 #pragma once
 
 #include "kernels/activation.h"
-#include "model/layers/linear.h"
+#include "model/layers/tensor_parallel.h"
 
 namespace titanite {
 
@@ -32,8 +32,8 @@ public:
                     const Tensor& dy) const override;
 
 private:
-    Linear gate_up_;
-    SummedLinear down_;
+    ColumnParallelLinear gate_up_;
+    RowParallelLinear down_;
 };
 
 // fc2(gelu(fc1(x))), in the ViT and its mergers
@@ -47,12 +47,9 @@ public:
 private:
     Tensor gelu(const Pass& pass, const Tensor& x) const;
 
-    Linear fc1_;
-    SummedLinear fc2_;
+    ColumnParallelLinear fc1_;
+    RowParallelLinear fc2_;
     Gelu form_;
 };
-
-Tensor swiglu(const Pass& pass, const Tensor& gate_up);
-Tensor swiglu_backward(const Pass& pass, const Tensor& gate_up, const Tensor& dy);
 
 }  // namespace titanite

@@ -53,6 +53,7 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
 
     normed1 = norm1_.forward(pass, x);
     middle = attention_.forward(pass, attention, normed1);
+    pass.prefetch();
     normed2 = norm2_.add_and_forward(pass, middle, x);  // first middle += x, in the same kernel
     Tensor y = mlp_->forward(pass, tp, mlp, normed2);
     pass.run(Add{y, y, middle});

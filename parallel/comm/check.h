@@ -13,9 +13,13 @@ struct CollectiveVerdict {
     std::string problem;  // the first that this rank saw; empty if there was none
 };
 
-inline std::vector<std::string> collective_names() { return {"all_gather", "reduce_scatter", "all_reduce"}; }
+inline std::vector<std::string> collective_names() {
+    return {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"};
+}
 
-// Every member must call this. `quick` leaves out the large sizes.
-std::vector<CollectiveVerdict> check_collectives(Group& group, bool quick);
+// Adds to a verdict for each of those names. Every member must call this. Messages go only to the `peers`, which are
+// ascending members. `quick` leaves out the large sizes.
+void check_collectives(std::vector<CollectiveVerdict>& verdicts, Group& group, const std::vector<int>& peers,
+                       bool quick);
 
 }  // namespace titanite

@@ -39,62 +39,66 @@ Pending Group::all_gather(Tensor& whole, const Tensor& part) {
         whole = part;
         return {};
     }
-    EXPECT(part.contiguous());
-    whole = device_.workspace(part.dtype(), size() * part.rows(), part.columns());
-    bool by_library = false;
+    if (!whole) whole = device_.workspace(part.dtype(), size() * part.rows(), part.columns());
+    const Tensor mine = share(whole, index_);
+    EXPECT(part.like(mine) && part.contiguous() && whole.contiguous());
+    const bool by_library = link_ && link_->has_own_gather();
     Pending pending = start({device_.calls++, {"all_gather", reads(part), writes(whole), 0}, *this}, [&] {
-        std::unique_ptr<Transfer> transfer = link_->all_gather(whole, part);
-        by_library = transfer != nullptr;
-        if (by_library) return transfer;
+        if (by_library) return link_->all_gather(whole, part);
         return swap_with_others(
             "all_gather", [&](int) { return part; }, [&](int member) { return share(whole, member); });
     });
     pending.held_ = {whole, part};
-    if (!by_library) pending.finish_ = [this, copy = Copy{share(whole, index_), part}] { device_.run(copy); };
+    if (!by_library && part.address() != mine.address())
+        pending.finish_ = [this, copy = Copy{mine, part}] { device_.run(copy); };
     return pending;
 }
 
-Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
+Pending Group::reduce_scatter(const Tensor& part, const Tensor& whole, bool add) {
     const Tensor mine = share(whole, index_);
-    EXPECT(part.dtype() == DType::fp32 && part.like(mine) && whole.contiguous());
-    if (size() == 1) {
-        device_.run(Add{part, part, whole});
+    EXPECT(part.like(mine) && part.contiguous() && whole.contiguous());
+    const Tensor& sum = add ? mine : part;
+    const OpInfo info{"reduce_scatter", reads(whole), writes(sum), 0};
+    Pending pending;
+    if (has_own_sums()) {
+        pending = start({device_.calls++, info, *this}, [&] { return link_->reduce_scatter(sum, whole); });
+    } else if (size() > 1) {
+        pending = sum_in_order(info, sum, [&](int member) { return share(whole, member); });
+    } else {
+        add ? device_.run(Add{part, part, whole}) : device_.run(Copy{part, whole});
         return {};
     }
-    Tensor arrived;
-    bool by_library = false;
-    Pending pending = start({device_.calls++, {"reduce_scatter", reads(whole), writes(part), 0}, *this}, [&] {
-        std::unique_ptr<Transfer> transfer = link_->reduce_scatter(mine, whole);
-        by_library = transfer != nullptr;
-        if (by_library) return transfer;
-        arrived = room_for_others(part);
-        return swap_with_others(
-            "reduce_scatter", [&](int member) { return share(whole, member); },
-            [&](int member) { return term(mine, arrived, member); });
-    });
-    if (!link_) arrived = room_for_others(part);
-    pending.held_ = {whole};
-    pending.finish_ = [=, this] {
-        if (by_library) return device_.run(Add{part, part, mine});
-        for (int member = 0; member < size(); member++) device_.run(Add{part, part, term(mine, arrived, member)});
-    };
+    pending.held_ = {whole, part};
+    if (add) {
+        pending.finish_ = [=, this, sum_terms = std::move(pending.finish_)] {
+            if (sum_terms) sum_terms();
+            device_.run(Add{part, part, mine});
+        };
+    }
     return pending;
 }
 
-Tensor Group::all_reduce(const Tensor& x) {
+Pending Group::all_reduce(const Tensor& x) {
     EXPECT(x.dtype() == DType::fp32 && x.contiguous());
-    if (size() == 1) return x;
-    Tensor sum = device_.zeros(DType::fp32, x.rows(), x.columns());
-    Tensor arrived;
-    start({device_.calls++, {"all_reduce", reads(x), writes(sum), 0}, *this}, [&] {
-        if (auto transfer = link_->all_reduce(sum, x)) return transfer;
-        arrived = room_for_others(x);
-        return swap_with_others(
-            "all_reduce", [&](int) { return x; }, [&](int member) { return term(x, arrived, member); });
-    }).wait();
-    if (!link_) arrived = room_for_others(x);
-    for (int member = 0; arrived && member < size(); member++) device_.run(Add{sum, sum, term(x, arrived, member)});
-    return sum;
+    if (size() == 1) return {};
+    const OpInfo info{"all_reduce", reads(x), writes(x), 0};
+    Pending pending = has_own_sums() ? start({device_.calls++, info, *this}, [&] { return link_->all_reduce(x); })
+                                     : sum_in_order(info, x, [&](int) { return x; });
+    pending.held_ = {x};
+    return pending;
+}
+
+// Each member gets every member's term_for(it), and adds them up itself.
+Pending Group::sum_in_order(const OpInfo& info, const Tensor& sum, const TensorOf& term_for) {
+    const Tensor terms = device_.workspace(sum.dtype(), size() * sum.rows(), sum.columns());
+    Pending pending = start({device_.calls++, info, *this}, [&] {
+        return swap_with_others(info.name, term_for, [&](int member) { return share(terms, member); });
+    });
+    pending.finish_ = [=, this, own_term = term_for(index_)] {
+        device_.run(Copy{share(terms, index_), own_term});
+        device_.run(SumParts{sum, terms});
+    };
+    return pending;
 }
 
 Pending Group::exchange(const OpInfo& info, std::vector<Message> sends, std::vector<Message> receives) {
@@ -135,15 +139,6 @@ Pending Group::exchange(const OpInfo& info, const TensorOf& outgoing, const Tens
 Tensor Group::share(const Tensor& whole, int member) const {
     EXPECT(whole.rows() % size() == 0);
     return whole.slice_rows(member * (whole.rows() / size()), whole.rows() / size());
-}
-
-Tensor Group::room_for_others(const Tensor& mine) const {
-    return device_.workspace(mine.dtype(), (size() - 1) * mine.rows(), mine.columns());
-}
-
-Tensor Group::term(const Tensor& mine, const Tensor& others, int member) const {
-    if (member == index_) return mine;
-    return others.slice_rows((member < index_ ? member : member - 1) * mine.rows(), mine.rows());
 }
 
 std::unique_ptr<Transfer> Group::swap_with_others(const char* call, const TensorOf& outgoing,

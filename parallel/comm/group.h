@@ -1,7 +1,7 @@
 // Collectives over any ordered list of ranks. In a group of one they are the identity, and cost nothing.
 //
-// Every member must make the same calls in the same order, whatever data it has. Sums are in fp32, and every member
-// gets the same bits. Unless the link has its own, they are taken in the members' order, so that every run does too.
+// Every member must make the same calls in the same order, whatever data it has, and every member gets the same bits.
+// Unless the link has sums of its own, they are taken in fp32 in the members' order, so that every run does too.
 #pragma once
 
 #include <functional>
@@ -48,6 +48,18 @@ private:
     std::function<void()> finish_;
 };
 
+// A tensor that a collective is still filling.
+struct Arriving {
+    Tensor wait() {
+        pending.wait();
+        return std::move(tensor);
+    }
+
+    Tensor tensor;
+    Pending pending;
+    bool travels = false;  // its group has other members
+};
+
 class Group {
 public:
     // `link` is null on the null device, and in a group of one.
@@ -58,14 +70,18 @@ public:
     int index() const { return index_; }
     const std::vector<int>& ranks() const { return ranks_; }  // in the job, of each member
 
-    // whole = every member's `part`, one below the other
+    // whole = every member's `part`, one below the other. If `whole` is absent, it is made. Otherwise `part` may be
+    // this member's rows of it.
     [[nodiscard]] Pending all_gather(Tensor& whole, const Tensor& part);
 
-    // part += the sum over the members of this rank's share of the rows of their `whole`, which may be overwritten
-    [[nodiscard]] Pending reduce_scatter(const Tensor& part, const Tensor& whole);
+    // part = the sum over the members of this one's rows of their `whole`; with `add`, part += that. Those rows may be
+    // overwritten, and `part` may be them.
+    [[nodiscard]] Pending reduce_scatter(const Tensor& part, const Tensor& whole, bool add = false);
 
-    // The sum of every member's x. For small tensors: each member may receive all of them.
-    Tensor all_reduce(const Tensor& x);
+    // x = the sum of every member's x, in fp32. Without sums of the link's own, each member receives all of them.
+    [[nodiscard]] Pending all_reduce(const Tensor& x);
+
+    bool has_own_sums() const { return link_ && link_->has_own_sums(); }
 
     // Any messages between members, this one included. Only the two ends of a message take part. `info` is for the
     // record: see Call.
@@ -89,10 +105,8 @@ private:
     Pending start(const Call& call, const Launch& launch);
 
     Tensor share(const Tensor& whole, int member) const;
-    // Where a sum is not left to the library: a place for the other members' terms, and any member's term.
-    Tensor room_for_others(const Tensor& mine) const;
-    Tensor term(const Tensor& mine, const Tensor& others, int member) const;
     std::unique_ptr<Transfer> swap_with_others(const char* call, const TensorOf& outgoing, const TensorOf& incoming);
+    Pending sum_in_order(const OpInfo& info, const Tensor& sum, const TensorOf& term_for);
 
     Device& device_;
     std::unique_ptr<Link> link_;

@@ -36,13 +36,14 @@ public:
     virtual std::unique_ptr<Transfer> exchange(const char* call, const std::vector<Message>& sends,
                                                const std::vector<Message>& receives) = 0;
 
-    // The library's own collectives, or null where Group's are to be used. `share` is this member's rows of `whole`,
-    // and gets their sum.
+    // The library's own collectives, where it says that it has them. They mean what Group's do.
+    virtual bool has_own_gather() const { return false; }
+    virtual bool has_own_sums() const { return false; }
     virtual std::unique_ptr<Transfer> all_gather(const Tensor& /*whole*/, const Tensor& /*part*/) { return nullptr; }
-    virtual std::unique_ptr<Transfer> reduce_scatter(const Tensor& /*share*/, const Tensor& /*whole*/) {
+    virtual std::unique_ptr<Transfer> reduce_scatter(const Tensor& /*part*/, const Tensor& /*whole*/) {
         return nullptr;
     }
-    virtual std::unique_ptr<Transfer> all_reduce(const Tensor& /*sum*/, const Tensor& /*x*/) { return nullptr; }
+    virtual std::unique_ptr<Transfer> all_reduce(const Tensor& /*x*/) { return nullptr; }
 
     // How long the device has stood waiting for transfers, since the last call.
     virtual double take_wait_seconds() = 0;

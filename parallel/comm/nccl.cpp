@@ -2,10 +2,10 @@
 //
 //     kernels   --- ready ------- more kernels ------- wait() ---
 //                      \                               /
-//     lane              `------ the collective ---- done
+//     group's           `------ the collective ---- done
 //
-// The host waits for neither. One communicator's operations run in turn, so a link has two lanes: weights are gathered
-// on one while gradients are summed on the other.
+// The host waits for neither. Each group has one communicator, whose operations run in turn: a second would take as
+// much memory again, and share the same wires.
 #include "parallel/comm/nccl.h"
 
 #include <nccl.h>
@@ -19,10 +19,13 @@
 namespace titanite {
 namespace {
 
+std::string describe_failure(ncclResult_t status, std::string_view doing) {
+    return fmt::format("NCCL failed while {}: {}. {}\nNCCL_DEBUG=WARN tells more; --transport mpi does without NCCL",
+                       doing, ncclGetErrorString(status), ncclGetLastError(nullptr));
+}
+
 void check(ncclResult_t status, std::string_view doing) {
-    if (status == ncclSuccess) return;
-    throw RunError("NCCL failed while {}: {}. {}\nNCCL_DEBUG=WARN tells more; --transport mpi does without NCCL", doing,
-                   ncclGetErrorString(status), ncclGetLastError(nullptr));
+    if (status != ncclSuccess) throw RunError("{}", describe_failure(status, doing));
 }
 
 // NCCL reads these at its first use.
@@ -35,7 +38,8 @@ void configure() {
     }
     // Two communicators on a GPU can deadlock unless every rank starts their kernels in one order: the host's.
     setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
-    // Unless the user says otherwise, connect now, so that the buffers exist before the arena takes what is free.
+    // Unless the user says otherwise, connect the collectives now, before the arena takes what memory is free. Messages
+    // ignore this: see parallel/connections.h.
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 }
 
@@ -44,28 +48,32 @@ std::vector<int> without(std::vector<int> ranks, int rank) {
     return ranks;
 }
 
-struct Lane {
-    Lane(const World& world, const std::vector<int>& ranks) {
-        const auto member = static_cast<int>(std::find(ranks.begin(), ranks.end(), world.rank()) - ranks.begin());
-        const CallName name{"the start of NCCL", &ranks};
-        ncclUniqueId id{};  // the first member makes it, and sends it to the others
-        const auto bytes = std::as_writable_bytes(std::span(&id, 1));
-        if (member == 0) {
-            check(ncclGetUniqueId(&id), "starting");
-            for (size_t other = 1; other < ranks.size(); other++)
-                world.start({{ranks[other], bytes}}, {}, name)->wait();
-        } else {
-            world.start({}, {{ranks[0], bytes}}, name)->wait();
-        }
-        const OpenCalls::Entry open(world.open_calls(), name, [&] { return without(ranks, world.rank()); });
-        ncclComm_t made = nullptr;
-        check(ncclCommInitRank(&made, static_cast<int>(ranks.size()), id, member), "connecting the ranks");
-        communicator.reset(made);
-    }
+using Communicator = std::unique_ptr<ncclComm, cuda::Release<ncclCommDestroy>>;
 
-    cuda::Stream stream = cuda::make_stream(true);  // urgent, or a collective would queue behind a long product
-    std::unique_ptr<ncclComm, cuda::Release<ncclCommDestroy>> communicator;
-};
+Communicator join(const World& world, const std::vector<int>& ranks) {
+    const auto member = static_cast<int>(std::find(ranks.begin(), ranks.end(), world.rank()) - ranks.begin());
+    const CallName name{"the start of NCCL", &ranks};
+    ncclUniqueId id{};  // the first member makes it, and sends it to the others
+    const auto bytes = std::as_writable_bytes(std::span(&id, 1));
+    if (member == 0) {
+        check(ncclGetUniqueId(&id), "starting");
+        for (size_t other = 1; other < ranks.size(); other++) world.start({{ranks[other], bytes}}, {}, name)->wait();
+    } else {
+        world.start({}, {{ranks[0], bytes}}, name)->wait();
+    }
+    const OpenCalls::Entry open(world.open_calls(), name, [&] { return without(ranks, world.rank()); });
+    ncclComm_t made = nullptr;
+    const ncclResult_t status = ncclCommInitRank(&made, static_cast<int>(ranks.size()), id, member);
+    if (status != ncclSuccess && std::getenv("SLURM_JOB_ID") != nullptr && Gpu::count() == 1) {
+        throw RunError(
+            "{}\nSlurm shows this rank only one GPU. Where --gpus-per-task or --gpu-bind hides a host's other GPUs, "
+            "NCCL "
+            "cannot reach them: ask for --gpus-per-node instead, and each rank takes its own",
+            describe_failure(status, "connecting the ranks"));
+    }
+    check(status, "connecting the ranks");
+    return Communicator(made);
+}
 
 // Measures how long a stream stands still, without making the host wait for it.
 class StallClock {
@@ -110,7 +118,7 @@ private:
 class NcclLink final : public Link {
 public:
     NcclLink(const World& world, Gpu& gpu, const std::vector<int>& ranks)
-        : world_(world), gpu_(gpu), ranks_(ranks), gathers_(world, ranks), sums_(world, ranks) {
+        : world_(world), gpu_(gpu), ranks_(ranks), communicator_(join(world, ranks_)) {
         cuda::check(cudaGetDevice(&gpu_index_), "connecting the ranks");
     }
 
@@ -127,7 +135,7 @@ public:
                 if (tensor.size() > 0) peers.push_back(ranks_[member]);
             }
         }
-        return start(sums_, name, std::move(peers), [&](ncclComm_t communicator, cudaStream_t stream) {
+        return start(name, std::move(peers), [&](ncclComm_t communicator, cudaStream_t stream) {
             const auto post = [&](const std::vector<Message>& messages, const auto& call) {
                 for (const auto& [member, tensor] : messages) {
                     EXPECT(tensor.contiguous());
@@ -143,25 +151,27 @@ public:
         });
     }
 
+    // NCCL's order of summing depends on the topology and can vary between calls, so --deterministic takes Group's.
+    bool has_own_gather() const override { return true; }
+    bool has_own_sums() const override { return !gpu_.settings.deterministic; }
+
     std::unique_ptr<Transfer> all_gather(const Tensor& whole, const Tensor& part) override {
-        return start(gathers_, "all_gather", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
+        return start("all_gather", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
             return ncclAllGather(part.address(), whole.address(), part.bytes(), ncclUint8, communicator, stream);
         });
     }
 
-    // NCCL's order of summing depends on the topology and can vary between calls, so --deterministic takes Group's.
-    std::unique_ptr<Transfer> reduce_scatter(const Tensor& share, const Tensor& whole) override {
-        if (gpu_.settings.deterministic) return nullptr;
-        return start(sums_, "reduce_scatter", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
-            return ncclReduceScatter(whole.data<float>(), share.data<float>(), share.size(), ncclFloat32, ncclSum,
-                                     communicator, stream);
+    // Weights' gradients are fp32. Activations may be bf16, and are then rounded at each hop.
+    std::unique_ptr<Transfer> reduce_scatter(const Tensor& part, const Tensor& whole) override {
+        const ncclDataType_t type = part.dtype() == DType::bf16 ? ncclBfloat16 : ncclFloat32;
+        return start("reduce_scatter", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            return ncclReduceScatter(whole.address(), part.address(), part.size(), type, ncclSum, communicator, stream);
         });
     }
 
-    std::unique_ptr<Transfer> all_reduce(const Tensor& sum, const Tensor& x) override {
-        if (gpu_.settings.deterministic) return nullptr;
-        return start(sums_, "all_reduce", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
-            return ncclAllReduce(x.data<float>(), sum.data<float>(), x.size(), ncclFloat32, ncclSum, communicator,
+    std::unique_ptr<Transfer> all_reduce(const Tensor& x) override {
+        return start("all_reduce", ranks_, [&](ncclComm_t communicator, cudaStream_t stream) {
+            return ncclAllReduce(x.data<float>(), x.data<float>(), x.size(), ncclFloat32, ncclSum, communicator,
                                  stream);
         });
     }
@@ -176,12 +186,11 @@ private:
     static constexpr size_t most_open = 1024;  // the host is never so far ahead of the GPU
 
     struct Launched final : Transfer {
-        Launched(NcclLink& owner, cudaStream_t on) : link(owner), lane(on) {}
-        cudaStream_t stream() const override { return lane; }
+        explicit Launched(NcclLink& owner) : link(owner) {}
+        cudaStream_t stream() const override { return link.stream_.get(); }
         void wait() override { link.stalls_.wait(link.gpu_.stream(), *done); }
 
         NcclLink& link;
-        cudaStream_t lane;
         std::shared_ptr<cuda::Event> done = link.spare_event();
     };
 
@@ -195,16 +204,16 @@ private:
     }
 
     template <class Call>
-    std::unique_ptr<Transfer> start(const Lane& lane, const char* name, std::vector<int> peers, const Call& call) {
+    std::unique_ptr<Transfer> start(const char* name, std::vector<int> peers, const Call& call) {
         peers = without(std::move(peers), world_.rank());
         cuda::record(ready_, gpu_.stream());
-        cuda::wait(lane.stream.get(), ready_);
+        cuda::wait(stream_.get(), ready_);
         {  // NCCL connects two ranks at their first message, and that does make the host wait.
             const OpenCalls::Entry open(world_.open_calls(), {name, &ranks_}, [&] { return peers; });
-            check(call(lane.communicator.get(), lane.stream.get()), "starting a collective");
+            check(call(communicator_.get(), stream_.get()), "starting a collective");
         }
-        auto launched = std::make_unique<Launched>(*this, lane.stream.get());
-        cuda::record(*launched->done, lane.stream.get());
+        auto launched = std::make_unique<Launched>(*this);
+        cuda::record(*launched->done, stream_.get());
         watch(name, std::move(peers), launched->done);
         return launched;
     }
@@ -219,12 +228,21 @@ private:
                            });
     }
 
+    // A network's fault shows nowhere else: the collective simply never ends.
+    std::string find_fault() const {
+        ncclResult_t status = ncclSuccess;
+        ncclCommGetAsyncError(communicator_.get(), &status);
+        return status == ncclSuccess || status == ncclInProgress ? ""
+                                                                 : describe_failure(status, "running a collective");
+    }
+
     const World& world_;
     Gpu& gpu_;
     int gpu_index_ = 0;
     std::vector<int> ranks_;
-    Lane gathers_;
-    Lane sums_;
+    cuda::Stream stream_ = cuda::make_stream(true);  // urgent, or a collective would queue behind a long matmul
+    Communicator communicator_;
+    OpenCalls::Alarm alarm_{world_.open_calls(), [this] { return find_fault(); }};
     cuda::Event ready_ = cuda::make_event();  // one serves all, since a wait binds to the record before it
     std::deque<std::shared_ptr<cuda::Event>> events_;
     StallClock stalls_;

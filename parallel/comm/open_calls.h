@@ -27,6 +27,7 @@ class OpenCalls {
     // The ranks whose part is not known to be done; none once the call is. The watchdog's thread asks.
     using Awaited = std::function<std::vector<int>()>;
     using List = std::list<std::pair<CallName, Awaited>>;
+    using Alarms = std::list<std::function<std::string()>>;
 
 public:
     // The call is open while this lives.
@@ -47,6 +48,33 @@ public:
         OpenCalls& calls_;
         List::iterator place_;
     };
+
+    // For a library that reports faults only when asked. While this lives, the watchdog asks `find`, which gives a
+    // message or nothing.
+    class Alarm {
+    public:
+        Alarm(OpenCalls& calls, std::function<std::string()> find) : calls_(calls) {
+            const std::lock_guard lock(calls_.mutex_);
+            place_ = calls_.alarms_.insert(calls_.alarms_.end(), std::move(find));
+        }
+        Alarm(const Alarm&) = delete;
+        ~Alarm() {
+            const std::lock_guard lock(calls_.mutex_);
+            calls_.alarms_.erase(place_);
+        }
+
+    private:
+        OpenCalls& calls_;
+        Alarms::iterator place_;
+    };
+
+    std::string first_fault() {
+        const std::lock_guard lock(mutex_);
+        for (const auto& find : alarms_) {
+            if (std::string fault = find(); !fault.empty()) return fault;
+        }
+        return "";
+    }
 
     // How many there have been: a rank that opens calls is moving.
     int64_t opened() {
@@ -69,6 +97,7 @@ public:
 private:
     std::mutex mutex_;
     List list_;
+    Alarms alarms_;
     int64_t opened_ = 0;
 };
 

@@ -63,13 +63,15 @@ std::string describe_hang(const std::vector<std::optional<RankState>>& ranks) {
 }
 
 Watchdog::Watchdog(const World& world, double timeout_seconds) : world_(world), timeout_(timeout_seconds) {
-    if (world.size() > 1 && timeout_ > 0) thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+    if (world.size() > 1) thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
 void Watchdog::watch(const std::stop_token& stop) {
     for (double patience = 0; doze(stop);) {
+        if (const std::string fault = world_.open_calls().first_fault(); !fault.empty())
+            world_.abort(1, fmt::format("rank {}: {}", world_.rank(), fault));
         patience -= tick.count();
-        if (idle_seconds_ < timeout_ || patience > 0 || !own_state().wait) continue;
+        if (timeout_ == 0 || idle_seconds_ < timeout_ || patience > 0 || !own_state().wait) continue;
         const std::vector<std::optional<RankState>> ranks = ask_everyone(stop);
         double least_idle = idle_seconds_;
         int speaker = world_.size();

@@ -21,7 +21,7 @@ std::string describe_hang(const std::vector<std::optional<RankState>>& ranks);
 
 class Watchdog {
 public:
-    // It does nothing for a lone process, or with a timeout of 0.
+    // It does nothing for a lone process. With a timeout of 0, it only looks for the faults that a link reports.
     Watchdog(const World& world, double timeout_seconds);
 
 private:

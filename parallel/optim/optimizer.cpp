@@ -20,14 +20,15 @@ Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
 // many ranks have a copy of its shard.
 Tensor Optimizer::sum_squares(const Tensor& losses) {
     Device& device = parameters_.mesh().device();
-    const Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()) + 1);
+    Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()) + 1);
     device.run(SumSquares{mine.slice_rows(mine.rows() - 1, 1), losses.reshape(losses.size(), 1)});
     for (const Moments& moments : moments_) {
         const ParamBuffer& buffer = *moments.buffer;
         const Labelled in_block(device, buffer.name());
         if (buffer.is_first_copy()) device.run(SumSquares{mine.slice_rows(buffer.number(), 1), buffer.own().gradient});
     }
-    return parameters_.mesh().all().all_reduce(mine);
+    parameters_.mesh().all().all_reduce(mine).wait();
+    return mine;
 }
 
 GradientNorm Optimizer::norm_from(std::span<const float> squares) const {

@@ -20,21 +20,11 @@ public:
                                        const std::vector<Message>& /*receives*/) override {
         return nullptr;
     }
-    std::unique_ptr<Transfer> all_gather(const Tensor& /*whole*/, const Tensor& /*part*/) override {
-        return done_if(true);
-    }
-    std::unique_ptr<Transfer> reduce_scatter(const Tensor& /*share*/, const Tensor& /*whole*/) override {
-        return done_if(sums_);
-    }
-    std::unique_ptr<Transfer> all_reduce(const Tensor& /*sum*/, const Tensor& /*x*/) override { return done_if(sums_); }
+    bool has_own_gather() const override { return true; }
+    bool has_own_sums() const override { return sums_; }
     double take_wait_seconds() override { return 0; }
 
 private:
-    struct Done final : Transfer {
-        void wait() override {}
-    };
-    static std::unique_ptr<Transfer> done_if(bool accepted) { return accepted ? std::make_unique<Done>() : nullptr; }
-
     bool sums_;
 };
 
@@ -123,9 +113,11 @@ std::string CallLog::arguments(const Call& call) const {
     const Op op = op_of(call);
     if (is_left_to_library(call, transport_)) {
         const Tensor& input = *call.info.reads[0];
+        if (input.size() == 0) return "nothing to move";
         if (op == Op::all_gather) return fmt::format("ncclAllGather({} x uint8)", input.bytes());
         if (op == Op::all_reduce) return fmt::format("ncclAllReduce({} x float32, sum)", input.size());
-        return fmt::format("ncclReduceScatter({} x float32, sum)", input.size() / call.group.size());
+        return fmt::format("ncclReduceScatter({} x {}, sum)", input.size() / call.group.size(),
+                           input.dtype() == DType::bf16 ? "bfloat16" : "float32");
     }
     const bool by_mpi = transport_ == Transport::mpi;
     const char* send = by_mpi ? "MPI_Issend" : "ncclSend";

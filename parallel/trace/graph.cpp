@@ -48,7 +48,6 @@ void Recorder::before_call(const Call& call) {
     const int event = calls_++;
     Node node{.op = op_of(call), .group = number_of(call.group)};
     node.stream = graph_.groups[node.group].name;
-    if (node.op == Op::all_gather && is_left_to_library(call, transport_)) node.stream += " gathers";
     if (call.is_collective()) {
         node.bytes = input_bytes(call);
         if (call.is_exchange) return add(node, event, tensors_of(call.sends), tensors_of(call.receives));

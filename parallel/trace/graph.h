@@ -63,7 +63,7 @@ struct Graph {
 // Builds the graph of all that it watches.
 class Recorder final : public Watcher {
 public:
-    Recorder(Mesh& mesh, Transport transport) : mesh_(mesh), transport_(transport) {}
+    explicit Recorder(Mesh& mesh) : mesh_(mesh) {}
 
     void before_kernel(const OpInfo& info) override;
     void before_call(const Call& call) override;
@@ -88,7 +88,6 @@ private:
     int number_of(const Group& group);
 
     Mesh& mesh_;
-    Transport transport_;
     Graph graph_;
     std::vector<const Group*> groups_;
     std::vector<int> events_;  // for each node, the number of its kernel or call

@@ -41,7 +41,7 @@ inline constexpr Efficiency cpu_efficiency{0.9, 0.8, 0.5, 1, 1, 2e-6};
 struct Hardware {
     std::string name;
     Backend backend = Backend::cuda;
-    int64_t memory_bytes = 0;  // for a rank's tensors
+    int64_t memory_bytes = 0;  // for a rank's tensors, and NCCL
     double flops = 0;          // a second, in the run's type
     double memory_bandwidth = 0;
     Wire link;     // within a host
@@ -78,7 +78,7 @@ struct GpuModel {
     double network_bandwidth;
 
     Hardware hardware(DType dtype) const {
-        constexpr double held_back = 4;  // GiB: what train leaves free, CUDA's context and NCCL's buffers
+        constexpr double held_back = 4;  // GiB: what train leaves free, CUDA's context and the libraries
         return {name,
                 Backend::cuda,
                 static_cast<int64_t>((gibibytes - held_back) * (1 << 30)),

@@ -19,7 +19,7 @@ constexpr int64_t most_flops = 2'000'000'000'000'000'000;
 
 class Player {
 public:
-    Player(const std::vector<Trace>& traces, Wires wires, bool same_sizes) : wires_(wires), same_sizes_(same_sizes) {
+    Player(const std::vector<Trace>& traces, Wires wires) : wires_(wires) {
         ranks_.reserve(traces.size());
         for (const Trace& trace : traces) {
             Rank& rank = ranks_.emplace_back(Rank{trace});
@@ -135,13 +135,13 @@ private:
         for (const Rank* member : meeting.members) {
             const Trace::Call& call = member->call();
             if (call.op != last.call().op || call.is_exchange != last.call().is_exchange ||
-                (same_sizes_ && !call.is_exchange && call.input != last.call().input))
+                (!call.is_exchange && call.input != last.call().input))
                 fail(fmt::format("two calls do not pair up: {}; {}", describe(*member), describe(last)));
             start = std::max(start, member->ready);
             seconds = std::max(seconds, seconds_of(*member));
             tally += call.tally;
         }
-        if (same_sizes_ && meeting.is_whole && tally != 0)
+        if (meeting.is_whole && tally != 0)
             fail("what the members send is not what they expect to receive: " + describe(last));
         for (Rank* member : meeting.members) release(*member, {start, start + seconds});
     }
@@ -156,7 +156,7 @@ private:
             if (Rank* peer = find(message.peer)) {
                 const int theirs = find_other_end(rank, message, *peer);
                 if (theirs < 0) continue;
-                if (same_sizes_ && peer->trace.messages[theirs].bytes != message.bytes)
+                if (peer->trace.messages[theirs].bytes != message.bytes)
                     fail(fmt::format("a message has two sizes: {}; {}", describe(rank), describe(*peer)));
                 peer->matched[theirs] = true;
                 start = std::max(start, peer->ready);
@@ -193,7 +193,6 @@ private:
     }
 
     Wires wires_;
-    bool same_sizes_;
     std::vector<Rank> ranks_;
     std::unordered_map<int, Rank*> by_number_;
     std::map<std::vector<int>, Meeting> meetings_;
@@ -314,9 +313,7 @@ void Tracer::cost_messages(const Call& call, Trace::Call& traced) {
                                                 most[1] == 0 ? 1 : 0, most[1] == 0 ? 0 : 1);
 }
 
-std::vector<PlayedRank> play(const std::vector<Trace>& traces, Wires wires, bool same_sizes) {
-    return Player(traces, wires, same_sizes).play();
-}
+std::vector<PlayedRank> play(const std::vector<Trace>& traces, Wires wires) { return Player(traces, wires).play(); }
 
 Replay::Replay(const Device& device, const Hardware& hardware, const PlayedRank& played)
     : hardware_(hardware), played_(played), first_call_(device.calls) {

@@ -116,8 +116,8 @@ enum class Wires {
 };
 
 // A result for each trace. A rank that has no trace is taken never to be late. Calls that do not pair up, or that would
-// hang, are a RunError; their sizes are compared only if `same_sizes`.
-std::vector<PlayedRank> play(const std::vector<Trace>& traces, Wires wires, bool same_sizes);
+// hang, are a RunError.
+std::vector<PlayedRank> play(const std::vector<Trace>& traces, Wires wires);
 
 // Watches the same dry run again, and gives each kernel its time in the playback.
 class Replay final : public Watcher {

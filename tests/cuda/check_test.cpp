@@ -41,7 +41,7 @@ TEST_CASE("cuda check: the collectives pass on two ranks, by NCCL and through th
     for (const char* transport : {"nccl", "mpi"}) {
         const Outcome outcome = succeed(check + Words{"--kernel", "zero", "--transport", transport}, 2, emulated());
         CHECK(with_status(outcome, "ok") ==
-              std::set<std::string>{"zero", "all_gather", "reduce_scatter", "all_reduce"});
+              std::set<std::string>{"zero", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"});
     }
 }
 
@@ -64,6 +64,31 @@ TEST_CASE("cuda check: a broken collective is named") {
         attempt(check + Words{"--kernel", "all_*"}, 2, emulated({"TITANITE_SIMT_BREAK=ncclReduceScatter"}));
     CHECK(outcome.status == 1);
     CHECK(with_status(outcome, "failed") == std::set<std::string>{"reduce_scatter"});
+    const Outcome silent = attempt(check + Words{"--kernel", "all_*"}, 2, emulated({"TITANITE_SIMT_BREAK=nccl"}));
+    CHECK(with_status(silent, "failed") ==
+          std::set<std::string>{"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"});
+}
+
+TEST_CASE("cuda check: it tries groups of neighbours, of ranks that lie apart, and of ranks in another order") {
+    const Scratch scratch;
+    succeed(check + Words{"--kernel", "all_*"}, 4,
+            emulated({"TITANITE_SIMT_NCCL_LOG=" + (scratch / "nccl-").string()}));
+    const std::string log = read_file(scratch / "nccl-0");
+    for (const std::string group : {"0,1,2,3", "0,1", "0,2", "3,2,1,0"}) {
+        for (const char* call : {"ncclAllGather", "ncclReduceScatter", "ncclAllReduce", "ncclSend", "ncclRecv"})
+            check_mentions(log, {fmt::format("\n{}: {} ", group, call)});
+    }
+}
+
+TEST_CASE("cuda check: where cuDNN is wrong, train takes our own attention unless cuDNN was asked for") {
+    const Words wrong = emulated({"TITANITE_SIMT_BREAK=cuDNN"});
+    const Scratch scratch;
+    const Words train =
+        ReferenceCase("qwen3-moe").train_words(scratch / "run") + on_gpu + words_of("--dtype bf16 --steps 1");
+    check_mentions(attempt(train + words_of("--attention cudnn"), 1, wrong).errors,
+                   {"(cudnn) is wrong", "--attention native"});
+    check_mentions(succeed(train, 1, wrong).errors, {"falls back from cuDNN"});
+    ReferenceCase("qwen3-moe").check_first_steps(2, 1, on_gpu + words_of("--dtype bf16"), wrong);
 }
 
 TEST_CASE("cuda check: train stops at a broken kernel or collective, before it writes anything") {
@@ -76,7 +101,7 @@ TEST_CASE("cuda check: train stops at a broken kernel or collective, before it w
         check_mentions(outcome.errors, {message, "titanite check"});
         CHECK(!fs::exists(scratch / "run"));
     };
-    stops("combine_backward_kernel", 1, "the kernel combine_backward is wrong");
+    stops("expert_swiglu_backward_kernel", 1, "the kernel expert_swiglu_backward is wrong");
     stops("norm_backward_kernel", 2, "on rank 0, the kernel norm_backward is wrong");
     stops("ncclAllGather", 2, "the collective all_gather is wrong");
 }

@@ -130,6 +130,10 @@ TEST_CASE("gpu: MFU is the products' share of a known peak") {
     CHECK(cuda::bf16_peak_of("NVIDIA H100 PCIe") == 756e12);
     CHECK(cuda::bf16_peak_of("NVIDIA A100-SXM4-80GB") == 312e12);
     CHECK(cuda::bf16_peak_of("NVIDIA A100-SXM4-80GB MIG 1g.10gb") == 0);
+    CHECK(cuda::bf16_peak_of("NVIDIA H100 NVL") == 835e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA GH200 480GB") == 989e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA GB200") == 2500e12);
+    CHECK(cuda::bf16_peak_of("NVIDIA GeForce RTX 5090") == 209.5e12);
     CHECK(cuda::bf16_peak_of("NVIDIA RTX A1000") == 0);
 
     const Scratch scratch;

@@ -62,8 +62,11 @@ TEST_CASE("gpu graph: the calls that reach NCCL are those of the plan and of the
     for (int rank = 0; rank < ranks; rank++) {
         INFO("rank ", rank);
         CHECK(planned.json_lines()[0]["ranks"][rank]["peak_bytes"] == real["ranks"][rank]["peak_bytes"]);
-        // Before the step, NCCL also gathers the replicated weights and fills the tied head, as it does at the end.
-        const Words counted = lines_of(read_file(scratch / fmt::format("nccl-{}", rank)));
+        // Before the step, NCCL also connects the peers with a byte each. Then it gathers the replicated weights and
+        // fills the tied head, as it does at the end.
+        Words counted = lines_of(read_file(scratch / fmt::format("nccl-{}", rank)));
+        REQUIRE(counted[0].starts_with("0,1,2,3,4: ncclSend 1 "));
+        counted.erase(counted.begin());
         Words expected = nccl_calls(planned.errors, rank, ranks);
         REQUIRE(expected.size() > 4);
         const auto after_norm = std::find_if(expected.rbegin(), expected.rend(), [](const std::string& call) {

@@ -74,6 +74,24 @@ TEST_CASE("gpu step: it allocates nothing, waits once, uploads ahead, and launch
     check_step("qwen3-moe", 1, "--dtype bf16");
     check_step("vl-dense", 2, "--dtype bf16");
     check_step("llama", 4, "--tp 2 --pp 2");
+    check_step("qwen3-moe", 2, "--ep 2");
+}
+
+TEST_CASE("gpu step: cuDNN's plans are built before the first, whatever the samples") {
+    const Scratch scratch;
+    std::string lines;
+    for (int sample = 0; sample < 30; sample++)  // the steps differ in their longest sample, and in how many there are
+        lines += json_line({{"text", std::string(sample == 12 ? 1100 : sample < 12 ? 3 + 40 * (sample % 6) : 2, 'a')}});
+    succeed({"new", "--model", "tiny-text", "--out", scratch / "model"});
+    patch_json(scratch / "model/config.json", R"({"num_hidden_layers": 1})");
+    succeed(Words{"train", "--model", scratch / "model", "--data", scratch.write("a.jsonl", lines), "--out",
+                  scratch / "run"} +
+                on_gpu +
+                words_of("--init scratch --no-shuffle --no-check --batch-size 12 --micro-tokens 1200 --steps 3"),
+            1, emulated({"TITANITE_SIMT_LOG=" + (scratch / "log-").string()}));
+    const std::string log = read_file(scratch / "log-0");
+    CHECK(log.rfind("a cuDNN plan") < log.find("fill_slots"));
+    CHECK(log.find("fill_slots") != std::string::npos);
 }
 
 TEST_CASE("gpu step: a gradient or a loss that is not finite changes nothing") {

@@ -3,6 +3,7 @@
 #include "kernels/attention.h"
 #include "kernels/balance.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/dispatch.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
 #include "kernels/patches.h"
@@ -162,17 +163,19 @@ TEST_CASE_FIXTURE(KernelTest, "gradient: the balancing loss, added to what is th
 }
 
 TEST_CASE_FIXTURE(KernelTest, "gradient: dispatching to experts and combining") {
-    const Tensor slots = indices({4, 0, 1, 5, 3, 2}, 2), tokens = indices({0, 1, 2, 2, 0, 1});
-    const Tensor sorted = random(6, 19), weights = random(3, 2), y = output(3, 19), dy = random(3, 19);
-    const auto combine = [&] { return run(CombineForward{y, sorted, slots, weights}), y; };
-    const Tensor dsorted = output(6, 19), dweights = output(3, 2);
-    run(CombineBackward{dsorted, dweights, dy, sorted, slots, weights});
-    check_gradient(dsorted, sorted, dy, combine);
-    check_gradient(dweights, weights, dy, combine);
+    const Slots slots{indices({3, 0, 1, -1, -1, 2}, 2)};  // two choices are of other ranks' experts
+    const Tensor x = random(3, 19), sorted = random(4, 19), dx = output(3, 19), dsorted = random(4, 19);
+    run(Combine{dx, dsorted, slots});
+    check_gradient(dx, x, dsorted, [&] { return run(Dispatch{sorted, x, slots}), sorted; });
 
-    const Tensor x = random(3, 19), dx = output(3, 19);
-    run(CombineForward{dx, dsorted, slots});
-    check_gradient(dx, x, dsorted, [&] { return run(GatherRows{sorted, x, tokens}), sorted; });
+    const ExpertSwiglu forward{output(4, 19), random(4, 2 * 19), random(3, 2), slots};
+    const ExpertSwigluBackward backward{output(4, 2 * 19), output(3, 2), random(4, 19), forward};
+    run(backward);
+    const std::vector<float> made_again = values(forward.hidden);
+    const auto hidden = [&] { return run(forward), forward.hidden; };
+    check_close(hidden(), made_again, 1e-6);
+    check_gradient(backward.dgate_up, forward.gate_up, backward.dhidden, hidden);
+    check_gradient(backward.dweights, forward.weights, backward.dhidden, hidden);
 }
 
 TEST_CASE_FIXTURE(KernelTest, "gradient: cross-entropy") {

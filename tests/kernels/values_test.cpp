@@ -4,6 +4,7 @@
 #include "kernels/balance.h"
 #include "kernels/cpu/math.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/dispatch.h"
 #include "kernels/router.h"
 #include "kernels/rows.h"
 #include "tests/support/tensors.h"
@@ -118,15 +119,18 @@ TEST_CASE_FIXTURE(KernelTest, "values: the router's choices, and their stable so
                                 from({0, 5, 0, 5, 1, 0, 0, 9, 7, 7, 7, 7}, 3, 4), true};
     run(routing);
     CHECK(device->download<int32_t>(routing.experts) == std::vector{1, 3, 3, 0, 0, 1});
-    const SortByExpert sorting{indices({9, 9, 9, 9, 9}), device->empty(DType::int32, 3, 2),
-                               device->empty(DType::int32, 6), routing.experts};
+    const SortByExpert sorting{indices({9, 9, 9, 9, 9}), device->empty(DType::int32, 3, 2), routing.experts};
     run(sorting);
     CHECK(device->download<int32_t>(sorting.offsets) == std::vector{0, 2, 4, 4, 6});
-    CHECK(device->download<int32_t>(sorting.tokens) == std::vector{1, 2, 0, 2, 0, 1});
     CHECK(device->download<int32_t>(sorting.slots) == std::vector{2, 4, 5, 0, 1, 3});
+
+    const SortByExpert some{indices({9, 9, 9}), sorting.slots, routing.experts, 1};
+    run(some);
+    CHECK(device->download<int32_t>(some.offsets) == std::vector{0, 2, 2});
+    CHECK(device->download<int32_t>(some.slots) == std::vector{0, -1, -1, -1, -1, 1});
 }
 
-TEST_CASE_FIXTURE(KernelTest, "values: AdamW rounds the new weights and clears the gradient") {
+TEST_CASE_FIXTURE(KernelTest, "values: AdamW rounds the new weights") {
     const AdamW op{from({1, -2}, 2),
                    from({0.5F, 0}, 2),
                    from({4, 0}, 2),
@@ -142,7 +146,6 @@ TEST_CASE_FIXTURE(KernelTest, "values: AdamW rounds the new weights and clears t
     run(op);
     check_close(op.master, {0.5 - 0.1 * 1.25 / 5, -1}, 1e-7);
     CHECK(values(op.rounded) == std::vector<float>{0.474609375F, -1});
-    CHECK(values(op.gradient) == std::vector<float>{0, 0});
 }
 
 TEST_CASE_FIXTURE(KernelTest, "values: a sum of many squares keeps its precision") {

@@ -6,6 +6,7 @@
 #include "tests/simt/cudnn_attention.h"
 #include "tests/simt/cudnn_controls.h"
 #include "tests/simt/region.h"
+#include "tests/simt/runtime.h"
 
 struct cudnnContext {
     int device = titanite::simt::current_device();
@@ -191,7 +192,11 @@ error_t Graph::build(cudnnHandle_t handle, const std::vector<HeurMode_t>& modes)
     require(intermediate_type == DataType_t::FLOAT && compute_type == DataType_t::FLOAT,
             "cuDNN: the intermediate and compute types must be FLOAT");
     Rules(*attention_, actual).check();
-    cudnn_controls().builds++;
+    {
+        const titanite::simt::Lock lock(titanite::simt::runtime_mutex());
+        titanite::simt::log_call("allocate", "a cuDNN plan");
+        cudnn_controls().builds++;
+    }
     if (cudnn_controls().declines) return {"no engine takes this graph"};
     workspace_bytes_ = workspace_of(*attention_, actual) + cudnn_controls().extra_workspace_bytes;
     return {};

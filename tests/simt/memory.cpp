@@ -38,6 +38,7 @@ using Allocations = std::vector<Allocation>;
 Allocations& device_memory = *new Allocations;
 Allocations& pinned_memory = *new Allocations;
 bool is_open = false;
+double charged_share = 0;  // of the memory, to libraries
 struct sigaction other_handler {};
 
 Allocation* find(Allocations& allocations, const void* pointer, int64_t bytes) {
@@ -112,7 +113,7 @@ cudaError_t release(Allocations& allocations, void* pointer, const char* call) {
 }
 
 int64_t free_bytes() {
-    int64_t bytes = settings().memory;
+    int64_t bytes = settings().memory - static_cast<int64_t>(charged_share * static_cast<double>(settings().memory));
     for (const Allocation& allocation : device_memory) {
         if (allocation.device == current_device()) bytes -= allocation.bytes;
     }
@@ -200,6 +201,14 @@ std::byte* reserve(int64_t bytes) {
     void* mapping = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     require(mapping != MAP_FAILED, "the host has no {} bytes of address space", bytes);  // NOLINT(*-no-int-to-ptr)
     return static_cast<std::byte*>(mapping);
+}
+
+bool charge_memory(int64_t bytes) {
+    const Lock lock(runtime_mutex());
+    const double share = static_cast<double>(bytes) / static_cast<double>(int64_t{80} << 30);
+    if (share * static_cast<double>(settings().memory) > static_cast<double>(free_bytes())) return false;
+    charged_share += share;
+    return true;
 }
 
 }  // namespace titanite::simt

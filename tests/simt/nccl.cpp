@@ -1,14 +1,16 @@
 // A stand-in for NCCL: its communicators and groups, and how operations get onto streams. Ranks are processes on this
-// host. Where the real library would hang, corrupt data or lose precision, this one rejects the call.
+// host. Where the real library would hang or corrupt data, this one rejects the call.
 #include <fmt/format.h>
 #include <nccl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <fstream>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <tuple>
 
 #include "tests/simt/nccl_operation.h"
@@ -19,6 +21,7 @@ struct ncclComm {
     cudaEvent_t last_launch = nullptr;
     std::set<std::pair<titanite::simt::NcclOperation::Kind, int>> connected;  // with the peer, if there is one
     std::vector<std::string> names;  // of its members, for the log: their ranks under mpirun
+    int64_t bytes = 0;               // of the GPU's memory
 };
 
 namespace titanite::simt {
@@ -27,6 +30,12 @@ namespace {
 using Kind = NcclOperation::Kind;
 
 constexpr std::string_view id_prefix = "titanite-simt-nccl-";
+
+// What the real library takes at most, over NVLink.
+constexpr int64_t mebibyte = 1 << 20;
+constexpr int64_t bytes_to_start = 509 * mebibyte;
+constexpr int64_t bytes_for_collectives = 576 * mebibyte;  // at the first, unless NCCL_RUNTIME_CONNECT=0
+constexpr int64_t bytes_for_direction = 192 * mebibyte;    // at the first message to a peer, and at the first from it
 
 struct Call {
     NcclOperation operation;
@@ -41,6 +50,8 @@ struct Library {
     int group_depth = 0;
     std::vector<Call> group;
     std::string last_error;
+    std::atomic<ncclResult_t> async_error = ncclSuccess;
+    int64_t launches = 0;
 };
 
 Library& library() {
@@ -90,20 +101,52 @@ void finish_launches() {
         if (communicator->last_launch != nullptr) check_cuda(cudaEventSynchronize(communicator->last_launch));
 }
 
-// The first use of a collective, or of a direction to a peer, blocks the host until the peers make their own calls.
-void connect(ncclComm& communicator, const std::vector<NcclOperation>& operations) {
+bool take_memory(ncclComm& communicator, int64_t bytes) {
+    if (!charge_memory(bytes)) {
+        library().last_error = "Cuda failure 2 'out of memory'";
+        return false;
+    }
+    communicator.bytes += bytes;
+    return true;
+}
+
+bool connects_at_once() {
+    static const bool at_once = environment("NCCL_RUNTIME_CONNECT") == "0";
+    return at_once;
+}
+
+// The first use of a collective, or of a direction to a peer, takes memory, and blocks the host until the peers make
+// their own calls. False if there is not enough.
+bool connect(ncclComm& communicator, const std::vector<NcclOperation>& operations) {
     Mesh& mesh = *communicator.mesh;
+    const auto has_collectives = [&] {
+        return connects_at_once() || std::ranges::any_of(communicator.connected, [](const auto& connection) {
+                   return connection.second == NcclOperation::none;
+               });
+    };
     std::vector<Swap> swaps;
     for (const NcclOperation& op : operations) {
+        const int64_t bytes = !op.is_collective() ? bytes_for_direction : has_collectives() ? 0 : bytes_for_collectives;
         if (!communicator.connected.emplace(op.kind, op.is_collective() ? NcclOperation::none : op.peer).second)
             continue;
+        if (!take_memory(communicator, bytes)) return false;
         const std::string terms = op.is_collective() ? fmt::format("the first {}", op.name()) : "the first message";
         for (int peer = 0; peer < mesh.size; peer++)
             if (peer != mesh.rank && (op.is_collective() || peer == op.peer)) swaps.push_back({peer, op.role(), terms});
     }
-    if (swaps.empty()) return;
+    if (swaps.empty()) return true;
     finish_launches();
     mesh.swap(Place::host, swaps);
+    return true;
+}
+
+// After a network's fault a collective never ends, and only ncclCommGetAsyncError tells.
+void cut_link_if_asked(const ncclComm& communicator) {
+    static const bool is_asked = environment("TITANITE_SIMT_NCCL") == "cut";
+    if (!is_asked || ++library().launches < 20 || communicator.mesh->rank != 1) return;
+    library().last_error = "the connection was closed by the peer";
+    library().async_error = ncclRemoteError;
+    while (true) std::this_thread::sleep_for(std::chrono::seconds(1));
 }
 
 void make_wait(cudaStream_t waiter, cudaStream_t awaited) {
@@ -129,7 +172,7 @@ void write_log(const ncclComm& communicator, const std::vector<NcclOperation>& o
 }
 
 // The calls are those of one group on one communicator. All their streams wait for each other.
-void launch(const std::vector<Call>& calls) {
+ncclResult_t launch(const std::vector<Call>& calls) {
     ncclComm& communicator = *calls.front().communicator;
     cudaStream_t stream = calls.front().stream;
     std::vector<NcclOperation> operations;
@@ -137,10 +180,11 @@ void launch(const std::vector<Call>& calls) {
     for (const Call& call : calls) operations.push_back(call.operation);
     check_launch(operations, *communicator.mesh);
     write_log(communicator, operations);
-    connect(communicator, operations);
+    if (!connect(communicator, operations)) return ncclUnhandledCudaError;
+    cut_link_if_asked(communicator);
 
     for (const Call& call : calls) make_wait(stream, call.stream);
-    enqueue_in_chain(&library(), stream, operations.front().name(),
+    enqueue_in_chain(&library(), stream, fmt::format("{}({})", operations.front().name(), operations.front().count),
                      [operations, unless_aborted = std::weak_ptr(communicator.mesh)] {
                          if (const std::shared_ptr<Mesh> mesh = unless_aborted.lock()) run_launch(operations, *mesh);
                      });
@@ -148,6 +192,7 @@ void launch(const std::vector<Call>& calls) {
         check_cuda(cudaEventCreateWithFlags(&communicator.last_launch, cudaEventDisableTiming));
     check_cuda(cudaEventRecord(communicator.last_launch, stream));
     for (const Call& call : calls) make_wait(call.stream, stream);
+    return ncclSuccess;
 }
 
 ncclResult_t issue(const NcclOperation& operation, ncclComm_t communicator, cudaStream_t stream) {
@@ -189,15 +234,23 @@ ncclResult_t join(ncclComm_t* result, const std::string& id, int rank, int size)
         library().last_error = "two ranks of a communicator are on one GPU";
         return ncclInvalidUsage;
     }
+    int visible = 0;
+    check_cuda(cudaGetDeviceCount(&visible));
+    if (environment("TITANITE_SIMT_NCCL") == "isolated" && visible < size) {  // as under a cgroup for each rank
+        library().last_error = "Cuda failure 101 'invalid device ordinal'";
+        return ncclUnhandledCudaError;
+    }
     std::vector<std::string> names = gather_on_hosts(*mesh, "ncclCommInitRank", environment("OMPI_COMM_WORLD_RANK"));
     *result = new ncclComm{.mesh = std::move(mesh), .device = current_device(), .names = std::move(names)};
     const std::lock_guard lock(library().mutex);
     library().communicators.insert(*result);
-    return ncclSuccess;
+    const int64_t bytes = bytes_to_start + (connects_at_once() ? bytes_for_collectives : 0);
+    return take_memory(**result, bytes) ? ncclSuccess : ncclUnhandledCudaError;
 }
 
 ncclResult_t forget(ncclComm_t communicator) {
     if (communicator->last_launch != nullptr) cudaEventDestroy(communicator->last_launch);
+    charge_memory(-communicator->bytes);
     const std::lock_guard lock(library().mutex);
     library().communicators.erase(communicator);
     delete communicator;
@@ -218,6 +271,8 @@ ncclResult_t ncclGetVersion(int* version) {
 
 const char* ncclGetErrorString(ncclResult_t result) {
     if (result == ncclSuccess) return "no error";
+    if (result == ncclUnhandledCudaError) return "unhandled cuda error";
+    if (result == ncclRemoteError) return "remote process exited or there was a network error";
     return result == ncclInvalidUsage ? "invalid usage" : "an error that the stand-in never returns";
 }
 
@@ -296,10 +351,9 @@ ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
     return ncclSuccess;
 }
 
-// Whatever would be an asynchronous error has ended the process.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error) {
     live(communicator, "ncclCommGetAsyncError");
-    *error = ncclSuccess;
+    *error = library().async_error;
     return ncclSuccess;
 }
 
@@ -320,8 +374,9 @@ ncclResult_t ncclGroupEnd() {
         ncclComm_t communicator = left.front().communicator;
         const auto others = std::stable_partition(left.begin(), left.end(),
                                                   [&](const Call& call) { return call.communicator == communicator; });
-        launch({left.begin(), others});
-        left.erase(left.begin(), others);
+        const ncclResult_t result = launch({left.begin(), others});
+        left.erase(left.begin(), result == ncclSuccess ? others : left.end());
+        if (result != ncclSuccess) return result;
     }
     return ncclSuccess;
 }

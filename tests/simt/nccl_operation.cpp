@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/dtype.h"
 #include "core/random.h"
 
 namespace titanite::simt {
@@ -16,6 +17,15 @@ using Parts = std::vector<std::string>;  // by rank
 // In the order of ncclRedOp_t.
 enum Reduction { sum, product, maximum, minimum, average };
 constexpr std::array<const char*, 5> reduction_names = {"sum", "prod", "max", "min", "avg"};
+
+template <class T>
+T combine(T a, T b, int reduction) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+        return narrow<Bf16>(combine(widen(a), widen(b), reduction));  // NCCL rounds at every hop
+    } else {
+        return reduction == sum ? a + b : reduction == maximum ? std::max(a, b) : std::min(a, b);
+    }
+}
 
 // As in a ring, each chunk starts at another rank. The ring depends on the seed and on the size of the buffer, and on
 // nothing that differs between ranks or between calls.
@@ -34,10 +44,7 @@ void reduce(void* output, const Parts& parts, int64_t count, int reduction) {
         for (int hop = 0; hop < ranks; hop++) {
             T value;
             std::memcpy(&value, parts[ring[(index / chunk + hop) % ranks]].data() + index * sizeof(T), sizeof(T));
-            total = hop == 0               ? value
-                    : reduction == sum     ? total + value
-                    : reduction == maximum ? std::max(total, value)
-                                           : std::min(total, value);
+            total = hop == 0 ? value : combine(total, value, reduction);
         }
         static_cast<T*>(output)[index] = total;
     }
@@ -46,7 +53,7 @@ void reduce(void* output, const Parts& parts, int64_t count, int reduction) {
 struct Type {
     const char* name;
     int64_t bytes;
-    decltype(&reduce<float>) reducer;  // null for those that NCCL would round at every hop
+    decltype(&reduce<float>) reducer;  // null where that is unsupported
 };
 
 // In the order of ncclDataType_t.
@@ -59,7 +66,7 @@ constexpr std::array<Type, 12> types = {{{"int8", 1, reduce<int8_t>},
                                          {"float16", 2, nullptr},
                                          {"float32", 4, reduce<float>},
                                          {"float64", 8, reduce<double>},
-                                         {"bfloat16", 2, nullptr},
+                                         {"bfloat16", 2, reduce<Bf16>},
                                          {"float8e4m3", 1, nullptr},
                                          {"float8e5m2", 1, nullptr}}};
 
@@ -129,8 +136,7 @@ void NcclOperation::check(const Mesh& mesh) const {
     if (reduces(*this)) {
         require(reduction == sum || reduction == maximum || reduction == minimum, "{}: operator {} is unsupported",
                 name(), reduction);
-        require(types[type].reducer != nullptr, "{}: NCCL rounds to {} at every hop; reduce in float32", name(),
-                types[type].name);
+        require(types[type].reducer != nullptr, "{}: sums in {} are unsupported", name(), types[type].name);
     }
 
     const Region from = read_by(*this, mesh);

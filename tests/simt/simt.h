@@ -33,6 +33,10 @@ void require_no_pending_chain(const std::string& call);
 // Rejects a range that does not lie inside one cudaMalloc, or does not start on a multiple of `alignment`.
 void require_device_memory(const void* pointer, int64_t bytes, int64_t alignment, const std::string& what);
 
+// Takes memory of the current GPU for a library, or gives it back if `bytes` is negative. False if there is not enough.
+// `bytes` are those on a GPU of 80 GiB; a smaller or larger one is charged in proportion.
+bool charge_memory(int64_t bytes);
+
 // Of the GPU that cudaSetDevice chose.
 int current_device();
 int architecture();  // 90 for sm_90

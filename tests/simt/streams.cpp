@@ -27,6 +27,7 @@ struct Mark {
 struct Step {
     std::function<void()> work;
     Mark after;  // on another stream
+    bool is_chained = false;
 };
 
 }  // namespace
@@ -40,6 +41,7 @@ struct CUstream_st {
     int64_t seen = 0;  // those of them that the host has waited for, which are forgotten
     std::deque<titanite::simt::Step> unseen;
     int polls = 0;
+    std::string last_work;
 
     titanite::simt::Step& step(int64_t index) { return unseen[index - seen]; }
     titanite::simt::Mark end() { return {this, seen + static_cast<int64_t>(unseen.size())}; }
@@ -49,6 +51,7 @@ struct CUevent_st {
     bool timed;
     bool destroyed = false;
     titanite::simt::Mark mark;
+    std::string after;  // the work that it was recorded after
     std::shared_ptr<titanite::simt::Clock::time_point> time;
 };
 
@@ -111,7 +114,15 @@ std::vector<Mark> needs_of(std::vector<Mark> goals) {
     return goals;
 }
 
+bool has_plain_work(const Mark& mark) {
+    if (has_run(mark)) return false;
+    const Step& next = mark.stream->step(mark.stream->run);
+    return !next.is_chained && has_run(next.after);
+}
+
 // A stream that gets the turn keeps it for as long as it can, which takes it as far ahead of the others as it may go.
+// But with an odd seed a collective runs only when nothing else can, so that the wait for one does not also stand for
+// the next.
 void run(const std::vector<Mark>& marks) {
     require(!state().working, "a stream's work calls the runtime");
     if (std::all_of(marks.begin(), marks.end(), has_run)) return;
@@ -120,6 +131,9 @@ void run(const std::vector<Mark>& marks) {
     while (!std::all_of(marks.begin(), marks.end(), has_run)) {
         const Mark& mark = marks[state().dice.below(std::ssize(marks))];
         for (CUstream_st& stream = *mark.stream; !has_run(mark) && has_run(stream.step(stream.run).after);) {
+            if (settings().seed % 2 == 1 && stream.step(stream.run).is_chained &&
+                std::ranges::any_of(marks, has_plain_work))
+                break;
             if (const auto work = std::exchange(stream.step(stream.run).work, nullptr)) work();
             stream.run++;
         }
@@ -172,10 +186,14 @@ void run_chains_while_host_is_away() {
     }
 }
 
+bool is_broken(const std::string& name) {
+    return !settings().broken.empty() && name.find(settings().broken) != std::string::npos;
+}
+
 void enqueue_after(const Mark& after, cudaStream_t stream, const std::string& name, std::function<void()> work) {
     state().issuer = std::this_thread::get_id();
-    const bool broken = !settings().broken.empty() && name.find(settings().broken) != std::string::npos;
-    add(checked(stream, name), {broken ? nullptr : std::move(work), after});
+    add(checked(stream, name), {is_broken(name) ? nullptr : std::move(work), after, after.stream != nullptr});
+    stream->last_work = name;
     log_call(fmt::format("stream {}", stream->number), name);
 }
 
@@ -262,7 +280,9 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
     const Lock lock(runtime_mutex());
-    add(checked(stream, "cudaStreamWaitEvent"), {nullptr, mark_of(event, "cudaStreamWaitEvent")});
+    const Mark mark = mark_of(event, "cudaStreamWaitEvent");
+    if (settings().broken == "wait for " + event->after) return cudaSuccess;
+    add(checked(stream, "cudaStreamWaitEvent"), {nullptr, mark});
     log_call(fmt::format("stream {}", stream->number), "cudaStreamWaitEvent");
     return cudaSuccess;
 }
@@ -293,6 +313,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
         enqueue(stream, "cudaEventRecord", [time = event->time] { *time = Clock::now(); });
     }
     event->mark = checked(stream, "cudaEventRecord").end();
+    event->after = stream->last_work;
     return cudaSuccess;
 }
 

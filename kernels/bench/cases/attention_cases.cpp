@@ -39,7 +39,10 @@ void Cases::attention(const std::vector<Length>& lengths, Heads heads, bool caus
     // A score's absolute error is its probability's relative one. Tensor cores take p and ds in bf16, and in dq the
     // keys' common part multiplies ds's roundings, though it adds nothing to the result.
     const double fp32_roundings = 256 + 32 * std::abs(mean_score);
-    declare("attention", sizes, [=](Operands& in) { return Call(forward(in), {fp32_roundings, 4}); });
+    Tolerance tolerance{fp32_roundings, 4};
+    if (treatment.attention == AttentionKernels::cudnn)
+        tolerance.fp32_slack = 2e-2;  // what NVIDIA's tests allow its lse
+    declare("attention", sizes, [=](Operands& in) { return Call(forward(in), tolerance); });
     declare("attention_backward", sizes, [=](Operands& in) {
         return Call(AttentionBackward{in.output(q_rows, q_width), in.output(k_rows, k_width),
                                       in.output(k_rows, k_width), in.input(q_rows, q_width), in.prepare(forward(in))},

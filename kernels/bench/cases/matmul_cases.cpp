@@ -47,10 +47,12 @@ void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
             product_of(in, width));
     });
     declare("matmul", "added: " + sizes, [=](Operands& in) {
+        Tolerance tolerance = product_of(in, rank + 1);
+        tolerance.bf16_roundings = 2;  // a library may round the product before it adds
         return Call(
             Matmul{
                 in.input(rows, width), in.input(rows, rank), in.input(width, rank, matrix), Product::a_bt, {}, 1, true},
-            product_of(in, rank + 1));
+            tolerance);
     });
 }
 

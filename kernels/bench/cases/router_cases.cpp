@@ -1,9 +1,27 @@
-// The cases of router.h and balance.h.
+// The cases of router.h, dispatch.h and balance.h.
 #include "kernels/balance.h"
 #include "kernels/bench/cases/common.h"
+#include "kernels/dispatch.h"
 #include "kernels/router.h"
 
 namespace titanite::bench {
+namespace {
+
+// Random slots for one in `ranks` of the choices, as under expert parallelism.
+Slots slots_for(Operands& in, int64_t rows, int64_t k, int64_t ranks) {
+    const int64_t used = divide_up(rows * k, ranks);
+    Values slots = shuffled(in.random(), rows * k);
+    std::replace_if(
+        slots.begin(), slots.end(), [&](float slot) { return slot >= used; }, -1);
+    return {in.given(rows, k, indices, slots), rows * k - used};
+}
+
+// Where some rows are left alone, they must keep what they had.
+Tensor sorted_output(Operands& in, int64_t rows, int64_t width, int64_t ranks) {
+    return ranks == 1 ? in.output(rows, width) : in.input(rows, width);
+}
+
+}  // namespace
 
 void Cases::router(int64_t rows, int64_t experts, int64_t k, bool normalize, bool ties) {
     const std::string sizes =
@@ -24,34 +42,45 @@ void Cases::router(int64_t rows, int64_t experts, int64_t k, bool normalize, boo
     });
 }
 
-void Cases::sort_by_expert(int64_t rows, int64_t experts, int64_t k) {
-    declare("sort_by_expert", fmt::format("{}, {} of {}", rows, k, experts), [=](Operands& in) {
+void Cases::sort_by_expert(int64_t rows, int64_t experts, int64_t k, int64_t ranks) {
+    const int64_t mine = experts / ranks;
+    declare("sort_by_expert", fmt::format("{}, {} of {}, {} here", rows, k, experts, mine), [=](Operands& in) {
         // Each token takes k neighbours from a shuffled list, of which the last quarter gets nothing.
         const Random random = in.random();
         const Values order = shuffled(random, experts);
         const int64_t used = std::max(k, experts - experts / 4);
         const auto choice = [&](int64_t i) { return order[(random.bits(i / k) % used + i % k) % used]; };
-        return Call(
-            SortByExpert{in.output(experts + 1, 1, vector_int32), in.output(rows, k, indices),
-                         in.output(rows * k, 1, indices), in.given(rows, k, indices, tabulate(rows * k, choice))},
-            exact);
+        return Call(SortByExpert{in.output(mine + 1, 1, vector_int32), in.output(rows, k, indices),
+                                 in.given(rows, k, indices, tabulate(rows * k, choice)),
+                                 static_cast<int32_t>(ranks / 2 * mine)},
+                    exact);
     });
 }
 
-void Cases::combine(int64_t rows, int64_t k, int64_t width) {
-    const std::string sizes = fmt::format("{} x {} x {}", rows, k, width);
-    const auto slots = [=](Operands& in) { return in.given(rows, k, indices, shuffled(in.random(), rows * k)); };
-    declare("combine", sizes, [=](Operands& in) {
+void Cases::dispatch(int64_t rows, int64_t k, int64_t width, int64_t ranks) {
+    const std::string sizes = fmt::format("{} x {} x {}{}", rows, k, width, when(ranks > 1, ", some here"));
+    declare("dispatch", sizes, [=](Operands& in) {
         return Call(
-            CombineForward{in.output(rows, width), in.input(rows * k, width), slots(in), in.input(rows, k, flat_fp32)});
+            Dispatch{sorted_output(in, rows * k, width, ranks), in.input(rows, width), slots_for(in, rows, k, ranks)},
+            exact);
     });
-    declare("combine", sizes + ", no weights, in place", [=](Operands& in) {
-        const Tensor out = in.input(rows, width);
-        return Call(CombineForward{out, in.input(rows * k, width), slots(in), {}, out});
+    declare("combine", sizes, [=](Operands& in) {
+        return Call(Combine{in.output(rows, width), in.input(rows * k, width), slots_for(in, rows, k, ranks)});
     });
-    declare("combine_backward", sizes, [=](Operands& in) {
-        return Call(CombineBackward{in.output(rows * k, width), in.output(rows, k, flat_fp32), in.input(rows, width),
-                                    in.input(rows * k, width), slots(in), in.input(rows, k, flat_fp32)},
+}
+
+void Cases::expert_swiglu(int64_t rows, int64_t k, int64_t width, int64_t ranks) {
+    const std::string sizes = fmt::format("{} x {} x {}{}", rows, k, width, when(ranks > 1, ", some here"));
+    const auto forward = [=](Operands& in, const Tensor& hidden) {
+        return ExpertSwiglu{hidden, in.input(rows * k, 2 * width, {}, 3), in.input(rows, k, flat_fp32),
+                            slots_for(in, rows, k, ranks)};
+    };
+    declare("expert_swiglu", sizes,
+            [=](Operands& in) { return Call(forward(in, sorted_output(in, rows * k, width, ranks))); });
+    declare("expert_swiglu_backward", sizes, [=](Operands& in) {
+        const Tensor dhidden = in.input(rows * k, width);
+        return Call(ExpertSwigluBackward{sorted_output(in, rows * k, 2 * width, ranks), in.output(rows, k, flat_fp32),
+                                         dhidden, forward(in, dhidden)},
                     sum_of(width));
     });
 }

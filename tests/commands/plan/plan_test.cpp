@@ -32,7 +32,7 @@ std::vector<PlayedRank> play_program(int ranks, const Program& program) {
         program(mesh.all(), [&](int64_t bytes) { return device->empty(DType::uint8, bytes); });
         traces.push_back(tracer.finish());
     }
-    return play(traces, Wires::beside_kernels, true);
+    return play(traces, Wires::beside_kernels);
 }
 
 template <class Program>
@@ -69,7 +69,7 @@ TEST_CASE("plan: the proof finds calls that hang or do not pair up") {
         fault_in(2, [&](Group& all, const auto& bytes) { all.index() == 0 ? gather(all, bytes(8)) : void(); }),
         {"would hang", "rank 0's call 1 is all_gather"});
     const auto unlike = [&](Group& all, const auto& bytes) {
-        all.index() == 0 ? gather(all, bytes(4)) : void(all.all_reduce(all.device().empty(DType::fp32, 1)));
+        all.index() == 0 ? gather(all, bytes(4)) : all.all_reduce(all.device().empty(DType::fp32, 1)).wait();
     };
     check_mentions(fault_in(2, unlike), {"do not pair up", "all_reduce"});
     const auto short_message = [](Group& all, const auto& bytes) {
@@ -142,8 +142,8 @@ TEST_CASE("plan: a pipeline's bubble is the textbook's, and the zero-bubble V ha
     scratch.write("model/config.json", R"({"model_type": "llama", "vocab_size": 8, "hidden_size": 1024,
         "num_hidden_layers": 8, "num_attention_heads": 8, "intermediate_size": 4096, "rms_norm_eps": 1e-5})");
     const auto bubble = [&](const std::string& schedule) {
-        return plan(fmt::format("--model {} --pp 4 --batch-size 16 --pp-schedule {}", (scratch / "model").string(),
-                                schedule))["bubble"]
+        return plan(fmt::format("--model {} --dtype fp32 --pp 4 --batch-size 16 --pp-schedule {}",
+                                (scratch / "model").string(), schedule))["bubble"]
             .get<double>();
     };
     CHECK(bubble("1f1b") == doctest::Approx(3.0 / (16 + 3)).scale(0).epsilon(0.02));
@@ -173,9 +173,8 @@ TEST_CASE("plan: a dense step has no stray kernel, and each makes one pass over 
         {"gather_rows", twice(2)},
         {"embedding_backward", twice(1)},
         {"cross_entropy", twice(1)},
-        {"copy", twice(1)},
         {"add_to_rows", twice(1)},
-        {"zero", twice(1) + 1},
+        {"zero", twice(1) + 1 + layers + 1},  // the head's dx, the norm's sums, and the vectors' gradients
         {"sum_squares", 2 * layers + 3},
         {"clip_factor", 1},
         {"adamw", 8 * layers + 2},
@@ -202,7 +201,7 @@ TEST_CASE("plan: a dense step has no stray kernel, and each makes one pass over 
     CHECK(bytes["add"] == columns(layers * 3 * 2048));
     CHECK(bytes["gather_rows"] == columns(2 * 2 * 2048));  // not the whole table
     CHECK(bytes["sum_squares"] == doctest::Approx(4.0 * parameters).epsilon(1e-3));
-    CHECK(bytes["adamw"] == doctest::Approx(34.0 * parameters).epsilon(1e-3));
+    CHECK(bytes["adamw"] == doctest::Approx(30.0 * parameters).epsilon(1e-3));
 }
 
 TEST_CASE("plan: the experts of a layer are 6 launches, however many there are") {
@@ -239,11 +238,59 @@ TEST_CASE("plan: text gets the largest micro-batches that fit, though the model 
     CHECK(whole["ranks"][0]["peak_bytes"] > report["memory_bytes"]);
 }
 
-TEST_CASE("plan: skewed routing costs memory and time, and a rank without tokens still serves its experts") {
-    const Json report =
-        plan(fmt::format("--model {} --ranks 4 --ep 4 --batch-size 3", fixture("qwen3-moe/model").string()));
+TEST_CASE("plan: on H100s, every axis hides most of its traffic, and the host waits once") {
+    const auto check = [](const std::string& flags, double most_waiting) {
+        INFO(flags);
+        Json report = plan("--gpu h100 --dtype bf16 --seq-len 4096 " + flags);
+        double waiting = 0;
+        for (const Json& kind : report["traffic"]) waiting += kind["wait_seconds"].get<double>();
+        CHECK(report["fits"] == true);
+        CHECK(waiting / report["step_seconds"].get<double>() <= most_waiting);
+        for (const Json& kernel : report["kernels"]) CHECK((kernel["kernel"] != "download" || kernel["calls"] == 1));
+        return report;
+    };
+    const std::string dense = "--model qwen3-vl-8b --ranks 8 --batch-size 32";
+    CHECK(check(dense, 0.03)["mfu"] >= 0.59);
+    check(dense + " --tp 8", 0.15);
+    check(dense + " --cp 8", 0.12);
+    check("--model qwen3-vl-8b --ranks 64 --dp 8 --batch-size 128", 0.12);
+    check("--model qwen3-vl-30b-a3b --ranks 16 --ep 8 --batch-size 64", 0.2);
+}
+
+TEST_CASE("plan: NCCL's communicators and peers take their memory from the tensors'") {
+    const auto mebibytes = [](const std::string& flags) {
+        const Json report = plan("--model qwen3-1.7b --batch-size 1 --seq-len 64 " + flags);
+        CHECK(report["memory_bytes"].get<int64_t>() + report["nccl_bytes"].get<int64_t>() == int64_t{81'174'881'894});
+        return report["nccl_bytes"].get<int64_t>() >> 20;
+    };
+    CHECK(mebibytes("") == 0);
+    CHECK(mebibytes("--tp 8") == 1085);
+    CHECK(mebibytes("--cp 8") == 1085 + 7 * 384);
+    CHECK(mebibytes("--cp 8 --gpus-per-host 4") == 1085 + 3 * 384);
+    CHECK(mebibytes("--dp 2 --fsdp 2 --deterministic") == 3 * 1085 + (3 + 1 + 1) * 384);
+}
+
+TEST_CASE("plan: a lone sample's all-to-alls do not queue behind the next layer's weights") {
+    const Json all_to_all =
+        traffic(plan("--model qwen3-vl-8b --cp 8 --batch-size 1 --seq-len 32768"), "fsdp+cp", "all_to_all");
+    CHECK(all_to_all["wait_seconds"].get<double>() <
+          1.25 * all_to_all["seconds"].get<double>());  // a few meet a reduce
+}
+
+TEST_CASE("plan: a vision tower without images sends nothing") {
+    const auto calls_of_tower = [](const std::string& flags) {
+        const Outcome outcome = succeed(words_of("plan --model tiny-vl --dp 2 --fsdp 2 --log-collectives " + flags));
+        return outcome.errors.find("of model.visual") != std::string::npos;
+    };
+    CHECK(calls_of_tower("--images 1"));
+    CHECK(!calls_of_tower(""));
+}
+
+TEST_CASE("plan: skewed routing costs time but no memory, and a rank without tokens still serves its experts") {
+    const Json report = plan(
+        fmt::format("--model {} --ranks 4 --ep 4 --batch-size 3 --tflops 0.01", fixture("qwen3-moe/model").string()));
     CHECK(report["calls_proved"] == true);
-    CHECK(report["skewed"]["peak_bytes"] > report["ranks"][0]["peak_bytes"]);
+    CHECK(report["skewed"]["peak_bytes"] == report["ranks"][0]["peak_bytes"]);
     CHECK(report["skewed"]["step_seconds"] > report["step_seconds"]);
     CHECK(report["ranks"][3]["activation_bytes"] > report["ranks"][0]["activation_bytes"].get<int64_t>() / 20);
 }

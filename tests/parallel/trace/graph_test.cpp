@@ -18,15 +18,11 @@ Words as_plan(Words train, int ranks) {
     return train + Words{"--ranks", std::to_string(ranks), "--json"};
 }
 
-// A line for each node, without its times. Where routers decide sizes, only the calls count, and not all their sizes.
-Words comparable(const Json& nodes, bool routed) {
+// A line for each node, without its times.
+Words comparable(const Json& nodes) {
     Words lines;
     for (Json node : nodes) {
-        if (routed && node["op"] == "kernel") continue;
         for (const char* key : {"start", "seconds"}) node.erase(key);
-        if (routed) node.update({{"id", 0}, {"deps", 0}});
-        if (routed && node["op"] == "all_to_all" && node["stream"].get<std::string>().find("ep") != std::string::npos)
-            node.erase("bytes");
         lines.push_back(node.dump());
     }
     return lines;
@@ -66,19 +62,18 @@ std::set<std::string> check_plan(const std::string& name, int ranks, const std::
     CHECK(plan["fits"] == true);
     CHECK(plan["tokens"] == real["tokens"]);
 
-    const bool routed = flags.find("--ep") != std::string::npos;
     std::set<std::string> kinds;
     for (int rank = 0; rank < ranks; rank++) {
         INFO("rank ", rank);
         const Json nodes = nodes_of(scratch / "real", rank);
-        const Words recorded = comparable(nodes, routed);
-        const Words planned = comparable(nodes_of(scratch / "plan", rank), routed);
+        const Words recorded = comparable(nodes);
+        const Words planned = comparable(nodes_of(scratch / "plan", rank));
         const auto [a, b] = std::mismatch(recorded.begin(), recorded.end(), planned.begin(), planned.end());
         CHECK((a == recorded.end() ? "the end" : *a) == (b == planned.end() ? "the end" : *b));
         check_edges(nodes);
         for (const Json& node : nodes) kinds.insert(node["op"]);
         for (const std::string key : {"role", "parameter_bytes", "peak_bytes"}) {
-            if (!routed || key != "peak_bytes") CHECK(plan["ranks"][rank][key] == real["ranks"][rank][key]);
+            CHECK(plan["ranks"][rank][key] == real["ranks"][rank][key]);
         }
     }
     return kinds;
@@ -150,7 +145,7 @@ TEST_CASE("graph: the plan makes the calls and the peak of a real run, along eac
     check_plan("vl-dense", 2, "--tp 2 --vision-tp 2 --batch-size 4");
     CHECK(check_plan("qwen3", 2, "--cp 2").contains("all_to_all"));
     CHECK(check_plan("vl-dense", 2, "--pp 2 --pp-schedule zbv --batch-size 4").contains("recv"));
-    CHECK(check_plan("qwen3-moe", 2, "--ep 2 --moe-balance-loss 0.01").contains("all_to_all"));
+    check_plan("qwen3-moe", 2, "--ep 2 --moe-balance-loss 0.01");
 }
 
 TEST_CASE("graph: so it does for HSDP with TP, for placed towers, and where memory is short") {
@@ -166,7 +161,7 @@ TEST_CASE("graph: two nodes are ordered exactly if one writes elements that the 
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random.bits(draws++) % limit); };
     const auto device = Device::null();
     Mesh mesh(*device);
-    Recorder recorder(mesh, Transport::mpi);
+    Recorder recorder(mesh);
     const Watching watching(*device, recorder);
 
     constexpr int count = 150;
@@ -230,7 +225,7 @@ TEST_CASE("graph: a later step of some ranks, in every format") {
     const Words train = ReferenceCase("llama").train_words(scratch / "run") +
                         words_of("--steps 2 --batch-size 4 --pp 2 --graph-step 2 --graph") + Words{folder};
     succeed(as_plan(train, 4));
-    const Words planned = comparable(nodes_of(folder, 3), false);
+    const Words planned = comparable(nodes_of(folder, 3));
     scratch.write("graph/rank-notes.json", "mine");
     const Outcome outcome = succeed(train + words_of("--graph-ranks 3,1 --log-collectives"), 4);
     CHECK(!fs::exists(folder / "rank-0.json"));
@@ -240,7 +235,7 @@ TEST_CASE("graph: a later step of some ranks, in every format") {
     CHECK(outcome.errors.find("rank 0: ") == std::string::npos);
 
     const Json nodes = nodes_of(folder, 3);
-    CHECK(comparable(nodes, false) == planned);
+    CHECK(comparable(nodes) == planned);
     double computing = 0;
     int too_early = 0;
     const auto end_of = [](const Json& node) { return node["start"].get<double>() + node["seconds"].get<double>(); };

@@ -224,9 +224,21 @@ const bool bad_calls[] = {
             whole.expect({1, 2, 11, 12}, r.stream);
         }),
 
-    add("a sum in bf16", "rounds to bfloat16", 1,
+    add("a first message when the tensors have all the memory", "out of memory", 2,
         [](Rank& r, bool planted) {
-            ncclAllReduce(r.x, r.x, 4, planted ? ncclBfloat16 : ncclFloat, ncclSum, r.join(), r.stream);
+            ncclComm_t communicator = r.join();
+            const auto swap = [&] {
+                ncclGroupStart();
+                r.shift(communicator);
+                if (ncclGroupEnd() != ncclSuccess) throw std::runtime_error(ncclGetLastError(nullptr));
+                cudaStreamSynchronize(r.stream);
+            };
+            if (!planted) swap();
+            size_t free = 0, total = 0;
+            void* arena = nullptr;
+            cudaMemGetInfo(&free, &total);
+            cudaMalloc(&arena, free - total / 1000);
+            swap();
         }),
 
     add("two ranks on one GPU", "on one GPU", 2,
