@@ -1,4 +1,4 @@
-// This is compiled again for every commit, so it takes only the libraries' small headers.
+// This is compiled again for every commit, so it takes the libraries' small headers where they have any.
 #include "commands/version.h"
 
 #include <cstdio>  // jpeglib.h needs FILE
@@ -16,7 +16,7 @@
 #include <zlib.h>
 
 #include <CLI/Version.hpp>
-#include <nlohmann/detail/abi_macros.hpp>
+#include <nlohmann/json.hpp>
 
 #ifdef TITANITE_CUDA
 #include <cublasLt.h>

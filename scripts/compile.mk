@@ -23,10 +23,13 @@ endif
 # What the user has named is searched first, since a folder like conda's may hold another version of it.
 LIBRARIES := $(if $(MPI_HOME),,ompi-c) fmt libpcre2-8 libutf8proc libjpeg libpng libwebp libwebpdemux libexif zlib
 pkg-config = $(shell pkg-config $(1) $(LIBRARIES) 2>/dev/null)
-INCLUDES := -I. $(NAMED_INCLUDES) $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
+NAMED_INCLUDES += $(addprefix -isystem ,$(wildcard build/tomlplusplus/include))  # see scripts/packages
+INCLUDES := -I. $(strip $(NAMED_INCLUDES)) $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
 LINK_LIBRARIES := $(NAMED_PATHS) $(LDFLAGS) $(MPI_LIBRARY) $(call pkg-config,--libs) -ldnnl -ldl $(LDLIBS)
 DEFINES := -DOMPI_SKIP_MPICXX $(if $(CUDA_MISSING),,-DTITANITE_CUDA)
-LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp $(DEFINES) $(INCLUDES)
+# fmt 8, which Ubuntu 22.04 has, cannot include its format.h once a string has been formatted.
+OLD_FMT := $(shell pkg-config --max-version=8.99 fmt && echo ' -include fmt/format.h')
+LANGUAGE := -std=c++20 -march=$(ARCH) -fopenmp $(DEFINES) $(INCLUDES)$(OLD_FMT)
 # g++ 12 reports overlaps that are not there in std::string (its bug 105329), hence -Wno-restrict.
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict
 CXXFLAGS ?= -O2

@@ -107,7 +107,7 @@ VideoFile::VideoFile(Media source)
     : source_(std::move(source)), bytes_(source_.bytes ? 0 : open_media_file(source_.path).size()) {
     constexpr const char* entries =
         "library_version=name,major:packet=pts,flags:stream=width,height,avg_frame_rate,r_frame_rate,time_base:"
-        "stream_side_data=rotation:format=format_name";
+        "stream_side_data_list:format=format_name";  // ffprobe 4 cannot be asked for the rotation alone
     const auto probe =
         start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1", "-show_entries", entries});
     std::map<std::string, std::string> latest;  // it prints lines of key=value

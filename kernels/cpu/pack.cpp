@@ -32,7 +32,11 @@ Vector read_words(const T* x, int64_t stride) {
 // Lanes first, first + 1, ... of a and of b, taking turns.
 template <int first, int... lane>
 Vector interleave(Vector a, Vector b, std::integer_sequence<int, lane...>) {
+#if __has_builtin(__builtin_shufflevector)
     return __builtin_shufflevector(a, b, (first + lane / 2 + lane % 2 * lanes)...);
+#else  // g++ 11
+    return __builtin_shuffle(a, b, Bits{(first + lane / 2 + lane % 2 * lanes)...});
+#endif
 }
 
 // Interleaving the upper rows with the lower ones rotates the bits of each element's index by one. So log2(lanes)
