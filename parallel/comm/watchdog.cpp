@@ -1,7 +1,11 @@
 #include "parallel/comm/watchdog.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <spawn.h>
+#include <unistd.h>
 
+#include <fstream>
 #include <numeric>
 
 #include "core/json.h"
@@ -10,9 +14,9 @@
 namespace titanite {
 namespace {
 
-// Time is counted in ticks, not by the clock, so that a job that was suspended as a whole does not seem to have hung.
 constexpr std::chrono::duration<double> tick(0.1);
-constexpr int ticks_to_answer = 30;  // longer than a rank that has failed takes to say so itself
+constexpr double longest_tick = 1;       // so that a job that was suspended as a whole does not seem to have hung
+constexpr double seconds_to_answer = 3;  // longer than a rank that has failed takes to say so itself
 constexpr size_t most_listed = 8;
 
 std::string serialize(const RankState& state) {
@@ -29,6 +33,25 @@ RankState parse_state(const std::string& text) {
 // "rank 3", "ranks 0-3,8"
 std::string name_ranks(const std::vector<int>& ranks) {
     return (ranks.size() == 1 ? "rank " : "ranks ") + list_ranks(ranks);
+}
+
+// After an abort, mpirun waits to hear from every host. For one that is cut off that takes until TCP gives up, unless
+// mpirun gets two signals in a row. By then it has killed this rank, so a shell is left behind to send them.
+void hurry_mpirun() {
+    std::string launcher = std::to_string(getppid());
+    std::string name;
+    std::ifstream("/proc/" + launcher + "/comm") >> name;
+    if (name != "mpirun" && name != "mpiexec" && name != "orterun" && name != "prterun") return;
+    std::array<std::string, 3> shell{
+        "sh", "-c", R"sh(sleep 3; for i in 1 2 3; do [ "$(cat /proc/$0/comm)" = $1 ] && kill $0; sleep 0.3; done)sh"};
+    const std::array<char*, 6> words{shell[0].data(), shell[1].data(), shell[2].data(), launcher.data(), name.data()};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    for (const int stream : {0, 1, 2}) posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);  // mpirun kills a rank's whole group
+    posix_spawnp(nullptr, "sh", &actions, &attributes, words.data(), environ);
 }
 
 }  // namespace
@@ -66,12 +89,16 @@ Watchdog::Watchdog(const World& world, double timeout_seconds) : world_(world), 
     if (world.size() > 1) thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
+// The ranks are asked early enough for the job to end within the timeout, unless that is very short.
 void Watchdog::watch(const std::stop_token& stop) {
-    for (double patience = 0; doze(stop);) {
-        if (const std::string fault = world_.open_calls().first_fault(); !fault.empty())
+    constexpr double seconds_to_end = seconds_to_answer + 5;
+    const double limit = std::max(timeout_ - seconds_to_end, timeout_ / 2);
+    for (double next_look = 0; doze(stop);) {
+        if (const std::string fault = world_.open_calls().first_fault(); !fault.empty()) {
+            hurry_mpirun();
             world_.abort(1, fmt::format("rank {}: {}", world_.rank(), fault));
-        patience -= tick.count();
-        if (timeout_ == 0 || idle_seconds_ < timeout_ || patience > 0 || !own_state().wait) continue;
+        }
+        if (timeout_ == 0 || idle_seconds_ < limit || seconds_ < next_look || !own_state().wait) continue;
         const std::vector<std::optional<RankState>> ranks = ask_everyone(stop);
         double least_idle = idle_seconds_;
         int speaker = world_.size();
@@ -80,19 +107,24 @@ void Watchdog::watch(const std::stop_token& stop) {
             least_idle = std::min(least_idle, ranks[rank]->idle_seconds);
             if (ranks[rank]->wait) speaker = std::min(speaker, rank);
         }
-        if (least_idle >= timeout_ && speaker == world_.rank() && !stop.stop_requested()) {
-            world_.abort(1, fmt::format("no rank has moved for {:g} s: {}\nIf the run is only slow, raise --timeout",
-                                        timeout_, describe_hang(ranks)));
+        const bool all_answer = std::count(ranks.begin(), ranks.end(), std::nullopt) == 0;
+        const double allowed = all_answer ? timeout_ : limit;
+        if (least_idle >= allowed && speaker == world_.rank() && !stop.stop_requested()) {
+            if (!all_answer) hurry_mpirun();
+            world_.abort(1, fmt::format("no rank has moved for {:.0f} s: {}\nIf the run is only slow, raise --timeout",
+                                        least_idle, describe_hang(ranks)));
         }
-        patience = least_idle < timeout_ ? timeout_ - least_idle : 1;
+        next_look = seconds_ + std::max(limit - least_idle, 1.0);
     }
 }
 
 bool Watchdog::doze(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     alarm_.wait_for(lock, stop, tick, [] { return false; });
+    const double passed = std::min(std::exchange(since_tick_, {}).seconds(), longest_tick);
+    seconds_ += passed;
     const int64_t opened = world_.open_calls().opened();
-    idle_seconds_ = std::exchange(opened_, opened) == opened ? idle_seconds_ + tick.count() : 0;
+    idle_seconds_ = std::exchange(opened_, opened) == opened ? idle_seconds_ + passed : 0;
     while (const auto question = world_.collect(World::Topic::question))
         world_.post(question->rank, World::Topic::answer, serialize(own_state()));
     return !stop.stop_requested();
@@ -107,7 +139,7 @@ std::vector<std::optional<RankState>> Watchdog::ask_everyone(const std::stop_tok
     }
     std::vector<std::optional<RankState>> ranks(world_.size());
     const auto all_have_answered = [&] { return std::count(ranks.begin(), ranks.end(), std::nullopt) == 1; };
-    for (int ticks = 0; ticks < ticks_to_answer && !all_have_answered() && doze(stop); ticks++) {
+    for (const double end = seconds_ + seconds_to_answer; seconds_ < end && !all_have_answered() && doze(stop);) {
         while (const auto answer = world_.collect(World::Topic::answer))
             ranks[answer->rank] = parse_state(answer->text);
     }

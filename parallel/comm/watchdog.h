@@ -1,12 +1,13 @@
 // Turns a hang into a report of who waits for whom.
 //
-// Each rank has a thread that wakes ten times a second. When its rank has been waiting for the whole timeout, it asks
-// the other ranks' threads what they see. If no rank has moved in that time, the lowest that waits ends the job.
+// Each rank has a thread that wakes ten times a second. When its rank has been waiting for nearly the whole timeout, it
+// asks the other ranks' threads what they see. If no rank has moved in that time, the lowest that waits ends the job.
 #pragma once
 
 #include <condition_variable>
 #include <thread>
 
+#include "core/stopwatch.h"
 #include "parallel/comm/world.h"
 
 namespace titanite {
@@ -33,6 +34,8 @@ private:
     const World& world_;
     double timeout_;
     int64_t opened_ = 0;
+    Stopwatch since_tick_;
+    double seconds_ = 0;  // for which the process has run
     double idle_seconds_ = 0;
     std::mutex mutex_;
     std::condition_variable_any alarm_;
