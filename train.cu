@@ -11,9 +11,7 @@ namespace {
 
 // Every rank runs this, on its own samples and its own shard of the parameters. It is the same on a CPU and on a GPU,
 // and in every layout.
-void train(const Options& options, World& world) {
-    TrainingRun run(options, world);  // the device, the data, the model and the optimizer
-
+void take_steps(TrainingRun& run, World& world) {
     int64_t step = run.first_step();  // 1, unless the run is resumed
     for (; const std::optional<Batch> batch = run.next_batch(step); step++) {
         // The plan has the shapes of the whole batch, and the packs are this rank's micro-batches. In PyTorch:
@@ -26,10 +24,7 @@ void train(const Options& options, World& world) {
         const auto& [plan, packs] = *batch;
         const double lr = run.schedule().at(step);
         const BatchResult result = train_on_batch(run.model(), run.optimizer(), plan, packs, step, lr);
-        if (!result.norm.fault.empty()) {
-            throw RunError("step {}: the {} is not finite, so the run stops before the update. {}", step,
-                           result.norm.fault, step == 1 ? "Check the model's weights" : "Try a lower --lr");
-        }
+        if (!result.norm.fault.empty()) throw overflow_error(step, result.norm.fault);  // there was no update
 
         // The loss is the mean over all the batch's labels, however the ranks have shared them out.
         const std::vector<double> sums = world.all_gather_values(result.scores.loss);
@@ -43,6 +38,15 @@ void train(const Options& options, World& world) {
         if (must_stop) return;
     }
     run.finish(step - 1);
+}
+
+void train(const Options& options, World& world) {
+    TrainingRun run(options, world);  // the device, the data, the model and the optimizer
+    try {
+        take_steps(run, world);
+    } catch (const std::exception& error) {
+        run.keep_steps_and_fail(error);
+    }
 }
 
 }  // namespace

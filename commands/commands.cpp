@@ -6,24 +6,21 @@
 
 #include "commands/flags/command_line.h"
 #include "commands/setup/find_gpu.h"
-#include "commands/train/run_folder.h"
 #include "commands/train/stop.h"
+#include "core/error.h"
+#include "core/text.h"
+#include "parallel/comm/host_share.h"
 #include "parallel/comm/watchdog.h"
 
 namespace titanite {
 namespace {
 
-void run_command(const CommandLine& line, World& world, Train train) {
-    const Options& options = line.options;
+void run_command(const Options& options, World& world, Train train) {
     const bool first = world.rank() == 0;
-    if (!line.answer.empty()) {
-        if (first) fmt::print("{}", line.answer);
-        return;
-    }
     const Watchdog watchdog(world, options.timeout);
     switch (options.command) {
         case Command::train:
-            return run_in_folder(options.out, [&] { train(options, world); });
+            return train(options, world);
         case Command::eval:
             return run_eval(with_dtype(options, world), world);
         case Command::generate:
@@ -45,6 +42,17 @@ void run_command(const CommandLine& line, World& world, Train train) {
     }
 }
 
+// Under such a limit, memory and threads run out while the host has plenty.
+std::string with_address_limit(const std::string& error) {
+    const std::optional<int64_t> limit = address_space_limit();
+    const auto mentions = [&](const char* words) { return error.find(words) != error.npos; };
+    if (!limit ||
+        std::ranges::none_of(std::array{"memory", "alloc", "address space", "a rank has", "unavailable"}, mentions))
+        return error;
+    return fmt::format("{}\n`ulimit -v` or `-d` limits this process to {} of address space; raise that limit", error,
+                       format_bytes(*limit));
+}
+
 }  // namespace
 
 int run_program(int argc, char** argv, Train train) {
@@ -53,14 +61,25 @@ int run_program(int argc, char** argv, Train train) {
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
     catch_stop_signal();
+    CommandLine line;
+    std::exception_ptr mistake;  // which one rank will report for all
+    try {
+        line = parse_command_line(argc, argv);
+    } catch (const std::exception&) {
+        mistake = std::current_exception();
+    }
+    // --help and --version need no other rank, and so work in any job, even where MPI cannot start.
+    if (!line.answer.empty()) {
+        if (!is_later_rank_of_mpirun()) std::fputs(line.answer.c_str(), stdout);
+        return std::fflush(stdout) == 0 ? 0 : 1;
+    }
     World world;
     try {
-        run_command(parse_command_line(argc, argv), world, train);
+        if (mistake) std::rethrow_exception(mistake);
+        run_command(line.options, world, train);
         if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
-    } catch (const InputError& error) {
-        world.fail(2, error.what());
     } catch (const std::exception& error) {
-        world.fail(1, error.what());
+        world.fail(exit_status_for(error), with_address_limit(error.what()));
     }
     return 0;
 }

@@ -1,4 +1,6 @@
 // titanite eval: one pass over the data, with no gradients.
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "commands/commands.h"
@@ -17,6 +19,8 @@ void run_eval(const Options& options, World& world) {
     data.warn_if_lowered(options.micro_tokens);
     prepare_attention(machine, source.spec, options.batch_size, data.micro_tokens());
     const auto model = build_model(options, source, machine.mesh);
+    log::note(fmt::format("scoring {} on {}{}", options.from_scratch() ? "random weights" : options.model,
+                          options.eval_split ? "the samples held out of " : "", fmt::join(options.data, ", ")));
 
     const Scores all = score_all(*model, data, world);
     log::end_progress();

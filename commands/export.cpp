@@ -5,6 +5,7 @@
 #include "core/log.h"
 #include "core/publish.h"
 #include "model/io/save.h"
+#include "model/io/serving_files.h"
 #include "model/io/shards.h"
 #include "model/io/weights.h"
 
@@ -26,9 +27,7 @@ Manifest read_whole(const fs::path& folder) {
         Manifest manifest = Manifest::read(folder);
         for (const FileRecord& file : manifest.all_files()) file.verify(folder);
         return manifest;
-    } catch (const NewerFormatError&) {
-        throw;
-    } catch (const InputError& error) {
+    } catch (const DamageError& error) {
         throw InputError("{}\nThis checkpoint is damaged; copy it again, or export an earlier one", error.what());
     }
 }
@@ -42,6 +41,15 @@ std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& ma
     throw InputError(
         "{}: {}, but the tensors that the run did not train come from there. Pass the run's model as --model",
         folder.string(), base ? "these are not the weights that the run began with" : "there is no such folder");
+}
+
+// A checkpoint has its run's flags written into its files, so this changes only one that lacks what servers need.
+ModelFiles files_to_save(const Manifest& manifest) {
+    Options run{.command = Command::export_model, .model = manifest.folder};
+    if (manifest.free.contains("--video-markers")) run.video_markers = manifest.free.at("--video-markers");
+    if (manifest.free.contains("--video-fps")) run.video_fps = std::stod(manifest.free.at("--video-fps"));
+    const ModelFolder model(run);
+    return files_for_serving(manifest.folder, model.spec.config, model.make_encoder(run));
 }
 
 // What the run trained shows in its shards.
@@ -94,15 +102,24 @@ void run_export(const Options& options) {
         return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, options.out));
     }
 
-    SaveSource source{{}, manifest.types, options.save_dtype};
+    SaveSource source{files_to_save(manifest), manifest.types, options.save_dtype};
     if (source.dtype.empty() && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
-    for (const FileRecord& file : manifest.model_files)
-        source.files[file.name] = read_file(manifest.folder / file.name);
-    const bool all_trained =
-        std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return spec.tuning.trains(piece.name); });
-    const std::unique_ptr<Checkpoint> base = all_trained ? nullptr : open_base(options, manifest);
+    if (source.dtype == "auto") source.dtype.clear();
+    std::unique_ptr<Checkpoint> base;
+    try {
+        base = open_base(options, manifest);
+    } catch (const InputError&) {
+        if (!std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return spec.tuning.trains(piece.name); }))
+            throw;
+    }
     source.first = {base.get(), std::stoull(manifest.fixed.at("--seed"))};
-    write_out(options.out, [&](const fs::path& folder) { write_model(spec, source, folder, read); });
+    const Adapter adapter = read_adapter(spec, read);
+    if (source.dtype.empty() &&
+        (manifest.needs_fp32 ? *manifest.needs_fp32 : needs_fp32(spec, source, adapter, read))) {
+        source.dtype = "fp32";
+        log::note("the model is saved in fp32, since 16 bits could round away part of what was learned");
+    }
+    write_out(options.out, [&](const fs::path& folder) { write_model(spec, source, adapter, folder, read); });
     log::note(fmt::format("the model after step {} is in {}", manifest.step, options.out));
 }
 

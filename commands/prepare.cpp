@@ -79,14 +79,14 @@ std::vector<std::string> write_tokens(const Options& options, const DataFiles& f
 void run_prepare(const Options& options) {
     const Encoder encoder = choose_encoder(options);
     const DataFiles files({options.data.begin(), options.data.end()}, "", true);
-    if (const std::optional<fs::path> shard = files.first_shard())
-        throw InputError("{}: this is a token shard already; give it to `titanite train` as it is", shard->string());
+    if (const std::vector<fs::path> shards = files.shard_paths(); !shards.empty())
+        throw InputError("{}: this is a token shard already; give it to `titanite train` as it is", shards[0].string());
 
     const fs::path folder = create_out_folder(options.out);
     ShardWriter writer(folder, encoder.tokenizer().size(), options.shard_tokens);
     const std::vector<std::string> skipped = write_tokens(options, files, encoder, writer);
     if (!skipped.empty()) {
-        const fs::path list = folder / "skipped.jsonl";
+        const fs::path list = unused_name(folder / "skipped.jsonl");
         write_file(list, fmt::to_string(fmt::join(skipped, "")));
         log::warning(fmt::format("skipped {}; see {}", count_of(std::ssize(skipped), "bad record"), list.string()));
     }

@@ -1,9 +1,11 @@
 #include "core/checksum.h"
 
 #include <fmt/core.h>
+#include <immintrin.h>
 #include <zlib.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace titanite {
 
@@ -24,14 +26,23 @@ Checksum& Checksum::add(const File& file, int64_t offset, int64_t bytes) {
 
 std::string Checksum::text() const { return fmt::format("{:08x}", value_); }
 
-std::string fingerprint(const std::vector<fs::path>& files) {
+uint32_t crc32c(std::string_view part, uint32_t before) {
+    uint64_t crc = ~before;
+    for (uint64_t word = 0; part.size() >= sizeof word; part.remove_prefix(sizeof word)) {
+        std::memcpy(&word, part.data(), sizeof word);
+        crc = _mm_crc32_u64(crc, word);
+    }
+    for (const char byte : part) crc = _mm_crc32_u8(crc, byte);
+    return ~static_cast<uint32_t>(crc);
+}
+
+std::string fingerprint(const std::vector<fs::path>& files, int64_t budget) {
     constexpr int64_t block = 64 << 10;
-    constexpr int64_t all_blocks = 1024;
     Checksum sum;
     for (const fs::path& path : files) {
         const File file = File::open(path);
         const int64_t size = file.size();
-        const int64_t blocks = std::max<int64_t>(2, all_blocks / std::ssize(files));
+        const int64_t blocks = std::max<int64_t>(2, budget / block / std::ssize(files));
         sum.add(&size, sizeof size);
         if (size <= blocks * block) {
             sum.add(file, 0, size);

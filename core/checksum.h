@@ -21,9 +21,12 @@ private:
     uint32_t value_ = 0;
 };
 
-// Of the files' sizes and content, in this order, but not of their names. The files share 64 MiB, with at least 128 KiB
-// for each, and one that exceeds its share is sampled at even steps. Checkpoints hold the result, so it must never
-// change.
-std::string fingerprint(const std::vector<fs::path>& files);
+// CRC-32C, which the processor computes several times as fast. Each part goes on from the result for those before it.
+uint32_t crc32c(std::string_view part, uint32_t before = 0);
+
+// Of the files' sizes and content, in this order, but not of their names. The files share `budget` bytes, with at least
+// 128 KiB for each, and one that exceeds its share is sampled at even steps. Checkpoints hold the result, so it must
+// never change.
+std::string fingerprint(const std::vector<fs::path>& files, int64_t budget = 64 << 20);
 
 }  // namespace titanite

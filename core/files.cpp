@@ -55,6 +55,12 @@ int64_t File::size() const {
     return status.st_size;
 }
 
+int64_t File::changed_at() const {
+    struct stat status {};
+    if (fstat(descriptor_, &status) != 0) return -1;
+    return status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+}
+
 void File::read(int64_t offset, void* data, int64_t bytes) const {
     for (int64_t done = 0; done < bytes;) {
         const ssize_t count = pread(descriptor_, static_cast<char*>(data) + done, bytes - done, offset + done);
@@ -75,6 +81,16 @@ void File::write(int64_t offset, const void* data, int64_t bytes) const {
     }
 }
 
+void File::append(std::string_view bytes) const {
+    const int64_t end = size();
+    try {
+        write(end, bytes.data(), std::ssize(bytes));
+    } catch (const RunError&) {
+        [[maybe_unused]] const int failed = ftruncate(descriptor_, end);
+        throw;
+    }
+}
+
 void File::sync() const {
     if (fsync(descriptor_) != 0) throw RunError("{}: cannot write it: {}", path_.string(), last_error());
 }
@@ -88,6 +104,18 @@ std::string read_file(const fs::path& path) {
 
 void write_file(const fs::path& path, std::string_view content) {
     File::create(path).write(0, content.data(), std::ssize(content));
+}
+
+bool is_absent(const fs::path& path) {
+    std::error_code error;
+    return fs::symlink_status(path, error).type() == fs::file_type::not_found;
+}
+
+fs::path unused_name(const fs::path& path) {
+    fs::path name = path;
+    for (int number = 2; fs::exists(fs::symlink_status(name)); number++)
+        name.replace_filename(fmt::format("{}-{}{}", path.stem().string(), number, path.extension().string()));
+    return name;
 }
 
 }  // namespace titanite

@@ -23,9 +23,10 @@ public:
 
     const fs::path& path() const { return path_; }
     int64_t size() const;
+    int64_t changed_at() const;  // in nanoseconds. Any write moves it, and no program can set it back
     void read(int64_t offset, void* data, int64_t bytes) const;  // all of them, or an error
     void write(int64_t offset, const void* data, int64_t bytes) const;
-    void append(std::string_view bytes) const { write(size(), bytes.data(), std::ssize(bytes)); }  // one thread only
+    void append(std::string_view bytes) const;  // all of them or none; one thread only
     void sync() const;
 
 private:
@@ -37,5 +38,11 @@ private:
 
 std::string read_file(const fs::path& path);
 void write_file(const fs::path& path, std::string_view content);
+
+// Only if nothing has that name. What cannot be looked at, and a link that leads nowhere, may be there again later.
+bool is_absent(const fs::path& path);
+
+// `path` if it is absent, and else the first that is of NAME-2.EXTENSION, NAME-3.EXTENSION and so on.
+fs::path unused_name(const fs::path& path);
 
 }  // namespace titanite

@@ -5,8 +5,10 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <thread>
 
 #include "core/error.h"
+#include "core/stopwatch.h"
 
 namespace titanite {
 
@@ -61,6 +63,19 @@ void remove_whole(const fs::path& path) {
     fs::rename(path, partial_name(path));
     std::error_code still_open;
     fs::remove_all(partial_name(path), still_open);
+}
+
+bool appears(const fs::path& path, double seconds) {
+    for (const Stopwatch clock; is_absent(path); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+        if (clock.seconds() > seconds) return false;
+        // Opening a folder makes the client ask the server whether it has changed.
+        for (fs::path folder = fs::absolute(path); folder.has_relative_path();) {
+            folder = folder.parent_path();
+            std::error_code absent;
+            const fs::directory_iterator opened(folder, absent);
+        }
+    }
+    return true;
 }
 
 }  // namespace titanite

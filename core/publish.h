@@ -22,4 +22,9 @@ void write_whole(const fs::path& path, const std::function<void(const fs::path&)
 
 void remove_whole(const fs::path& path);
 
+// Whether `path`, which another host has made, shows on this one within so many seconds. NFS remembers that a name was
+// absent, and so can show a new or renamed file late.
+bool appears(const fs::path& path, double seconds);
+constexpr double longest_nfs_delay = 65;  // Linux trusts what it knows of a folder for up to a minute
+
 }  // namespace titanite

@@ -94,6 +94,26 @@ int64_t StoredTensor::size() const {
 
 int64_t StoredTensor::bytes() const { return size() * element_bytes(dtype); }
 
+void round_as_stored(const std::string& dtype, std::span<float> values) {
+    if (dtype == "BF16") {
+#pragma omp simd
+        for (int64_t i = 0; i < std::ssize(values); i++) values[i] = widen(narrow<Bf16>(values[i]));
+    } else if (dtype == "F16") {
+        for (float& value : values) value = _cvtsh_ss(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT));
+    }
+}
+
+bool all_finite(std::span<const float> values) {
+    constexpr uint32_t exponent = 0x7f800000;
+    uint32_t highest = 0;
+#pragma omp simd reduction(max : highest)
+    for (int64_t i = 0; i < std::ssize(values); i++) {
+        const uint32_t own = std::bit_cast<uint32_t>(values[i]) & exponent;
+        highest = own > highest ? own : highest;
+    }
+    return highest != exponent;
+}
+
 SafetensorsFile SafetensorsFile::open(const fs::path& path) {
     File file = File::open(path);
     int64_t data_start = 0;

@@ -21,6 +21,11 @@ struct StoredTensor {
     bool is_float() const { return dtype == "F32" || dtype == "BF16" || dtype == "F16"; }
 };
 
+// Gives each value what a tensor of that type would hold of it.
+void round_as_stored(const std::string& dtype, std::span<float> values);
+
+bool all_finite(std::span<const float> values);
+
 class SafetensorsFile {
 public:
     using Tensors = std::map<std::string, StoredTensor>;

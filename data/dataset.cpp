@@ -11,9 +11,9 @@ Dataset::Dataset(const std::vector<fs::path>& files_and_folders, const fs::path&
     : files_(std::make_shared<DataFiles>(files_and_folders, media_root, joining.has_value())) {
     if (joining) {
         stream_ = std::make_shared<TokenStream>(*files_, *joining);
-    } else if (const std::optional<fs::path> shard = files_->first_shard()) {
+    } else if (const std::vector<fs::path> shards = files_->shard_paths(); !shards.empty()) {
         throw InputError("{}: a token shard has no samples of its own; give their length, as in --seq-len 1024",
-                         shard->string());
+                         shards[0].string());
     }
     size_ = stream_ ? stream_->size() : files_->size();
 }
@@ -40,6 +40,10 @@ int64_t Dataset::among_all(int64_t index) const {
 Place Dataset::place(int64_t index) const {
     if (!is_open()) return {"the data's record", among_all(index) + 1};
     return stream_ ? stream_->place(among_all(index)) : files_->place(among_all(index));
+}
+
+uint64_t Dataset::checksum(int64_t index) const {
+    return stream_ ? stream_->checksum(among_all(index)) : files_->checksum(among_all(index));
 }
 
 Record Dataset::read(int64_t index) const {

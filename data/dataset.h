@@ -27,7 +27,9 @@ public:
     int64_t size() const { return size_; }
     int64_t bytes_indexed() const { return is_open() ? files_->bytes_indexed() : 0; }
     std::vector<fs::path> paths() const { return files_->paths(); }  // with each folder replaced by its files
+    std::vector<fs::path> shard_paths() const { return files_->shard_paths(); }
     Place place(int64_t index) const;
+    uint64_t checksum(int64_t index) const;  // of the records that it is made of, which leaves out token shards
 
     // A bad record is an InputError that gives the cause, but not the place.
     Record read(int64_t index) const;

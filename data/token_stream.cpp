@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/log.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "data/workers.h"
 
@@ -73,6 +74,17 @@ Place TokenStream::place(int64_t sample) const {
     return place;
 }
 
+uint64_t TokenStream::checksum(int64_t sample) const {
+    const auto [first_entry, first_token] = start_of(sample);
+    if (!first_token) return files_.checksum(first_entry);
+    const int64_t end = std::min(*first_token + seq_len_, starts_.back());
+    uint64_t sum = *first_token - starts_[first_entry];
+    for (int64_t entry = first_entry; starts_[entry] < end; entry++) {
+        if (starts_[entry + 1] > starts_[entry]) sum = Random(sum, "").bits(files_.checksum(entry));
+    }
+    return sum;
+}
+
 Record TokenStream::read(int64_t sample) const {
     const auto [first_entry, first_token] = start_of(sample);
     if (!first_token) return files_.read(first_entry);
@@ -107,8 +119,7 @@ std::shared_ptr<const Record> TokenStream::tokenized(int64_t entry, int64_t& byt
     const Record record = files_.read(entry);
     bytes_read += record.bytes_read;
     Sample sample = record.text ? encoder_.encode_document(record) : Sample{};
-    if (std::ssize(sample.input_ids) != length(entry))
-        throw RunError("{}: the record was changed during the run", files_.place(entry).text());
+    EXPECT(std::ssize(sample.input_ids) == length(entry));
     auto document = std::make_shared<const Record>(
         Record{.tokens = std::move(sample.input_ids), .warnings = std::move(sample.warnings)});
     if (!lock.owns_lock()) return document;

@@ -33,6 +33,7 @@ public:
 
     int64_t size() const { return windows_before(starts_.back()) + std::ssize(apart_); }
     Place place(int64_t sample) const;  // where it starts
+    uint64_t checksum(int64_t sample) const;
     Record read(int64_t sample) const;
 
     // Counting has read every record, so it has found these before any step.

@@ -88,20 +88,44 @@ void declare(CLI::App& parser, const Flag& flag) {
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.group);
 }
 
+// A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
+// trained model once there is one, and the data that was held out.
+void aim_at_result(Options& options, const Options& run, const std::set<std::string>& given) {
+    std::error_code absent;
+    const fs::path trained = fs::path(run.out) / "model";
+    const bool has_result = !run.out.empty() && !given.contains("model") && fs::exists(trained, absent);
+    if (has_result) options.model = trained;
+    if ((has_result || given.contains("model")) && !given.contains("init")) options.init = "pretrained";
+    if (options.command != Command::eval || given.contains("data")) return;
+    if (!run.eval_data.empty()) options.data = run.eval_data;
+    if (run.eval_data.empty()) options.eval_split = run.eval_split;
+}
+
 // The command line wins. Keys of other commands are passed over, so that one file can serve several.
-void apply_config(const std::string& path, const std::vector<Flag>& flags, Command command,
-                  std::set<std::string> given) {
+void apply_config(const std::string& path, Options& options, std::set<std::string> given) {
+    const std::vector<Flag> flags = flags_of(options);
+    Options run;
+    const std::vector<Flag> run_flags = flags_of(run);
+    const bool uses_result = options.command == Command::eval || options.command == Command::generate;
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
     if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
     for (const ConfigEntry& entry : read_config_file(path)) {
         if (std::none_of(flags.begin(), flags.end(), [&](const Flag& flag) { return flag.name == entry.name; })) {
             throw InputError("{} is not a flag; `titanite COMMAND --help` lists them", entry.place);
         }
-        for (const Flag& flag : flags) {
-            if (flag.name == entry.name && flag.belongs_to(command) && !given.contains(flag.name))
-                flag.set(entry.words, entry.place);
-        }
+        const auto set_among = [&](const std::vector<Flag>& table, Command command) {
+            for (const Flag& flag : table) {
+                if (flag.name != entry.name || !flag.belongs_to(command)) continue;
+                std::vector<std::string> words = entry.words;
+                if (flag.is_path()) std::ranges::transform(words, words.begin(), expand_home);
+                flag.set(words, entry.place);
+            }
+        };
+        if (!given.contains(entry.name)) set_among(flags, options.command);
+        if (uses_result && (entry.name == "out" || entry.name.starts_with("eval-")))
+            set_among(run_flags, Command::train);
     }
+    if (uses_result) aim_at_result(options, run, given);
 }
 
 Options read_options(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
@@ -114,7 +138,7 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
         flag.set(flag.is_list() ? words : std::vector{words.back()}, "--" + flag.name);
         given.insert(flag.name);
     }
-    if (!config.empty()) apply_config(config, flags, info.command, given);
+    if (!config.empty()) apply_config(config, options, given);
     for (const Flag& flag : flags) {
         if (std::count(info.required.begin(), info.required.end(), flag.name) > 0 && flag.words().empty()) {
             throw InputError("{} needs --{}. For example:\n  {}", info.name, flag.name, info.example);

@@ -1,6 +1,7 @@
 #include "commands/flags/config_file.h"
 
 #include <fmt/format.h>
+#include <glob.h>
 #include <toml++/toml.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@ namespace titanite {
 namespace {
 
 constexpr int64_t longest_file = 16 << 20;
+constexpr std::string_view heading = "# To repeat this run: titanite train --config THIS_FILE --out ANOTHER_FOLDER\n";
 
 std::string word_of(const toml::node& node, const std::string& place) {
     if (const auto* text = node.as_string()) return text->get();
@@ -28,7 +30,7 @@ std::string word_of(const toml::node& node, const std::string& place) {
 std::string toml_value(const Flag& flag, std::string word) {
     const bool is_number = flag.range.most > flag.range.least;
     if (is_number || flag.is_switch()) return word;
-    if ((flag.value_name == "FILE" || flag.value_name == "DIR") && fs::exists(word)) word = fs::absolute(word);
+    if (flag.is_path() && fs::exists(word)) word = fs::absolute(word);
     std::ostringstream quoted;
     quoted << toml::toml_formatter(toml::value(word), toml::format_flags::allow_unicode_strings);
     return quoted.str();
@@ -69,12 +71,24 @@ std::vector<ConfigEntry> read_config_file(const fs::path& path) {
     return entries;
 }
 
+std::string expand_home(const std::string& path) {
+    if (!path.starts_with('~')) return path;
+    std::string head = path.substr(0, path.find('/'));
+    const std::string rest = path.substr(head.size());
+    glob_t found{};
+    if (glob(head.c_str(), GLOB_TILDE_CHECK, nullptr, &found) == 0) head = found.gl_pathv[0];
+    globfree(&found);
+    return head + rest;
+}
+
+bool is_written_by_a_run(const fs::path& path) { return read_file(path).starts_with(heading); }
+
 std::string config_file_text(Options options) {
     // These are about one attempt, not about the run.
     options.resume = options.log_collectives = options.profile = false;
     options.graph = options.graph_ranks = "";
     options.graph_step.reset();
-    std::string text = "# To repeat this run: titanite train --config THIS_FILE --out ANOTHER_FOLDER\n";
+    std::string text(heading);
     for (const Flag& flag : flags_of(options)) {
         std::vector<std::string> values = flag.words();
         if (!flag.belongs_to(options.command) || values.empty()) continue;

@@ -27,6 +27,7 @@ struct Flag {
 
     bool is_switch() const { return std::holds_alternative<bool*>(field); }
     bool is_list() const { return std::holds_alternative<std::vector<std::string>*>(field); }
+    bool is_path() const { return value_name == "FILE" || value_name == "DIR"; }
     bool belongs_to(Command command) const;
 
     // `place` names the flag, or the line of a config file, in errors.

@@ -87,7 +87,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"video-fps", &o.video_fps, "X", "Frames taken from each second. Default: the model's", {1e-6, 1e6}},
         {"video-max-frames", &o.video_max_frames, "N", "Frames taken from one file. Default: the model's", {1, 1e5}},
         {"video-max-pixels", &o.video_max_pixels, "N", "In all of a video's frames. Default: the model's", {1, 1e12}},
-        {"video-markers", &o.video_markers, "", "nested as in transformers 5.17, flat as in 4", {}, {"nested", "flat"}},
+        {"video-markers", &o.video_markers, "", "As in transformers 5.17, or 4. Default: the model's, or nested", {}, {"nested", "flat"}},
     });
     add("Training", {train}, {
         {"out", &o.out, "DIR", "The run's folder"},
@@ -105,12 +105,12 @@ std::vector<Flag> flags_of(Options& options) {
         {"grad-clip", &o.grad_clip, "X", "The largest gradient norm; 0 for no clipping", {0, 1e38}},
         {"moe-balance-loss", &o.moe_balance_loss, "W", "Weight of the routers' balancing loss", {0, 1e6}},
         {"recompute", &o.recompute, "", "Activations that are made again, not kept; auto is the least that fits", {}, {"auto", "none", "selective", "full"}},
-        {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: as the input", {}, {"fp32", "bf16"}},
+        {"save-dtype", &o.save_dtype, "", "Of OUT/model. Default: auto, the input's unless it would lose the update", {}, {"auto", "fp32", "bf16"}},
     });
     add("Checkpoints (a TIME reads as 90, 90s, 30m, 1.5h, 2d or 3:50:00)", {train}, {
         {"save-every", &o.save_every, "N", "Save a checkpoint every N steps, and at the last", positive},
         {"save-interval", &o.save_interval, "TIME", "Also when the last is this old; 0 for never. Default: 30m", count},
-        {"keep", &o.keep, "N", "Delete all but the newest N", positive},
+        {"keep", &o.keep, "N", "Delete all but the newest N, and the one with the lowest eval loss", positive},
         {"resume", &o.resume, "", "Go on from the newest whole checkpoint in --out, or start if there is none"},
         {"time-limit", &o.time_limit, "TIME", "Save and stop after this long, as on SIGUSR1", count},
     });
@@ -118,7 +118,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"checkpoint", &o.checkpoint, "DIR", "OUT/checkpoints/step-N, or a run's OUT for its newest"},
         {"out", &o.out, "DIR", "The folder to write"},
         {"adapter", &o.adapter, "", "Write a LoRA run's adapter, instead of the merged model"},
-        {"save-dtype", &o.save_dtype, "", "Default: as the run would save it", {}, {"fp32", "bf16"}},
+        {"save-dtype", &o.save_dtype, "", "Default: as the run would save it", {}, {"auto", "fp32", "bf16"}},
         {"model", &o.model, "DIR", "The run's model, if it has moved. Only tensors that were not trained need it"},
     });
     add("Fine-tuning (parts: vision, merger, embedding, decoder, router, head)", {train}, {

@@ -29,7 +29,7 @@ struct Options {
     std::optional<double> video_fps;
     std::optional<int64_t> video_max_frames;
     std::optional<int64_t> video_max_pixels;
-    std::string video_markers = "nested";
+    std::string video_markers;
 
     // Training
     std::string out;
@@ -151,6 +151,7 @@ struct Options {
 
     bool trains() const { return command == Command::train || command == Command::plan; }  // `plan` stands for `train`
     bool evaluates() const { return eval_split || !eval_data.empty(); }
+    bool asks_for_checkpoints() const { return save_every || save_interval > 0 || keep || time_limit || resume; }
     bool from_scratch() const { return init == "scratch"; }
 };
 

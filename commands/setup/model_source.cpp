@@ -1,7 +1,6 @@
 #include "commands/setup/model_source.h"
 
 #include "commands/setup/choose_tuning.h"
-#include "core/log.h"
 #include "core/text.h"
 #include "model/io/folder.h"
 #include "model/io/weights.h"
@@ -71,13 +70,15 @@ ModelFolder::ModelFolder(const Options& options) {
 }
 
 Encoder ModelFolder::make_encoder(const Options& options) const {
+    const KeptFlags kept = KeptFlags::read(folder);
     EncoderOptions encoder{
-        .chat_format = options.chat_format.empty() ? remembered_chat_format(folder) : options.chat_format,
+        .chat_format = options.chat_format.empty() ? kept.chat_format : options.chat_format,
         .max_tokens = options.max_tokens.value_or(0),
         .vocabulary = spec.config.decoder.vocabulary,
         .images = spec.images,
-        .video = {options.video_fps, options.video_max_frames, options.video_max_pixels,
-                  options.video_markers == "nested"},
+        .video = {options.video_fps ? options.video_fps : kept.video_fps, options.video_max_frames,
+                  options.video_max_pixels,
+                  (options.video_markers.empty() ? kept.video_markers : options.video_markers) != "flat"},
         .end_tokens = spec.config.end_tokens};
     if (const auto& vision = spec.config.vision) {
         encoder.image_token = vision->image_token;
@@ -89,12 +90,16 @@ Encoder ModelFolder::make_encoder(const Options& options) const {
 
 ModelSource::ModelSource(const Options& options) : ModelFolder(options), encoder(make_encoder(options)) {
     if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
+    if (fs::exists(folder / "adapter_config.json")) {
+        throw InputError(
+            "{}: there is an adapter beside the weights, which transformers would apply. Give a merged model, such as "
+            "a "
+            "run's OUT/model, or move adapter_config.json away to use the weights without it",
+            folder.string());
+    }
     checkpoint = std::make_unique<Checkpoint>(folder);
     spec.expert_layout = checkpoint->expert_layout(spec.config);
     check_tensors(spec, *checkpoint);
-    if (spec.expert_layout == ExpertLayout::fused_transposed && !transformers_can_transpose(spec.config.decoder)) {
-        log::warning("this checkpoint stores square expert matrices as (in, out), which transformers 5 misreads");
-    }
 }
 
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {

@@ -9,7 +9,8 @@ namespace titanite {
 namespace {
 
 Dataset open_files(const Options& options, const Encoder& encoder, Joining joining) {
-    const std::vector<fs::path> paths(options.data.begin(), options.data.end());
+    const std::vector<fs::path> paths = list_data_files({options.data.begin(), options.data.end()},
+                                                        options.command == Command::eval && !options.eval_split);
     if (!options.seq_len) return {paths, options.media_root};
     joining.seq_len = *options.seq_len;
     joining.encoder = &encoder;
@@ -26,14 +27,17 @@ void stop_at_known_fault(const Options& options, const Dataset& dataset, const E
     stop_unless_skippable(report, dataset.place(*index), options.bad_samples == "skip");
 }
 
-Dataset for_training(const Options& options, const Dataset& all) {
-    return options.eval_split ? all.holding_out(*options.eval_split) : all;
+// `eval` gets an --eval-split only from a run's config.
+Dataset for_command(const Options& options, const Dataset& all) {
+    if (!options.eval_split) return all;
+    const Dataset kept = all.holding_out(*options.eval_split);
+    return options.command == Command::eval ? kept.held_out() : kept;
 }
 
 }  // namespace
 
 Dataset open_dataset(const Options& options, const Encoder& encoder) {
-    return for_training(options, open_files(options, encoder, {}));
+    return for_command(options, open_files(options, encoder, {}));
 }
 
 Dataset open_dataset(const Options& options, const Encoder& encoder, const World& world, bool reads) {
@@ -59,7 +63,7 @@ Dataset open_dataset(const Options& options, const Encoder& encoder, const World
     const std::vector<std::string> sizes = among_readers(opened ? std::to_string(opened->size()) : "");
     if (std::count(sizes.begin(), sizes.end(), sizes[0]) != std::ssize(sizes))
         throw InputError("the ranks see different data; give them all the same files");
-    return for_training(options, opened.value_or(Dataset(std::stoll(sizes[0]))));
+    return for_command(options, opened.value_or(Dataset(std::stoll(sizes[0]))));
 }
 
 std::string skipped_line(const Place& place, const std::string& problem) {

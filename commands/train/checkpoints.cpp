@@ -1,6 +1,11 @@
 #include "commands/train/checkpoints.h"
 
+#include <cmath>
+#include <cstring>
+
+#include "commands/train/room.h"
 #include "commands/train/stop.h"
+#include "commands/train/summary.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"
@@ -14,14 +19,27 @@ constexpr double usual_interval = 30 * 60;
 constexpr size_t unscheduled_kept = 2;
 
 // What a rank tells rank 0 when it is done: its file, its error, or that it had nothing to save.
-std::string write_shards(const StateWriter& shards, const fs::path& path, const std::stop_token& stop) {
-    if (shards.bytes() == 0) return "{}";
+Json write_shards(const StateWriter& shards, const fs::path& path, const std::stop_token& stop) {
+    if (shards.bytes() == 0) return Json::object();
     try {
         fs::create_directories(path.parent_path());
         const FileRecord file = shards.write(path, stop);
-        return json_line({{"name", file.name}, {"bytes", file.bytes}, {"crc32", file.crc32}});
+        return {{"name", file.name}, {"bytes", file.bytes}, {"crc32", file.crc32}};
     } catch (const std::exception& error) {
-        return json_line({{"error", error.what()}});
+        return {{"error", error.what()}};
+    }
+}
+
+// What the user has put into a checkpoint, such as an export of it, is not the run's to delete.
+bool holds_only_its_own(const fs::path& folder) {
+    try {
+        std::set<fs::path> own{folder / manifest_file};
+        for (const FileRecord& file : Manifest::read(folder).all_files()) own.insert(folder / file.name);
+        return std::ranges::all_of(fs::recursive_directory_iterator(folder), [&](const fs::directory_entry& entry) {
+            return entry.is_directory() || own.contains(entry.path());
+        });
+    } catch (const InputError&) {
+        return false;
     }
 }
 
@@ -36,6 +54,11 @@ Checkpoints::Checkpoints(const Options& options, const World& world, const HostS
     load_shards(state.model, state.optimizer, *resumed);
     state.loader.resume(resumed->step, resumed->data);
     saved_step_ = resumed->step;
+    note_step(resumed->step);
+    if (world.rank() == 0) eval_losses_ = read_eval_losses(options.out);
+    std::erase_if(eval_losses_, [&](const auto& entry) {
+        return entry.first > step_ || is_absent(checkpoint_path(options.out, entry.first));
+    });
     log::note(fmt::format("resuming after step {}, loaded in {:.3f} s", resumed->step, clock.seconds()));
 }
 
@@ -45,64 +68,95 @@ Checkpoints::~Checkpoints() {
     stop_.request_stop();
 }
 
-bool Checkpoints::after_step(int64_t step) {
+void Checkpoints::note_step(int64_t step) {
+    if (std::exchange(step_, step) != step) eval_loss_.reset();
+    position_ = state_.loader.position();
+}
+
+bool Checkpoints::after_step() {
     if (saving_.valid() && saving_.wait_for(0s) == std::future_status::ready) join();
     const Wish wish = agree();
-    const bool scheduled = options_.save_every && step % *options_.save_every == 0;
-    if (scheduled || wish != Wish::go_on) start(step, scheduled);
+    const bool scheduled = options_.save_every && step_ % *options_.save_every == 0;
+    const Reason reason = scheduled ? Reason::scheduled : Reason::unscheduled;
+    if (wish >= Wish::save_again) {
+        save_when_there_is_room(world_, unsaved_seconds(), [&] { save_now(reason); });
+    } else if (scheduled || wish == Wish::save) {
+        start(reason);
+    }
     if (wish != Wish::stop) return false;
-    save_now(step);
-    log::note(fmt::format("stopped after step {}; the same command with --resume goes on from there", step));
+    const std::vector<int> signals = world_.all_gather_values(stop_signal());
+    const int signal = std::ranges::max(signals, {}, exit_status_after);
+    if (exit_status_after(signal) != 0)
+        throw SharedError(exit_status_after(signal),
+                          fmt::format("the run got signal {} ({})", signal, strsignal(signal)));
+    log::note(fmt::format("stopped after step {}; the same command with --resume goes on from there", step_));
     return true;
 }
 
-bool Checkpoints::save_now(int64_t step) {
-    if (!folder_.is_shared()) return false;
-    if (step != saved_step_) start(step, options_.save_every.has_value());
-    join();
-    world_.barrier();  // or a rank that fails next could end the job before rank 0 has renamed the folder
-    return true;
+void Checkpoints::finish() {
+    if (!folder_.is_shared()) return;
+    if (!options_.save_every && !options_.resume && saved_step_ == 0 && agree() != Wish::stop) return;
+    try {
+        save_now(options_.save_every ? Reason::scheduled : Reason::unscheduled);
+    } catch (const SharedError& error) {  // the model is smaller, and matters more
+        log::warning(error.what());
+    }
 }
 
-void Checkpoints::finish(int64_t step) {
-    if (options_.save_every || options_.resume || saved_step_ > 0 || agree() == Wish::stop) save_now(step);
+void Checkpoints::save_now(Reason reason) {
+    if (!folder_.is_shared())
+        throw SharedError(1, "the run must stop, and has no checkpoint, since not all ranks see --out");
+    const auto outcome = [&] {
+        join();
+        return world_.all_gather(failure_)[0];
+    };
+    if (step_ == saved_step_ && outcome().empty()) return;
+    start(reason);
+    if (const std::string failure = outcome(); !failure.empty()) throw SharedError(1, failure);
 }
 
-// Clocks differ, and a signal may reach one rank before another.
+// Clocks differ, a signal may reach only one rank, and only rank 0 knows how a save has ended.
 Checkpoints::Wish Checkpoints::agree() const {
-    if (!folder_.is_shared()) return Wish::go_on;
     const double interval = options_.save_interval.value_or(usual_interval);
-    Wish mine = interval > 0 && since_save_.seconds() >= interval ? Wish::save : Wish::go_on;
-    if (stop_was_signalled() || (options_.time_limit && seconds_since_start() >= *options_.time_limit))
-        mine = Wish::stop;
+    const bool is_due = (interval > 0 && since_save_.seconds() >= interval) || (options_.keep && is_best_so_far());
+    Wish mine = is_due && folder_.is_shared() ? Wish::save : Wish::go_on;
+    if (!failure_.empty() && options_.asks_for_checkpoints()) mine = Wish::save_again;
+    if (stop_signal() != 0 || (options_.time_limit && seconds_since_start() >= *options_.time_limit)) mine = Wish::stop;
     return std::ranges::max(world_.all_gather_values(mine));
 }
 
-void Checkpoints::start(int64_t step, bool scheduled) {
+bool Checkpoints::is_best_so_far() const {
+    return world_.rank() == 0 && eval_loss_ && std::isfinite(*eval_loss_) &&
+           std::ranges::all_of(eval_losses_, [&](const auto& entry) { return *eval_loss_ < entry.second; });
+}
+
+void Checkpoints::start(Reason reason) {
     const Stopwatch clock;
     join();
     const fs::path path =
-        partial_name(checkpoint_path(options_.out, step)) / fmt::format("rank-{:05}.safetensors", world_.rank());
+        partial_name(checkpoint_path(options_.out, step_)) / fmt::format("rank-{:05}.safetensors", world_.rank());
     auto shards = std::make_unique<StateWriter>(state_.model, state_.optimizer);
-    std::string receipt;
-    if (shards->bytes() > 0 && snapshot_fits(shards->bytes())) {
-        shards->take_snapshot();
-    } else {
+    Json receipt;
+    if (shards->bytes() == 0 || !snapshot_fits(shards->bytes()) || !shards->take_snapshot())
         receipt = write_shards(*std::exchange(shards, nullptr), path, {});
-    }
     Manifest manifest = run_;
-    manifest.step = step;
-    manifest.data = state_.loader.position();
-    saving_ = std::async(std::launch::async, [=, this, shards = std::move(shards)]() mutable {
-        if (shards) receipt = write_shards(*std::exchange(shards, nullptr), path, stop_.get_token());
-        if (world_.rank() == 0) {
-            commit(std::move(manifest), receipt, scheduled);
-        } else {
-            world_.post(0, World::Topic::shard_written, receipt);
-        }
-        return clock.seconds();
-    });
-    saved_step_ = step;
+    manifest.step = step_;
+    manifest.data = position_;
+    if (eval_loss_ && std::isfinite(*eval_loss_)) eval_losses_[step_] = *eval_loss_;
+    saving_ = std::async(std::launch::async,
+                         [=, this, shards = std::move(shards), files = files_, losses = eval_losses_]() mutable {
+                             if (shards)
+                                 receipt = write_shards(*std::exchange(shards, nullptr), path, stop_.get_token());
+                             if (state_.seen.is_here()) receipt["seen"] = state_.seen.checksum(manifest.data);
+                             if (world_.rank() == 0) {
+                                 commit(manifest, files, json_line(receipt));
+                                 if (reason != Reason::rescue) delete_old(manifest.step, reason, losses);
+                             } else {
+                                 world_.post(0, World::Topic::shard_written, json_line(receipt));
+                             }
+                             return clock.seconds();
+                         });
+    saved_step_ = step_;
     since_save_ = {};
     stall_seconds_ = clock.seconds();
 }
@@ -113,9 +167,17 @@ void Checkpoints::join() {
         const int rank = awaited_rank_;
         return rank == 0 ? std::vector<int>() : std::vector{rank};
     });
-    const double seconds = saving_.get();
-    log::note(fmt::format("saved {} in {:.3f} s; training waited {:.3f} s",
-                          checkpoint_path(options_.out, saved_step_).string(), seconds, stall_seconds_));
+    try {
+        const double seconds = saving_.get();
+        failure_.clear();
+        since_whole_ = since_save_;
+        log::note(fmt::format("saved {} in {:.3f} s; training waited {:.3f} s",
+                              checkpoint_path(options_.out, saved_step_).string(), seconds, stall_seconds_));
+    } catch (const RunError& error) {
+        failure_ = fmt::format("cannot save the checkpoint of step {}: {}", saved_step_, error.what());
+        eval_losses_.erase(saved_step_);
+        if (!options_.asks_for_checkpoints()) log::warning(failure_);  // there may still be room for the model
+    }
 }
 
 // Half of what is spare, since the data needs some too, and a later step may need more than any so far.
@@ -125,7 +187,7 @@ bool Checkpoints::snapshot_fits(int64_t bytes) const {
     return 2 * bytes <= (device.backend() == Backend::cpu ? arena.capacity() - arena.peak() : host_.memory_bytes);
 }
 
-void Checkpoints::commit(Manifest manifest, const std::string& own_receipt, bool scheduled) {
+void Checkpoints::commit(Manifest manifest, const ModelFiles& files, const std::string& own_receipt) {
     const fs::path folder = checkpoint_path(options_.out, manifest.step);
     const fs::path partial = partial_name(folder);
     std::vector<Json> receipts{Json::parse(own_receipt)};
@@ -135,14 +197,16 @@ void Checkpoints::commit(Manifest manifest, const std::string& own_receipt, bool
     try {
         for (const Json& receipt : receipts) {
             if (receipt.contains("error")) throw RunError("{}", receipt["error"].get<std::string>());
-            if (!receipt.empty()) manifest.shards.push_back({receipt["name"], receipt["bytes"], receipt["crc32"]});
+            if (receipt.contains("seen")) manifest.seen_samples = receipt["seen"];
+            if (receipt.contains("name"))
+                manifest.shards.push_back({receipt["name"], receipt["bytes"], receipt["crc32"]});
         }
         for (const FileRecord& shard : manifest.shards) {
-            if (!fs::exists(partial / shard.name))
+            if (!appears(partial / shard.name, longest_nfs_delay))
                 throw RunError("rank 0 cannot see {}", (partial / shard.name).string());
         }
         fs::create_directories(partial);
-        write_model_files(state_.model.spec(), files_, partial);
+        write_model_files(state_.model.spec(), files, partial);
         for (const auto& file : read_model_files(partial))
             manifest.model_files.push_back(FileRecord::of(partial, file.first));
         manifest.write(partial);
@@ -153,9 +217,8 @@ void Checkpoints::commit(Manifest manifest, const std::string& own_receipt, bool
     } catch (const std::exception& error) {
         std::error_code ignored;
         fs::remove_all(partial, ignored);
-        throw RunError("cannot save the checkpoint of step {}: {}", manifest.step, error.what());
+        throw RunError("{}", error.what());
     }
-    delete_old(manifest.step, scheduled);
 }
 
 std::string Checkpoints::await_receipt(int rank) const {
@@ -167,15 +230,23 @@ std::string Checkpoints::await_receipt(int rank) const {
 }
 
 // Without --keep, only those go that nobody asked for by their step, and only if this process saved them.
-void Checkpoints::delete_old(int64_t step, bool scheduled) {
-    if (options_.keep) {
-        const std::vector<int64_t> steps = checkpoint_steps(options_.out);
-        for (size_t i = *options_.keep; i < steps.size(); i++) remove_whole(checkpoint_path(options_.out, steps[i]));
-    } else if (!scheduled) {
-        for (unscheduled_.push_back(step); unscheduled_.size() > unscheduled_kept; unscheduled_.pop_front()) {
-            const fs::path old = checkpoint_path(options_.out, unscheduled_.front());
-            if (fs::exists(old)) remove_whole(old);
+void Checkpoints::delete_old(int64_t step, Reason reason, const EvalLosses& losses) {
+    const auto best = std::ranges::min_element(losses, {}, &EvalLosses::value_type::second);
+    try {
+        std::vector<int64_t> steps;  // the newest first
+        if (options_.keep) {
+            steps = checkpoint_steps(options_.out);
+        } else if (reason == Reason::unscheduled) {
+            unscheduled_.push_front(step);
+            steps.assign(unscheduled_.begin(), unscheduled_.end());
         }
+        for (size_t i = options_.keep.value_or(unscheduled_kept); i < steps.size(); i++) {
+            if (best != losses.end() && best->first == steps[i]) continue;
+            const fs::path old = checkpoint_path(options_.out, steps[i]);
+            if (holds_only_its_own(old)) remove_whole(old);
+            std::erase(unscheduled_, steps[i]);
+        }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save tries again
     }
 }
 

@@ -26,11 +26,12 @@ Scores score_all(Model& model, DataFeed& data, const World& world) {
 
 Evaluation::Evaluation(const Options& options, const ModelSource& source, const Layout& layout,
                        const DataFeed& training, const World& world)
-    : options_(options), world_(world) {
+    : options_(options), source_(source), training_(training), world_(world) {
     if (options.eval_split) {
         data_.emplace(training.dataset.held_out(), source, training);
     } else if (!options.eval_data.empty()) {
         Options other = options;
+        other.command = Command::eval;
         other.data = options.eval_data;
         data_.emplace(open_dataset(other, source.encoder, world, layout.reads_data(world.rank())), source, training);
     }
@@ -47,8 +48,8 @@ std::optional<double> Evaluation::loss_after(int64_t step, bool is_last, Model& 
         if (!std::isfinite(*loss))
             log::warning(fmt::format("step {}: the eval loss is not finite; try a lower --lr", step));
     } catch (const InputError& error) {  // a file has changed, which is no reason to lose the run
-        log::warning(fmt::format("the run goes on without evaluation: {}", error.what()));
-        data_.reset();
+        log::warning(fmt::format("step {} has no eval loss: {}", step, error.what()));
+        data_.emplace(Dataset(data_->dataset), source_, training_);  // it may be back by the next time
     }
     // None of this belongs to the next step.
     model.device().take_product_flops();

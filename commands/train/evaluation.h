@@ -24,6 +24,8 @@ public:
 
 private:
     const Options& options_;
+    const ModelSource& source_;
+    const DataFeed& training_;
     const World& world_;
     std::optional<DataFeed> data_;
 };

@@ -9,6 +9,7 @@
 #include "commands/setup/training_defaults.h"
 #include "core/checksum.h"
 #include "core/log.h"
+#include "model/io/folder.h"
 
 namespace titanite {
 namespace {
@@ -53,11 +54,13 @@ bool affects_training(const std::string& file) {
                                                 [&](const char* part) { return file.find(part) != std::string::npos; });
 }
 
-// The lowest rank that has opened the data reads it.
-std::string fingerprint_data(const Dataset& dataset, const World& world) {
-    const std::vector<char> open = world.all_gather_values<char>(dataset.is_open() ? 1 : 0);
-    const auto reader = std::find(open.begin(), open.end(), 1) - open.begin();
-    return world.all_gather(world.rank() == reader ? fingerprint(dataset.paths()) : "")[reader];
+const std::string data_line = "data files";
+
+// From the rank that has the seen samples.
+std::string from_reader(const SeenSamples& seen, const World& world, const std::function<std::string()>& read) {
+    std::string mine;
+    world.together([&] { mine = seen.is_here() ? read() : ""; });
+    return std::ranges::max(world.all_gather(mine));
 }
 
 // So that the order and the spelling of the flags do not matter.
@@ -89,7 +92,14 @@ std::vector<std::string> list_changes(const Manifest::Lines& before, const Manif
     return changes;
 }
 
-void compare(const Manifest& resumed, const Manifest& run) {
+void compare(Manifest resumed, Manifest run) {
+    if (resumed.seen_samples.empty()) {  // then no part of the data may change
+        run.fixed.erase("token shards");
+        run.fixed.insert(run.free.extract(data_line));
+    } else {
+        for (Manifest* each : {&resumed, &run})
+            each->fixed["samples that were trained on"] = std::string(checksum_mark) + each->seen_samples;
+    }
     if (const auto changes = list_changes(resumed.fixed, run.fixed); !changes.empty()) {
         throw InputError(
             "--resume: {0} was saved with another model, data set or batch:\n  {1}\nPut these back, or make a model of "
@@ -133,24 +143,33 @@ LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t 
     return schedule;
 }
 
-Manifest describe_run(Options options, const ModelSource& source, const ModelFiles& files, const DataFeed& data,
+Manifest describe_run(Options options, const ModelSource& source, const DataFeed& data, const SeenSamples& seen,
                       const World& world, const std::optional<Manifest>& resumed) {
     const std::string mark(checksum_mark);
-    const std::string data_files = fingerprint_data(data.dataset, world);
+    const std::string data_files = from_reader(seen, world, [&] { return fingerprint(data.dataset.paths()); });
+    const std::string shards = from_reader(seen, world, [&] {
+        const std::vector<fs::path> paths = data.dataset.shard_paths();
+        return paths.empty() ? "" : fingerprint(paths, 256 << 20);
+    });
+    const std::string seen_before =
+        resumed ? from_reader(seen, world, [&] { return seen.checksum(resumed->data); }) : "";
     if (world.rank() != 0) return {};
-    Manifest run{.fixed = {{"data files", mark + data_files}, {"data samples", fmt::to_string(data.dataset.size())}},
+    Manifest run{.seen_samples = seen_before,
+                 .fixed = {{"data samples", fmt::to_string(data.dataset.size())}},
+                 .free = {{data_line, mark + data_files}},
                  .model_folder = fs::canonical(source.folder),
                  .expert_layout = source.spec.expert_layout};
+    if (!shards.empty()) run.fixed["token shards"] = mark + shards;
     if (source.checkpoint) {
         run.types = source.checkpoint->types();
         run.fixed[weights_line] = mark + source.checkpoint->fingerprint();
     }
-    for (const auto& file : files) {
-        const fs::path& name = file.first;  // its content may have flags written into it, which have their own lines
-        if (affects_training(name) && fs::exists(source.folder / name))
-            run.fixed["model file " + name.string()] = mark + FileRecord::of(source.folder, name).crc32;
+    for (const auto& [name, content] : read_model_files(source.folder)) {
+        if (affects_training(name)) run.fixed["model file " + name.string()] = mark + Checksum().add(content).text();
     }
     spell_out_tuning(source.spec.tuning, options);
+    options.video_markers = source.encoder.options().video.nested_markers ? "nested" : "flat";
+    if (options.save_dtype == "auto") options.save_dtype.clear();
     options.micro_tokens = data.micro_tokens();
     for (const Flag& flag : flags_of(options)) {
         const std::string value = fmt::to_string(fmt::join(flag.words(), ","));

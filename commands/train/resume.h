@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands/setup/data_feed.h"
-#include "model/io/folder.h"
+#include "commands/train/seen_samples.h"
 #include "model/io/manifest.h"
 #include "parallel/optim/lr_schedule.h"
 
@@ -26,7 +26,7 @@ LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t 
 
 // What all of a run's manifests say; only rank 0 gets it. Every rank must call this.
 // An InputError says what differs if `resumed` is not of this run.
-Manifest describe_run(Options options, const ModelSource& source, const ModelFiles& files, const DataFeed& data,
+Manifest describe_run(Options options, const ModelSource& source, const DataFeed& data, const SeenSamples& seen,
                       const World& world, const std::optional<Manifest>& resumed);
 
 }  // namespace titanite

@@ -6,7 +6,10 @@
 
 #include <thread>
 
+#include "core/checksum.h"
+#include "core/json.h"
 #include "core/log.h"
+#include "core/publish.h"
 #include "core/stopwatch.h"
 
 namespace titanite {
@@ -14,47 +17,129 @@ namespace {
 
 constexpr const char* checkpoints_folder = "checkpoints";
 constexpr const char* unfinished_file = "unfinished";
-constexpr double seconds_to_let_go = 3;  // ranks outlive a killed mpirun by a second or two
+constexpr const char* record_file = ".saved";  // of the folders that this run wrote, and so may replace
+constexpr double seconds_to_let_go = 3;        // ranks outlive a killed mpirun by a second or two
+constexpr double seconds_to_be_seen = 10;
 
-void check_holds_no_run(const fs::path& out) {
+// With --resume, the user may have put a config there, or made a place for checkpoints.
+void check_holds_no_run(const Options& options) {
+    const fs::path out = options.out;
+    std::vector<fs::path> paths{out / metrics_file, out / "model", out / "adapter"};
+    if (options.bad_samples == "skip") paths.push_back(out / "skipped.jsonl");
+    if (!options.resume) paths.insert(paths.end(), {out / "config.toml", out / checkpoints_folder});
     std::error_code unreadable;
-    for (const char* name : {metrics_file.c_str(), "model", "adapter", "config.toml", checkpoints_folder}) {
-        if (fs::exists(out / name, unreadable)) {
-            throw InputError(
-                "--out {} already holds a run (it has {}); pass --resume to go on with it, or choose another folder",
-                out.string(), name);
+    if (!fs::is_empty(out / unfinished_file, unreadable)) paths.push_back(out / unfinished_file);
+    for (const fs::path& path : paths) {
+        if (!fs::exists(fs::symlink_status(path, unreadable))) continue;
+        throw InputError(
+            "--out {} already holds a run (it has {}){}choose another folder", options.out, path.filename().string(),
+            options.resume ? ", but no checkpoint to go on from; " : "; pass --resume to go on with it, or ");
+    }
+}
+
+bool holds_an_attempt(const fs::path& out) {
+    std::error_code absent;
+    return fs::is_empty(out / unfinished_file, absent) || std::ranges::any_of(checkpoint_steps(out), [&](int64_t step) {
+               return !is_absent(checkpoint_path(out, step) / manifest_file);
+           });
+}
+
+// By any path, and through any kind of link.
+bool lies_in(const fs::path& path, const fs::path& place) {
+    std::error_code absent;
+    for (fs::path above = fs::canonical(path, absent); above.has_relative_path(); above = above.parent_path()) {
+        if (fs::equivalent(above, place, absent)) return true;
+    }
+    return false;
+}
+
+void check_spares_inputs(const Options& options) {
+    const fs::path out = options.out;
+    std::vector<fs::path> inputs{options.model, options.media_root};
+    inputs.insert(inputs.end(), options.data.begin(), options.data.end());
+    inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
+    std::error_code absent;
+    for (const fs::directory_entry& file : fs::directory_iterator(options.model, absent)) {
+        if (file.is_symlink()) inputs.push_back(file);
+    }
+    std::vector<fs::path> outputs{out / "model", out / metrics_file};
+    if (options.lora_rank) outputs.push_back(out / "adapter");
+    if (options.bad_samples == "skip") outputs.push_back(out / "skipped.jsonl");
+    for (const int64_t step : checkpoint_steps(out)) outputs.push_back(checkpoint_path(out, step));
+    for (const fs::path& output : outputs) {
+        for (const fs::path& input : inputs) {
+            if (!fs::exists(output, absent) || !lies_in(input, output)) continue;
+            throw InputError("--out {}: the run reads {}, and would replace {}; choose another folder", options.out,
+                             input.string(), output.string());
         }
     }
 }
 
 void check_can_be_written(const fs::path& out) {
-    std::error_code unreadable;
-    fs::path existing = fs::absolute(out);
-    while (!fs::exists(existing, unreadable)) existing = existing.parent_path();
+    const fs::path existing = nearest_existing(out);
     if (!fs::is_directory(existing))
         throw InputError("--out {}: {} is a file, not a folder", out.string(), existing.string());
     if (access(existing.c_str(), W_OK) != 0)
         throw InputError("--out {}: {} is not writable", out.string(), existing.string());
 }
 
-// The ranks share out the files. Returns the first thing that any found wrong, or else nothing.
-std::string find_damage(const fs::path& folder, int64_t step, const World& world, std::optional<Manifest>& manifest) {
+// Returns the first damage that any rank found, or else nothing. What cannot be read now may be whole, and so is an
+// error: to pass over it would throw its steps away.
+std::string first_damage(const World& world, const std::function<void()>& look) {
     std::string damage;
-    try {
-        manifest = Manifest::read(folder);
-        if (manifest->step != step)
-            throw InputError("{}: it is of step {}", (folder / manifest_file).string(), manifest->step);
-        const std::vector<FileRecord> files = manifest->all_files();
-        for (size_t i = world.rank(); i < files.size(); i += world.size()) files[i].verify(folder);
-    } catch (const NewerFormatError&) {
-        throw;
-    } catch (const InputError& error) {
-        damage = error.what();
-    }
+    world.together([&] {
+        try {
+            look();
+        } catch (const DamageError& error) {
+            damage = error.what();
+        } catch (const InputError& error) {
+            throw InputError("--resume: {}", error.what());
+        }
+    });
     for (const std::string& found : world.all_gather(damage)) {
         if (!found.empty()) return found;
     }
     return {};
+}
+
+// Rank 0 says which files are there. The others wait until they see those too, and all share out the reading.
+std::string find_damage(const fs::path& folder, int64_t step, const World& world, std::optional<Manifest>& manifest) {
+    std::string missing = first_damage(world, [&] {
+        if (world.rank() != 0) return;
+        manifest = Manifest::read(folder);
+        if (manifest->step != step)
+            throw DamageError("{}: it is of step {}", (folder / manifest_file).string(), manifest->step);
+        for (const FileRecord& file : manifest->all_files()) file.expect_in(folder);
+    });
+    if (!missing.empty()) return missing;
+    return first_damage(world, [&] {
+        const auto await = [&](const std::string& name) {
+            if (!appears(folder / name, longest_nfs_delay))
+                throw InputError("this rank does not see {}; all hosts must share --out", (folder / name).string());
+        };
+        await(manifest_file);
+        if (!manifest) manifest = Manifest::read(folder);
+        const std::vector<FileRecord> files = manifest->all_files();
+        for (const FileRecord& file : files) await(file.name);
+        for (size_t i = world.rank(); i < files.size(); i += world.size()) files[i].verify(folder);
+    });
+}
+
+// Of its files' names and content. Empty if it is anything but a folder of files that can be read.
+std::string fingerprint_folder(const fs::path& folder) {
+    if (!fs::is_directory(fs::symlink_status(folder))) return "";
+    std::vector<fs::path> files;
+    try {
+        for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+            if (!entry.is_directory()) files.push_back(entry);
+        }
+        std::sort(files.begin(), files.end());
+        Checksum names;
+        for (const fs::path& file : files) names.add(file.lexically_relative(folder).string());
+        return names.text() + fingerprint(files);
+    } catch (const std::exception&) {
+        return "";
+    }
 }
 
 }  // namespace
@@ -70,38 +155,43 @@ fs::path checkpoint_path(const fs::path& out, int64_t step) {
     return out / checkpoints_folder / fmt::format("step-{}", step);
 }
 
+fs::path nearest_existing(const fs::path& path) {
+    std::error_code unreadable;
+    fs::path existing = fs::absolute(path);
+    while (!fs::exists(existing, unreadable)) existing = existing.parent_path();
+    return existing;
+}
+
 std::vector<int64_t> checkpoint_steps(const fs::path& out) {
+    const fs::path folder = out / checkpoints_folder;
+    if (is_absent(folder)) return {};
     std::vector<int64_t> steps;
-    std::error_code absent;
-    for (const fs::directory_entry& entry : fs::directory_iterator(out / checkpoints_folder, absent)) {
+    std::error_code error;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
         const std::string name = entry.path().filename();
         const int64_t step = std::strtoll(name.c_str() + (name.find('-') + 1), nullptr, 10);
         if (step > 0 && checkpoint_path(out, step).filename() == name) steps.push_back(step);
     }
+    if (error) throw InputError("{}: cannot list it: {}", folder.string(), error.message());
     std::sort(steps.rbegin(), steps.rend());
     return steps;
-}
-
-void run_in_folder(const fs::path& out, const std::function<void()>& run) {
-    try {
-        run();
-    } catch (const InputError&) {
-        throw;
-    } catch (const std::exception& error) {
-        const std::vector<int64_t> steps = checkpoint_steps(out);
-        if (steps.empty()) throw;
-        throw RunError("{}\nEarlier checkpoints are intact; --resume goes on from {}", error.what(),
-                       checkpoint_path(out, steps[0]).string());
-    }
 }
 
 RunFolder::RunFolder(const Options& options, const World& world) : options_(options), world_(world), out_(options.out) {
     if (world.rank() != 0) return;
     if (std::error_code unreadable; fs::exists(out_ / manifest_file, unreadable))
         throw InputError("--out {}: this is a checkpoint; give its run's folder, two levels up", out_.string());
-    if (!options.resume) check_holds_no_run(out_);
     check_can_be_written(out_);
-    if (options.resume && fs::exists(out_)) lock();
+    check_spares_inputs(options);
+    if (options.resume && holds_an_attempt(out_)) {
+        lock();
+        return;
+    }
+    check_holds_no_run(options);
+    if (const std::vector<int64_t> steps = checkpoint_steps(out_); !steps.empty()) {
+        throw InputError("--out {}: {} is not a checkpoint of titanite's; choose another folder", out_.string(),
+                         checkpoint_path(out_, steps[0]).string());
+    }
 }
 
 RunFolder::~RunFolder() {
@@ -136,17 +226,19 @@ std::optional<Manifest> RunFolder::find_checkpoint() {
         const std::string damage = find_damage(folder, step, world_, manifest);
         if (damage.empty()) {
             log::note(fmt::format("checked {} in {:.3f} s", folder.string(), clock.seconds()));
+            resumes_ = true;
             return manifest;
         }
         log::warning(fmt::format("skipping the damaged checkpoint of step {}: {}", step, damage));
         damaged_.push_back(step);
     }
-    starts_over_ = !damaged_.empty();
+    for (const char* name : {"model", "adapter"}) {
+        if (world_.rank() != 0 || is_absent(out_ / name)) continue;
+        throw InputError(
+            "--out {} has no whole checkpoint, and a new run would replace {}; move that, or choose another folder",
+            out_.string(), (out_ / name).string());
+    }
     log::note(fmt::format("{} has no whole checkpoint, so the run starts at step 1", out_.string()));
-    if (fs::exists(out_ / "model"))
-        log::warning(fmt::format("when it ends, it will replace {}", (out_ / "model").string()));
-    if (fs::exists(out_ / "adapter") && !options_.lora_rank)
-        log::warning(fmt::format("{} is of an earlier run, and will not match the model", (out_ / "adapter").string()));
     return std::nullopt;
 }
 
@@ -155,9 +247,10 @@ void RunFolder::open() {
         create_out_folder(out_);
         if (lock_ < 0) {
             lock();
-            check_holds_no_run(out_);  // another may have come and gone since this one looked
+            check_holds_no_run(options_);  // another may have come and gone since this one looked
         }
-        write_file(out_ / unfinished_file, "");
+        if (is_absent(out_ / unfinished_file)) write_file(out_ / unfinished_file, "");
+        if (!resumes_) fs::remove(out_ / record_file);
     }
     is_shared_ = check_all_ranks_see_it();
     if (world_.rank() != 0) return;
@@ -165,30 +258,49 @@ void RunFolder::open() {
     for (const fs::directory_entry& entry : fs::directory_iterator(out_ / checkpoints_folder, absent)) {
         if (entry.path().filename().string().starts_with(".step-")) fs::remove_all(entry, absent);
     }
-    if (starts_over_)
-        fs::rename(out_ / metrics_file, out_ / fmt::format("metrics-to-damaged-{}.jsonl", damaged_[0]), absent);
+    if (!resumes_ && !damaged_.empty())
+        fs::rename(out_ / metrics_file, unused_name(out_ / fmt::format("metrics-to-damaged-{}.jsonl", damaged_[0])),
+                   absent);
     // What can be rescued from them is for the user to say. Under their names, --keep would count them.
     for (const int64_t step : damaged_) {
-        const fs::path aside = out_ / checkpoints_folder / fmt::format("damaged-{}", step);
-        fs::remove_all(aside);
-        fs::rename(checkpoint_path(out_, step), aside);
+        fs::rename(checkpoint_path(out_, step),
+                   unused_name(out_ / checkpoints_folder / fmt::format("damaged-{}", step)));
     }
 }
 
 // Or the run would fail at its first save. One that has not asked for checkpoints goes on without them.
 bool RunFolder::check_all_ranks_see_it() const {
     world_.barrier();
-    std::error_code unreadable;
-    const std::vector<int> seen = world_.all_gather_values(fs::exists(out_ / unfinished_file, unreadable) ? 1 : 0);
+    const std::vector<int> seen = world_.all_gather_values(appears(out_ / unfinished_file, seconds_to_be_seen) ? 1 : 0);
     const auto blind = std::find(seen.begin(), seen.end(), 0);
     if (blind == seen.end()) return true;
     const std::string problem =
         fmt::format("--out {}: rank {} does not see it, but each rank saves its own part of a checkpoint there",
                     out_.string(), blind - seen.begin());
-    if (options_.save_every || options_.save_interval > 0 || options_.time_limit || options_.resume)
-        throw InputError("{}. Choose a folder that all hosts share", problem);
-    log::warning(problem + ". So this run saves none, cannot be resumed, and ignores SIGUSR1");
+    if (options_.asks_for_checkpoints()) throw InputError("{}. Choose a folder that all hosts share", problem);
+    log::warning(problem + ". So this run cannot be resumed: if it must stop, it saves only the weights");
     return false;
+}
+
+void RunFolder::replace(const std::string& name, const std::function<void(const fs::path&)>& write) const {
+    const fs::path path = out_ / name;
+    const fs::path record_path = out_ / record_file;
+    Json record = Json::object();
+    world_.together([&] {
+        if (world_.rank() != 0) return;
+        if (fs::exists(record_path)) record = read_json(record_path);
+        if (is_absent(path) || (record.contains(name) && record[name] == fingerprint_folder(path))) return;
+        const fs::path aside = unused_name(out_ / (name + "-earlier"));
+        fs::rename(path, aside);
+        log::note(fmt::format("{} is not as this run left it, so it is kept as {}", path.string(), aside.string()));
+    });
+    write(path);
+    if (world_.rank() != 0) return;
+    record[name] = fingerprint_folder(path);
+    try {
+        write_whole(record_path, [&](const fs::path& partial) { write_json(partial, record); });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the folder will only be kept, and not replaced
+    }
 }
 
 void RunFolder::mark_finished() const {

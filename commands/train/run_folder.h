@@ -13,13 +13,11 @@ inline const std::string metrics_file = "metrics.jsonl";
 
 // For any command's --out. Returns `folder`.
 fs::path create_out_folder(const fs::path& folder);
+fs::path nearest_existing(const fs::path& path);  // it, or a folder above it
 
 // OUT/checkpoints/step-N
 fs::path checkpoint_path(const fs::path& out, int64_t step);
-std::vector<int64_t> checkpoint_steps(const fs::path& out);  // the newest first
-
-// Calls `run`. If that fails, its error also says what there is to go on from.
-void run_in_folder(const fs::path& out, const std::function<void()>& run);
+std::vector<int64_t> checkpoint_steps(const fs::path& out);  // the newest first; an InputError if they cannot be listed
 
 // Every rank makes one, and calls the same functions.
 class RunFolder {
@@ -37,6 +35,9 @@ public:
     bool is_shared() const { return is_shared_; }  // by all ranks, as checkpoints need
     void mark_finished() const;
 
+    // Calls write(OUT/name). What has that name is set aside first, unless it is just as this run last wrote it.
+    void replace(const std::string& name, const std::function<void(const fs::path&)>& write) const;
+
 private:
     void lock();
     bool check_all_ranks_see_it() const;
@@ -47,7 +48,7 @@ private:
     int lock_ = -1;  // a file descriptor
     bool is_shared_ = false;
     std::vector<int64_t> damaged_;
-    bool starts_over_ = false;  // since all its checkpoints are damaged
+    bool resumes_ = false;
 };
 
 }  // namespace titanite

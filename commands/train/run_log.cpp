@@ -88,6 +88,7 @@ void discount_idle_towers(const std::vector<RankMetrics>& ranks, std::vector<dou
 // A run that was cut off has written lines beyond its checkpoint, and perhaps half of one.
 int64_t bytes_up_to_step(const fs::path& metrics, int64_t last) {
     constexpr std::string_view start = R"({"step":)";
+    if (last > 0 && !is_absent(metrics)) File::open(metrics);  // one that cannot be read is not empty
     std::ifstream file(metrics);
     int64_t bytes = 0;
     for (std::string line; std::getline(file, line) && !file.eof(); bytes += std::ssize(line) + 1) {
@@ -117,24 +118,47 @@ RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
     if (options.bad_samples == "skip") skipped_ = File::create(folder_ / "skipped.jsonl");
 }
 
-void RunLog::write_config(const Options& options) const {
-    write_whole(folder_ / "config.toml", [&](const fs::path& path) { write_file(path, config_file_text(options)); });
+void RunLog::write_config(const Options& options) {
+    fs::path config = folder_ / "config.toml";
+    if (fs::exists(config) && !is_written_by_a_run(config)) config = folder_ / "config-as-run.toml";
+    write_if_possible(
+        [&] { write_whole(config, [&](const fs::path& path) { write_file(path, config_file_text(options)); }); });
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {
-    if (evaluation != nullptr) list_skipped(*evaluation, listed_of_evaluation_);
-    list_skipped(tally, listed_);
     const Json line = to_json(metrics, balances_routers_);
-    metrics_.append(json_line(line));
-    events_.add(metrics.step, curves_of(line));
+    unwritten_ += json_line(line);
+    write_if_possible([&] {
+        if (evaluation != nullptr) list_skipped(*evaluation, listed_of_evaluation_);
+        list_skipped(tally, listed_);
+        events_.add(metrics.step, curves_of(line));
+    });
+    flush();
     watch_balance(metrics);
     show_progress(metrics);
     if (metrics.eval_loss) log::note(fmt::format("step {}  eval loss {:.4f}", metrics.step, *metrics.eval_loss));
     last_step_ = metrics.step;
 }
 
+void RunLog::flush() {
+    write_if_possible([&] {
+        metrics_.append(unwritten_);
+        unwritten_.clear();
+    });
+}
+
+// A disk that is full for a moment is no reason to lose the run.
+void RunLog::write_if_possible(const std::function<void()>& write) {
+    try {
+        write();
+    } catch (const RunError& error) {
+        if (!std::exchange(has_failed_, true))
+            log::warning(fmt::format("{}. The run goes on, and needs room by its next save", error.what()));
+    }
+}
+
 void RunLog::finish(const DataTally& tally) {
-    list_skipped(tally, listed_);
+    write_if_possible([&] { list_skipped(tally, listed_); });
     if (last_step_ == steps_) return;
     log::warning(
         fmt::format("samples were left out, so the data ended at step {} of {}, before the learning rate had run its "

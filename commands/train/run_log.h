@@ -48,11 +48,13 @@ public:
     // The folder must exist. What its files say of steps after `steps_done` is dropped.
     RunLog(const Options& options, int64_t steps_done, int64_t steps);
 
-    void write_config(const Options& options) const;  // again, if a choice has changed
+    void write_config(const Options& options);  // again, if a choice has changed
     void add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation = nullptr);
+    void flush();  // the lines for which there was no room
     void finish(const DataTally& tally);
 
 private:
+    void write_if_possible(const std::function<void()>& write);
     void list_skipped(const DataTally& tally, size_t& listed);  // those that are new
     void watch_balance(const StepMetrics& metrics);
     void show_progress(const StepMetrics& metrics);
@@ -62,6 +64,8 @@ private:
     int64_t steps_;
     int64_t last_step_;
     File metrics_;
+    std::string unwritten_;
+    bool has_failed_ = false;
     EventFile events_;
     std::optional<File> skipped_;
     size_t listed_ = 0;

@@ -6,10 +6,15 @@ namespace titanite {
 // SIGUSR1, which mpirun and srun pass on. It would otherwise kill, so this comes before all else.
 void catch_stop_signal();
 
-// Once: the next Ctrl-C ends the process as usual.
-void catch_ctrl_c();
+// The others that end a job, from when there are steps to lose. A second Ctrl-C ends the process as usual.
+void catch_ending_signals();
 
-bool stop_was_signalled();
+int stop_signal();  // the latest, or 0
+
+// A run that was asked to stop has succeeded. One that was told to end has the status that a shell gives a killed
+// program, so that no script goes on to use its model, or requeues a job that was cancelled.
+int exit_status_after(int signal);
+
 double seconds_since_start();
 
 }  // namespace titanite

@@ -113,6 +113,12 @@ std::string for_shell(const std::string& word) {
 
 }  // namespace
 
+std::map<int64_t, double> read_eval_losses(const fs::path& out) {
+    std::map<int64_t, double> losses;
+    for (const auto& [step, loss] : read_history(out / metrics_file).evaluation) losses[step] = loss;
+    return losses;
+}
+
 std::string summarize_run(const Options& options, bool has_vision, bool has_chat) {
     const fs::path out = options.out;
     const History history = read_history(out / metrics_file);
@@ -132,6 +138,9 @@ std::string summarize_run(const Options& options, bool has_vision, bool has_chat
         text += best.step == evaluation.back().step
                     ? ", its lowest\n"
                     : fmt::format("; the lowest was {:.4f}, at step {}\n", best.loss, best.step);
+        if (const fs::path kept = checkpoint_path(out, best.step);
+            best.step != evaluation.back().step && fs::exists(kept))
+            text += fmt::format("that step's model: titanite export --checkpoint {} --out DIR\n", for_shell(kept));
     }
     if (options.lora_rank)
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());

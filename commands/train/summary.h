@@ -3,9 +3,15 @@
 
 #include <string>
 
+#include <map>
+
 #include "commands/flags/options.h"
+#include "core/files.h"
 
 namespace titanite {
+
+// By step, from a run's metrics.
+std::map<int64_t, double> read_eval_losses(const fs::path& out);
 
 // From the run's metrics.jsonl, so that it covers the steps before a resume too.
 std::string summarize_run(const Options& options, bool has_vision, bool has_chat);

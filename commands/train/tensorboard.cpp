@@ -4,6 +4,8 @@
 
 #include <chrono>
 
+#include "core/checksum.h"
+
 namespace titanite {
 namespace {
 
@@ -17,14 +19,9 @@ double seconds_since_1970() {
     return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-// CRC-32C, which is not zlib's. It is then rotated and offset, as the format demands.
+// Rotated and offset, as the format demands.
 std::string with_checksum(const std::string& bytes) {
-    uint32_t crc = ~0U;
-    for (const char byte : bytes) {
-        crc ^= static_cast<uint8_t>(byte);
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1) * 0x82f63b78;
-    }
-    return bytes + bytes_of<uint32_t>(std::rotr(~crc, 15) + 0xa282ead8);
+    return bytes + bytes_of<uint32_t>(std::rotr(crc32c(bytes), 15) + 0xa282ead8);
 }
 
 // TensorBoard reads the files in order of name.

@@ -5,38 +5,19 @@
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/find_gpu.h"
 #include "commands/train/resume.h"
+#include "commands/train/room.h"
 #include "commands/train/stop.h"
 #include "commands/train/summary.h"
 #include "core/log.h"
-#include "core/publish.h"
 #include "core/text.h"
 
 namespace titanite {
-namespace {
 
-// Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
-SaveSource prepare_saving(const Options& options, const ModelSource& source, const LrSchedule& schedule,
-                          const World& world) {
-    SaveSource saving{{}, source.checkpoint ? source.checkpoint->types() : TensorTypes(), options.save_dtype};
-    saving.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
-    if (world.rank() != 0) return saving;
-    saving.files = read_model_files(source.folder);
-    if (source.encoder.videos()) source.encoder.videos()->save_flags(saving.files);
-    if (!options.chat_format.empty()) {
-        remember_chat_format(saving.files, options.chat_format);
-        log::warning("titanite will remember --chat-format, but other programs go by the saved model's chat template");
-    }
-    // Adam moves a weight by about lr a step, and near a typical weight bf16's values are 1e-4 or more apart.
-    const bool rounds =
-        source.checkpoint && options.save_dtype.empty() && source.spec.config.stored_dtype == "bfloat16";
-    if (rounds && schedule.peak * static_cast<double>(schedule.steps) < 1e-3) {
-        log::warning(
-            "saving in bf16, like the input, will round away much of so small an update; pass --save-dtype fp32");
-    }
-    return saving;
+SharedError overflow_error(int64_t step, const std::string& fault) {
+    return {1, fmt::format("step {}: the {} is not finite, so the run stops before the update. {}", step, fault,
+                           step == 1 ? "Check the model's weights"
+                                     : "If the loss was rising, go back to an earlier checkpoint with a lower --lr")};
 }
-
-}  // namespace
 
 // --- Before the steps
 
@@ -51,13 +32,14 @@ TrainingRun::TrainingRun(Options options, World& world)
       data_(options_, source_, machine_, world),
       evaluation_(options_, source_, machine_.layout, data_, world),
       schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
-      saving_(prepare_saving(options_, source_, schedule_, world)),
-      manifest_(describe_run(options_, source_, saving_.files, data_, world, resumed_)),
+      saver_(options_, source_, resumed_, folder_, world),
+      seen_(data_.dataset, data_.loader.options().shuffle_seed, world),
+      manifest_(describe_run(options_, source_, data_, seen_, world, resumed_)),
       model_(build_model(options_, source_, machine_.mesh)),
       optimizer_(model_->parameters(),
                  {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}),
-      checkpoints_(options_, world, machine_.share, folder_, {*model_, optimizer_, data_.loader}, manifest_,
-                   saving_.files, resumed_) {
+      checkpoints_(options_, world, machine_.share, folder_, {*model_, optimizer_, data_.loader, seen_}, manifest_,
+                   saver_.files(), resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
     introduce();
     prepare_attention(machine_, source_.spec, options_.batch_size, data_.micro_tokens());
@@ -91,17 +73,18 @@ void TrainingRun::start() {
     data_.warn_if_lowered(options_.micro_tokens);
     options_.micro_tokens = data_.micro_tokens();
 
+    saver_.check_room();
     watch_.start_run(first_step(), schedule_.steps);
+    catch_ending_signals();
     folder_.open();
     if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
-    if (world_.size() == 1) catch_ctrl_c();  // mpirun does not pass it on
 }
 
 // --- Round each step
 
 std::optional<Batch> TrainingRun::next_batch(int64_t step) {
     step_clock_ = {};
-    std::optional<Batch> batch = load_batch(step);
+    std::optional<Batch> batch = load_batch();
     if (step == first_step()) start();
     if (batch) set_recompute(batch->plan.recompute, step);
     if (batch) watch_.before_step(step);
@@ -118,20 +101,18 @@ void TrainingRun::set_recompute(Recompute recompute, int64_t step) {
     if (log_) log_->write_config(options_);
 }
 
-// A bad sample far into the data must not cost the steps before it.
-std::optional<Batch> TrainingRun::load_batch(int64_t step) {
+// The ranks agree on what is wrong with the data.
+std::optional<Batch> TrainingRun::load_batch() {
     try {
         return data_.loader.next();
-    } catch (const BadSampleError& error) {
-        if (step == first_step()) throw;
-        const bool resumable = checkpoints_.save_now(step - 1);
-        throw InputError("{}\nThe weights so far are in {}{}", error.what(),
-                         save(fmt::format("-after-step-{}", step - 1)),
-                         resumable ? ", and --resume goes on from there" : "");
+    } catch (const InputError& error) {
+        throw SharedError(2, error.what());
     }
 }
 
 StepMetrics TrainingRun::measure(int64_t step, const Batch& batch, const BatchResult& result, double loss, double lr) {
+    checkpoints_.note_step(step);
+    saver_.note_batch(batch.plan);
     StepMetrics metrics{.step = step,
                         .loss = loss,
                         .grad_norm = result.norm.value,
@@ -164,37 +145,74 @@ std::optional<double> TrainingRun::evaluate_if_due(int64_t step) {
 }
 
 void TrainingRun::report(const StepMetrics& metrics) {
+    if (metrics.eval_loss) checkpoints_.note_eval_loss(*metrics.eval_loss);
     if (log_) log_->add(metrics, data_.loader.tally(), evaluation_.tally());
 }
 
 // The last step's checkpoint is left to finish().
-bool TrainingRun::checkpoint_if_due(int64_t step) { return step < schedule_.steps && checkpoints_.after_step(step); }
+bool TrainingRun::checkpoint_if_due(int64_t step) { return step < schedule_.steps && checkpoints_.after_step(); }
 
 // --- After the steps
 
 void TrainingRun::finish(int64_t last_step) {
-    checkpoints_.finish(last_step);
+    is_finishing_ = true;
+    checkpoints_.note_step(last_step);
     if (log_) log_->finish(data_.loader.tally());
     data_.report();
-    const std::string folder = save("");
-    log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock_.seconds()), folder));
+    const ModelSaver::Trained trained = saver_.measure(*model_);
+    manifest_.needs_fp32 = trained.needs_fp32;
+    checkpoints_.finish();
+    fs::path folder;
+    save_when_there_is_room(world_, checkpoints_.unsaved_seconds(),
+                            [&] { folder = saver_.save(*model_, trained, ""); });
+    if (log_) log_->flush();
+    log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock_.seconds()), folder.string()));
     if (log_) log::note(summarize_run(options_, source_.spec.config.vision.has_value(), source_.encoder.takes_chats()));
     folder_.mark_finished();
     watch_.finish_run(source_.spec.dtype);
 }
 
-std::string TrainingRun::save(const std::string& suffix) {
-    const fs::path folder = fs::path(options_.out) / ("model" + suffix);
-    const Adapter adapter = save_model(*model_, world_, saving_, folder);
-    if (options_.lora_rank && world_.rank() == 0) {
-        const std::string base = options_.from_scratch()      ? ""
-                                 : fs::exists(options_.model) ? manifest_.model_folder
-                                                              : options_.model;
-        write_whole(folder.parent_path() / ("adapter" + suffix),
-                    [&](const fs::path& path) { adapter.write(path, base); });
+// --- After an error
+
+// A rank that fails alone leaves the others waiting in a collective. A lone process can save after any error, unless
+// that came in the middle of an update.
+void TrainingRun::keep_steps_and_fail(const std::exception& error) {
+    const bool is_shared = dynamic_cast<const SharedError*>(&error) != nullptr;
+    const bool can_save = is_shared || (world_.size() == 1 && optimizer_.latest_step() <= checkpoints_.step());
+    std::string text = error.what();
+    if (can_save && checkpoints_.step() >= first_step()) text += keep_steps(error);
+    const std::vector<int64_t> steps = checkpoint_steps(options_.out);
+    if (!steps.empty() && checkpoints_.step() > 0) {
+        text += fmt::format("\n{}; --resume goes on from {}",
+                            steps[0] == checkpoints_.step() ? "No step is lost" : "Earlier checkpoints are intact",
+                            checkpoint_path(options_.out, steps[0]).string());
     }
-    world_.barrier();  // or a rank that fails next could end the job while rank 0 is still writing
-    return folder;
+    throw SharedError(exit_status_for(error), text);
+}
+
+// The weights alone take a third of a checkpoint's room, or less. After bad data they are saved in any case, since the
+// user may be content with them.
+std::string TrainingRun::keep_steps(const std::exception& error) {
+    std::string told;
+    const auto attempt = [&](const std::function<void()>& save) {
+        try {
+            save();
+            return true;
+        } catch (const std::exception& failure) {
+            if (told.empty() && std::string_view(failure.what()) != error.what())
+                told = fmt::format("\n{}", failure.what());
+            return false;
+        }
+    };
+    const bool has_checkpoint = folder_.is_shared() && attempt([&] { checkpoints_.rescue(); });
+    if (!is_finishing_ && (!has_checkpoint || exit_status_for(error) == 2)) {
+        attempt([&] {
+            const std::string suffix = fmt::format("-after-step-{}", checkpoints_.step());
+            told += "\nThe weights so far are in " + saver_.save(*model_, saver_.measure(*model_), suffix).string();
+        });
+    }
+    if (log_) log_->flush();
+    return told;
 }
 
 }  // namespace titanite

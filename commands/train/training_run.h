@@ -3,11 +3,15 @@
 
 #include "commands/train/checkpoints.h"
 #include "commands/train/evaluation.h"
+#include "commands/train/model_saver.h"
 #include "commands/train/run_log.h"
 #include "commands/train/step_watch.h"
 #include "parallel/optim/lr_schedule.h"
 
 namespace titanite {
+
+// `fault` is GradientNorm's.
+SharedError overflow_error(int64_t step, const std::string& fault);
 
 // Every rank makes one, and makes the same calls.
 class TrainingRun {
@@ -30,13 +34,17 @@ public:
     // Saves the model, and sums up the run.
     void finish(int64_t last_step);
 
+    // For an error from any of these calls, or from a step. It saves the steps that were finished, if the ranks can
+    // still work together, and throws the error with what there is to go on from.
+    [[noreturn]] void keep_steps_and_fail(const std::exception& error);
+
 private:
     void introduce() const;
     void start();
     void set_recompute(Recompute recompute, int64_t step);
-    std::optional<Batch> load_batch(int64_t step);
+    std::optional<Batch> load_batch();
     RankMetrics measure_rank(int64_t tokens);
-    std::string save(const std::string& suffix);  // returns the folder
+    std::string keep_steps(const std::exception& error);  // returns what to tell the user
 
     // In the order of setting up.
     Options options_;
@@ -49,7 +57,8 @@ private:
     DataFeed data_;
     Evaluation evaluation_;
     LrSchedule schedule_;
-    SaveSource saving_;
+    ModelSaver saver_;
+    SeenSamples seen_;
     Manifest manifest_;
     std::unique_ptr<Model> model_;
     Optimizer optimizer_;
@@ -59,6 +68,7 @@ private:
     Stopwatch run_clock_;
     Stopwatch step_clock_;
     double data_seconds_ = 0;  // that this step waited for its batch
+    bool is_finishing_ = false;
 };
 
 }  // namespace titanite

@@ -34,6 +34,8 @@ struct ChatFormat {
     bool always_opens_answer = false;  // even a finished chat ends with the header of another answer
     std::optional<std::string> default_system;  // for a chat that has no system turn
     std::string system_preamble;                // opens the system turn
+
+    bool operator==(const ChatFormat&) const = default;
 };
 
 std::vector<std::string> chat_format_names();

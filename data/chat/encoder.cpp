@@ -61,6 +61,7 @@ Encoder::Encoder(const fs::path& model_folder, EncoderOptions options)
     }
     try {
         use_format(named_chat_format(options_.chat_format));
+        overrides_template_ = !is_format_of(model_folder);
     } catch (const ChatFormatError& error) {
         throw ChatFormatError("--chat-format {}: {}; the formats are {}", excerpt(options_.chat_format), error.what(),
                               fmt::join(chat_format_names(), ", "));
@@ -92,6 +93,15 @@ void Encoder::choose_format(const fs::path& model_folder) {
         use_format(recognise_chat_format(*chat_template, tokenizer_.decode(tokenizer_.eos().value_or(no_token))));
     } catch (const ChatFormatError& error) {
         why_no_format_ = fmt::format("no chat format fits the template of {}: {}", model_folder.string(), error.what());
+    }
+}
+
+bool Encoder::is_format_of(const fs::path& model_folder) const {
+    try {
+        const std::string text = read_chat_template(model_folder, options_.images.has_value()).value_or("");
+        return recognise_chat_format(text, tokenizer_.decode(tokenizer_.eos().value_or(no_token))) == format_;
+    } catch (const InputError&) {
+        return false;
     }
 }
 

@@ -47,6 +47,7 @@ public:
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const EncoderOptions& options() const { return options_; }
     bool takes_chats() const { return has_template_ && format_; }
+    bool overrides_template() const { return overrides_template_; }          // by --chat-format
     const std::optional<VideoProcessor>& videos() const { return videos_; }  // absent for a text model
 
     // A bad sample is an InputError that gives the cause, but not the place.
@@ -64,6 +65,7 @@ public:
 private:
     void check_vision_tokens(const fs::path& model_folder) const;
     void choose_format(const fs::path& model_folder);
+    bool is_format_of(const fs::path& model_folder) const;
     const ChatFormat& format() const;
     void use_format(const ChatFormat& format);
     void check_takes_images() const;
@@ -83,6 +85,7 @@ private:
     EncoderOptions options_;
     std::optional<VideoProcessor> videos_;
     bool has_template_ = true;
+    bool overrides_template_ = false;
     std::optional<ChatFormat> format_;
     std::string why_no_format_;
     std::vector<int32_t> plain_in_turns_;      // the tokens that give a chat its structure

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/checksum.h"
 #include "core/json.h"
+#include "data/setup_error.h"
 #include "data/tokenizer/unicode.h"
 
 namespace titanite {
@@ -37,12 +39,33 @@ RecordIndex index_utf8_pieces(const TextFile& file) {
     return index;
 }
 
-RecordIndex index_of(File opened, Encoding encoding, FileKind kind, bool text_in_pieces) {
-    const TextFile file(std::move(opened), encoding);
+RecordIndex index_of(const TextFile& file, Encoding encoding, FileKind kind, bool text_in_pieces) {
     if (kind == FileKind::json_lines) return index_lines(file);
     if (kind == FileKind::json_values) return index_values(file);
     if (!text_in_pieces) return {{{0, file.size()}}};
     return encoding.unit_bytes == 1 ? index_utf8_pieces(file) : index_pieces(file);
+}
+
+// The spans ascend, so this reads the file once, in large parts.
+std::vector<uint32_t> checksums_of(const TextFile& file, Encoding encoding, const RecordIndex& index) {
+    constexpr int64_t part_units = 1 << 20;
+    const int64_t size = file.size();
+    std::vector<uint32_t> checksums;
+    checksums.reserve(index.spans.size());
+    Extent held;
+    std::string bytes;
+    for (const RecordIndex::Span& span : index.spans) {
+        uint32_t& checksum = checksums.emplace_back();
+        for (int64_t at = span.offset, end = at + span.length; at < end; at = held.end()) {
+            if (at >= held.end()) {
+                held = {at, std::clamp<int64_t>(size - at, 1, part_units)};
+                bytes = file.read_bytes(held.first, held.count);
+            }
+            const int64_t unit = encoding.unit_bytes;
+            checksum = crc32c(std::string_view(bytes).substr((at - held.first) * unit, (end - at) * unit), checksum);
+        }
+    }
+    return checksums;
 }
 
 // Where the JSON is broken, the record's end is a guess, so the error says how much counts as this record.
@@ -98,7 +121,9 @@ DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const fs::p
             source.end += source.shard.emplace(file).size() > 0 ? 1 : 0;
         } else {
             source.encoding = Encoding::of(file);
-            source.index = index_of(std::move(file), source.encoding, source.kind, text_in_pieces);
+            const TextFile text(std::move(file), source.encoding);
+            source.index = index_of(text, source.encoding, source.kind, text_in_pieces);
+            source.checksums = checksums_of(text, source.encoding, source.index);
             source.end += std::ssize(source.index.spans);
         }
         if (source.end == source.first) throw InputError("{}:1: the file is empty; leave it out", path.string());
@@ -126,11 +151,17 @@ const DataFiles::Source& DataFiles::source_of(int64_t entry) const {
                                  [&](const Source& source) { return source.end <= entry; });
 }
 
-// A data set may have more files than a process can keep open.
+// A data set may have more files than a process can keep open. A file that is gone or cut short does not make its
+// records bad, so they are not skipped.
 File DataFiles::Source::open() const {
-    File file = File::open(path);
-    if (file.size() < bytes) throw RunError("{}: the file was shortened during the run", path.string());
-    return file;
+    try {
+        File file = File::open(path);
+        if (file.size() < bytes) throw InputError("the file was shortened during the run");
+        if (shard && file.size() > bytes) throw InputError("the file was changed during the run");
+        return file;
+    } catch (const InputError& error) {
+        throw SetupError("{}", error.what());
+    }
 }
 
 Place DataFiles::place(int64_t entry) const {
@@ -140,16 +171,22 @@ Place DataFiles::place(int64_t entry) const {
     return {source.path, source.index.spans[index].line, source.index.is_array ? index + 1 : 0};
 }
 
+uint32_t DataFiles::checksum(int64_t entry) const {
+    const Source& source = source_of(entry);
+    return source.shard ? 0 : source.checksums[entry - source.first];
+}
+
 const TokenShard* DataFiles::shard(int64_t entry) const {
     const Source& source = source_of(entry);
     return source.shard ? &*source.shard : nullptr;
 }
 
-std::optional<fs::path> DataFiles::first_shard() const {
+std::vector<fs::path> DataFiles::shard_paths() const {
+    std::vector<fs::path> paths;
     for (const Source& source : sources_) {
-        if (source.shard) return source.path;
+        if (source.shard) paths.push_back(source.path);
     }
-    return std::nullopt;
+    return paths;
 }
 
 Record DataFiles::read(int64_t entry) const {
@@ -165,7 +202,15 @@ Record DataFiles::read(int64_t entry) const {
         throw InputError("it has {} bytes, and the limit for a line or record is {} MiB; {}", bytes,
                          longest_record >> 20, is_text ? "pass --seq-len, which cuts a text of any size" : "split it");
     }
-    const std::string content = TextFile(source.open(), source.encoding).read(span.offset, span.length);
+    const TextFile file(source.open(), source.encoding);
+    std::string content;
+    try {
+        content = file.read_bytes(span.offset, span.length);
+    } catch (const InputError& error) {
+        throw SetupError("{}", error.what());
+    }
+    if (crc32c(content) != checksum(entry)) throw SetupError("the file was changed during the run");
+    content = file.decode(std::move(content));
     Record record = is_text ? Record{.text = plain_text(content, span.line),
                                      .starts_document = entry == source.first,
                                      .ends_document = entry + 1 == source.end}

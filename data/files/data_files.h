@@ -34,9 +34,10 @@ public:
     int64_t bytes_indexed() const;
     std::vector<fs::path> paths() const;  // with each folder replaced by its files
     Place place(int64_t entry) const;
+    uint32_t checksum(int64_t entry) const;  // of its bytes when they were indexed; 0 for a shard
 
     const TokenShard* shard(int64_t entry) const;  // null for the other entries
-    std::optional<fs::path> first_shard() const;
+    std::vector<fs::path> shard_paths() const;
 
     // A bad record is an InputError that gives the cause, but not the place.
     Record read(int64_t entry) const;
@@ -52,6 +53,7 @@ private:
         int64_t end = 0;
         Encoding encoding;
         RecordIndex index;
+        std::vector<uint32_t> checksums;  // one for each span
         std::optional<TokenShard> shard;
 
         File open() const;

@@ -1,6 +1,7 @@
 #include "data/files/file_kinds.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "core/error.h"
@@ -133,18 +134,34 @@ bool name_has(const fs::path& path, std::initializer_list<std::string_view> word
                        [&](std::string_view word) { return name.find(fmt::format(" {} ", word)) != name.npos; });
 }
 
-// llm.c and the datasets library put all the splits into one folder.
-void warn_of_mixed_splits(const std::vector<fs::path>& files) {
-    const auto is_held_out = [](const fs::path& path) {
-        return name_has(path, {"val", "valid", "validation", "dev", "eval", "test"});
-    };
-    const auto held_out = std::find_if(files.begin(), files.end(), is_held_out);
-    if (held_out == files.end() || std::all_of(files.begin(), files.end(), is_held_out)) return;
-    log::warning(fmt::format("{} is read with the rest of its folder; to hold it out, name the other files instead",
-                             held_out->string()));
+enum class Split { train, validation, test };
+
+// By the words that the Hugging Face hub goes by.
+Split split_of(const fs::path& path) {
+    if (name_has(path, {"train", "training"})) return Split::train;
+    if (name_has(path, {"validation", "valid", "val", "dev"})) return Split::validation;
+    return name_has(path, {"test", "testing", "eval", "evaluation"}) ? Split::test : Split::train;
 }
 
-std::vector<fs::path> list_folder(const fs::path& folder) {
+// llm.c and the datasets library put all the splits into one folder. One that has no training split is taken to have
+// been named for what it does hold.
+void keep_one_split(std::vector<fs::path>& files, bool held_out) {
+    const auto has = [&](Split split) { return std::ranges::count(files, split, split_of) > 0; };
+    const Split kept = has(Split::train) && !held_out ? Split::train
+                       : has(Split::validation)       ? Split::validation
+                       : has(Split::test)             ? Split::test
+                                                      : Split::train;
+    const auto others =
+        std::ranges::stable_partition(files, [&](const fs::path& path) { return split_of(path) == kept; });
+    if (others.empty()) return;
+    log::note(fmt::format("{}{}: left out, as of another split than {}; to read a file anyway, name it",
+                          others.front().string(),
+                          others.size() > 1 ? fmt::format(" and {} more", others.size() - 1) : "",
+                          std::array{"training", "validation", "test"}[static_cast<int>(kept)]));
+    files.erase(others.begin(), others.end());
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
     std::error_code error;
     std::vector<fs::path> entries;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
@@ -166,6 +183,7 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
             "{}: the folder has no data file, and its subfolders are not searched; name those, or the files",
             folder.string());
     }
+    keep_one_split(files, held_out);
 
     std::vector<fs::path> others;
     std::set_difference(entries.begin(), entries.end(), files.begin(), files.end(), std::back_inserter(others));
@@ -175,7 +193,6 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
         note += (i == 0 ? ", and passing over " : ", ") + others[i].filename().string();
     if (others.size() > most_named) note += fmt::format(" and {} more", others.size() - most_named);
     log::note(note);
-    warn_of_mixed_splits(files);
     return files;
 }
 
@@ -187,11 +204,12 @@ FileKind kind_of_file(const fs::path& path) {
     return *finding.kind;
 }
 
-std::vector<fs::path> list_data_files(const std::vector<fs::path>& files_and_folders) {
+std::vector<fs::path> list_data_files(const std::vector<fs::path>& files_and_folders, bool held_out) {
     std::vector<fs::path> files;
     for (const fs::path& path : files_and_folders) {
         std::error_code absent;
-        const std::vector<fs::path> more = fs::is_directory(path, absent) ? list_folder(path) : std::vector{path};
+        const std::vector<fs::path> more =
+            fs::is_directory(path, absent) ? list_folder(path, held_out) : std::vector{path};
         files.insert(files.end(), more.begin(), more.end());
     }
     return files;

@@ -25,10 +25,9 @@ std::string TextFile::read_bytes(int64_t offset, int64_t units) const {
     return bytes;
 }
 
-std::string TextFile::read(int64_t offset, int64_t units) const {
-    std::string bytes = read_bytes(offset, units);
+std::string TextFile::decode(std::string bytes) const {
     if (encoding_.unit_bytes == 1) return bytes;
-    std::string text(3 * units, '\0');
+    std::string text(3 * (bytes.size() / 2), '\0');
     char* from = bytes.data();
     char* to = text.data();
     size_t unread = bytes.size();

@@ -23,15 +23,15 @@ public:
     int64_t size() const { return (file_.size() - encoding_.mark_bytes) / encoding_.unit_bytes; }
 
     // As UTF-8. Broken UTF-16 is an InputError that gives no place.
-    std::string read(int64_t offset, int64_t units) const;
+    std::string read(int64_t offset, int64_t units) const { return decode(read_bytes(offset, units)); }
+    std::string read_bytes(int64_t offset, int64_t units) const;
+    std::string decode(std::string bytes) const;
 
     // One byte for each unit, which is enough to find structure. As in UTF-8, ASCII stays as it is, another
     // character starts with a byte from 0xc0, and the rest of it is from 0x80 to 0xbf.
     std::string outline(int64_t offset, int64_t units) const;
 
 private:
-    std::string read_bytes(int64_t offset, int64_t units) const;
-
     File file_;
     Encoding encoding_;
 };

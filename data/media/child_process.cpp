@@ -57,10 +57,10 @@ ChildProcess::ChildProcess(std::vector<std::string> words, std::string_view inpu
     // In a group of its own it does not get the terminal's Ctrl-C, which would make a good file look damaged.
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    // Nor may the signal to save and stop end it, which Slurm sends to every process of a job.
+    // Nor may the signals to save and stop end it, which Slurm sends to every process of a job.
     sigset_t blocked;
     sigemptyset(&blocked);
-    sigaddset(&blocked, SIGUSR1);
+    for (const int number : {SIGUSR1, SIGUSR2, SIGTERM, SIGHUP, SIGINT}) sigaddset(&blocked, number);
     posix_spawnattr_setsigmask(&attributes, &blocked);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
 

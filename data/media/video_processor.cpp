@@ -80,12 +80,15 @@ void VideoProcessor::limit_pixels(int64_t most) {
     if (patches.min_pixels > most) patches.min_pixels = (most + 3) / 4;
 }
 
-void VideoProcessor::save_flags(std::map<fs::path, std::string>& files) const {
-    if (!problem.empty() || (!flags.fps && !flags.max_frames && !flags.max_pixels)) return;
+void VideoProcessor::save(std::map<fs::path, std::string>& files) const {
     const auto parse = [&](const char* name) {
         const Json document = files.contains(name) ? Json::parse(files[name], nullptr, false) : Json();
         return document.is_object() ? document : Json::object();
     };
+    Json nested = parse(nested_file);
+    const bool is_nested = nested[video_key].is_object();
+    const bool has_own = is_nested || files.contains(video_file);
+    if (!problem.empty() || (has_own && !flags.fps && !flags.max_frames && !flags.max_pixels)) return;
     Json changes{{"size", {{"shortest_edge", patches.min_pixels}, {"longest_edge", patches.max_pixels}}}};
     if (flags.fps || flags.max_frames) {
         changes.update({{"do_sample_frames", true},
@@ -94,8 +97,6 @@ void VideoProcessor::save_flags(std::map<fs::path, std::string>& files) const {
                         {"min_frames", std::min(min_frames, max_frames)},
                         {"max_frames", max_frames}});
     }
-    Json nested = parse(nested_file);
-    const bool is_nested = nested[video_key].is_object();
     if (is_nested) {
         nested[video_key].update(changes);
         files[nested_file] = nested.dump(2) + "\n";
@@ -105,7 +106,7 @@ void VideoProcessor::save_flags(std::map<fs::path, std::string>& files) const {
     if (own.empty()) {
         own = {{"patch_size", patches.patch}, {"merge_size", patches.merge}, {"temporal_patch_size", patches.frames}};
     }
-    own.erase("image_processor_type");
+    for (const char* key : {"image_processor_type", "min_pixels", "max_pixels"}) own.erase(key);
     own["video_processor_type"] = "Qwen3VLVideoProcessor";
     own.update(changes);
     files[video_file] = own.dump(2) + "\n";

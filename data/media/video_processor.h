@@ -31,8 +31,8 @@ struct VideoProcessor {
     // preprocessor_config.json.
     static VideoProcessor load(const fs::path& model_folder, const ImageProcessor& images, const VideoFlags& flags);
 
-    // Writes what the flags changed into a copy of the folder's files, given by name.
-    void save_flags(std::map<fs::path, std::string>& files) const;
+    // Writes these settings into a copy of the folder's files, given by name, unless those have them already.
+    void save(std::map<fs::path, std::string>& files) const;
 
     void limit_pixels(int64_t most);
 

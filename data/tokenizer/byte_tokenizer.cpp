@@ -20,6 +20,8 @@ constexpr const char* chat_template = R"({%- for message in messages -%}
                     {{ part.text }}
                 {%- elif part.type == 'image' and message.role == 'user' -%}
                     <|vision_start|><|image_pad|><|vision_end|>
+                {%- elif part.type == 'video' and message.role == 'user' -%}
+                    <|vision_start|><|video_pad|><|vision_end|>
                 {%- endif -%}
             {%- endfor -%}
         {%- endif -%}

@@ -162,6 +162,7 @@ void write_preset(const std::string& name, const Tokenizer& tokenizer, const fs:
         config.update(decoder_config(preset, tokenizer));
     } else {
         config["text_config"] = decoder_config(preset, tokenizer);
+        config["text_config"]["tie_word_embeddings"] = preset.decoder.tied;  // where transformers 4 and vLLM look
         config["vision_config"] = vision_config(preset);
         config.update(vision_token_ids(tokenizer));
         ImageProcessor{preset.vision.patch, 2, 2, preset.vision.min_pixels, preset.vision.max_pixels}.save_limits(

@@ -5,6 +5,7 @@
 namespace titanite {
 
 void Adapter::store(const Chunk& chunk, std::span<const float> values) {
+    expect_finite(chunk.piece.name, values);
     Matrix& matrix = matrices_[chunk.piece.name];
     matrix.shape = chunk.piece.shape;
     matrix.values.resize(chunk.piece.whole_size());

@@ -24,6 +24,7 @@ Checkpoint::Checkpoint(const fs::path& folder) : folder_(folder) {
             "{}: there are no weights here: neither {} nor {}. To train from random weights, pass --init scratch",
             folder.string(), single_weights_file, weights_index_file);
     }
+    changed_at_opening_ = changed_at();
 }
 
 void Checkpoint::open_shards() {
@@ -73,6 +74,12 @@ std::string Checkpoint::fingerprint() const {
     paths.reserve(files_.size());
     for (const auto& entry : files_) paths.push_back(entry.second.file().path());
     return titanite::fingerprint(paths);
+}
+
+int64_t Checkpoint::changed_at() const {
+    int64_t latest = 0;
+    for (const auto& entry : files_) latest = std::max(latest, entry.second.file().changed_at());
+    return latest;
 }
 
 const SafetensorsFile& Checkpoint::file_of(const std::string& name) const {

@@ -29,6 +29,8 @@ public:
     std::vector<std::string> names() const;
     const TensorTypes& types() const { return types_; }
     std::string fingerprint() const;  // of the files
+    int64_t changed_at() const;       // the latest time at which one of them was written to, moved or deleted
+    int64_t changed_at_opening() const { return changed_at_opening_; }
     bool has(const std::string& name) const { return file_of_.contains(name); }
     const SafetensorsFile& file_of(const std::string& name) const;
     const StoredTensor& tensor(const std::string& name) const { return file_of(name).tensors().at(name); }
@@ -43,6 +45,7 @@ private:
     std::map<std::string, SafetensorsFile> files_;
     std::map<std::string, const SafetensorsFile*> file_of_;
     TensorTypes types_;
+    int64_t changed_at_opening_ = 0;
 };
 
 // transformers 5 judges each fused tensor by its own shape, and so never transposes a square one.

@@ -6,7 +6,6 @@
 #include <fstream>
 
 #include "core/json.h"
-#include "core/log.h"
 #include "model/config/presets.h"
 
 namespace titanite {
@@ -39,7 +38,7 @@ bool looks_like_hub_name(const std::string& name) {
 
 // In any format. A stale copy of the old weights must not travel with the new ones.
 bool holds_weights(std::string_view name) {
-    if (name.ends_with(".index.json")) return true;
+    if (name.ends_with(".index.json") || name == "adapter_config.json") return true;
     constexpr std::array endings{".safetensors", ".bin", ".pt",      ".pth", ".ckpt",  ".gguf",
                                  ".onnx",        ".h5",  ".msgpack", ".ot",  ".tflite"};
     return std::any_of(endings.begin(), endings.end(), [&](const char* ending) { return name.ends_with(ending); });
@@ -82,23 +81,27 @@ ModelFiles read_model_files(const fs::path& folder) {
         for (const fs::directory_entry& entry : fs::directory_iterator(folder / subfolder, absent)) {
             const fs::path name = entry.path().filename();
             if (!entry.is_regular_file() || holds_weights(name.string())) continue;
-            if (entry.file_size() > largest_side_file) {
-                log::warning(
-                    fmt::format("{} is over 256 MiB, and will not be saved with the model", entry.path().string()));
-                continue;
-            }
-            files[subfolder / name] = read_file(entry.path());
+            if (entry.file_size() <= largest_side_file) files[subfolder / name] = read_file(entry.path());
         }
     }
     return files;
 }
 
-void remember_chat_format(ModelFiles& files, const std::string& name) {
-    files[own_file] = json_line({{"chat_format", name}});
+KeptFlags KeptFlags::read(const fs::path& folder) {
+    if (!fs::exists(folder / own_file)) return {};
+    const Settings kept(folder / own_file);
+    kept.allow_only("video_markers", {"nested", "flat"});
+    return {kept.get<std::string>("chat_format", ""), kept.get<std::string>("video_markers", ""),
+            kept.has("video_fps") ? std::optional(kept.positive("video_fps")) : std::nullopt};
 }
 
-std::string remembered_chat_format(const fs::path& folder) {
-    return fs::exists(folder / own_file) ? Settings(folder / own_file).get<std::string>("chat_format", "") : "";
+void KeptFlags::write(ModelFiles& files) const {
+    Json kept = Json::object();
+    if (!chat_format.empty()) kept["chat_format"] = chat_format;
+    if (!video_markers.empty()) kept["video_markers"] = video_markers;
+    if (video_fps) kept["video_fps"] = *video_fps;
+    files.erase(own_file);
+    if (!kept.empty()) files[own_file] = json_line(kept);
 }
 
 }  // namespace titanite

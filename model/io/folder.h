@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "core/files.h"
@@ -15,8 +16,14 @@ fs::path find_model_folder(const std::string& name);
 using ModelFiles = std::map<fs::path, std::string>;
 ModelFiles read_model_files(const fs::path& folder);
 
-// --chat-format is kept with a trained model, in a file of titanite's own, and is its default from then on.
-void remember_chat_format(ModelFiles& files, const std::string& name);
-std::string remembered_chat_format(const fs::path& folder);  // empty if there is none
+// Flags that are kept with a trained model, in a file of titanite's own, and are its defaults from then on.
+struct KeptFlags {
+    std::string chat_format;
+    std::string video_markers;
+    std::optional<double> video_fps;  // other programs have no setting for the rate of a list of frames
+
+    static KeptFlags read(const fs::path& folder);
+    void write(ModelFiles& files) const;
+};
 
 }  // namespace titanite

@@ -7,18 +7,19 @@
 
 namespace titanite {
 
+// A file of the checkpoint is gone, or is not what was saved. One that merely cannot be read is a plain InputError.
+class DamageError : public InputError {
+    using InputError::InputError;
+};
+
 struct FileRecord {
     std::string name;  // from the checkpoint's folder
     int64_t bytes = 0;
     std::string crc32;
 
     static FileRecord of(const fs::path& folder, const fs::path& name);
-    void verify(const fs::path& folder) const;  // an InputError names the file, and says how it differs
-};
-
-// The checkpoint is whole, but from a later version.
-class NewerFormatError : public InputError {
-    using InputError::InputError;
+    void expect_in(const fs::path& folder) const;  // that it is there
+    void verify(const fs::path& folder) const;     // and is as it was saved
 };
 
 struct Manifest {
@@ -34,13 +35,15 @@ struct Manifest {
     fs::path folder;  // where it was read
     int64_t step = 0;
     DataPosition data;
-    Lines fixed;  // what a resume must not change
-    Lines free;   // the schedule and what else it may
+    std::string seen_samples;  // a checksum of those trained on; empty if `fixed` has one of all the data
+    Lines fixed;               // what a resume must not change
+    Lines free;                // the schedule and what else it may
 
     // The run's --model, where the tensors that are not trained are, and how it stores its weights.
     std::string model_folder;
     ExpertLayout expert_layout = ExpertLayout::fused;
     TensorTypes types;
+    std::optional<bool> needs_fp32;  // see save.h; a run finds that out only at its last step
 
     std::vector<FileRecord> shards;
     std::vector<FileRecord> model_files;

@@ -32,6 +32,11 @@ void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit
 // The checkpoint's tensors, in the model's order.
 std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too = false);
 
+// For values on their way to the disk.
+inline void expect_finite(const std::string& tensor, std::span<const float> values) {
+    if (!all_finite(values)) throw RunError("{} is not finite, so training has diverged; try a lower --lr", tensor);
+}
+
 inline std::vector<int64_t> stored_shape(const Piece& piece) {
     return piece.transposed ? std::vector{piece.shape[0], piece.shape[2], piece.shape[1]} : piece.shape;
 }

@@ -2,6 +2,7 @@
 
 #include "core/json.h"
 #include "core/publish.h"
+#include "model/io/rounding.h"
 
 namespace titanite {
 namespace {
@@ -22,27 +23,48 @@ const TypeNames& type_spelt(std::string TypeNames::*spelling, const std::string&
     return found == type_names.end() ? type_names[0] : *found;
 }
 
+// As safetensors spells it.
+std::string type_to_save(const ModelSpec& spec, const SaveSource& source, const std::string& name) {
+    if (!source.dtype.empty()) return type_spelt(&TypeNames::flag, source.dtype).file;
+    if (source.types.contains(name)) return source.types.at(name);
+    return type_spelt(&TypeNames::config, spec.config.stored_dtype).file;
+}
+
+// Experts are saved as the input has them, unless transformers would misread that.
+Piece as_saved(const ModelSpec& spec, Piece piece) {
+    piece.transposed = piece.transposed && transformers_can_transpose(spec.config.decoder);
+    return piece;
+}
+
+// The tensors of each file.
+std::vector<SafetensorsFile::Tensors> share_out_tensors(const ModelSpec& spec, const SaveSource& source) {
+    std::vector<SafetensorsFile::Tensors> contents(1);
+    int64_t bytes_in_file = 0;
+    for (const Piece& piece : all_tensors(spec)) {
+        for (const std::string& name : stored_names(piece, spec.config, source.types)) {
+            const StoredTensor tensor{type_to_save(spec, source, name), stored_shape(as_saved(spec, piece))};
+            if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
+                contents.emplace_back();
+                bytes_in_file = 0;
+            }
+            contents.back()[name] = tensor;
+            bytes_in_file += tensor.bytes();
+        }
+    }
+    return contents;
+}
+
 // The output's safetensors files, with their headers written.
 class WeightFiles {
 public:
     WeightFiles(const ModelSpec& spec, const SaveSource& source, const fs::path& folder)
         : spec_(spec), source_(source) {
-        std::vector<SafetensorsFile::Tensors> contents(1);
-        int64_t bytes_in_file = 0;
-        for (const Piece& piece : all_tensors(spec)) {
-            for (const std::string& name : stored_names(piece, spec.config, source.types)) {
-                const StoredTensor tensor{choose_type(name), stored_shape(piece)};
-                if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
-                    contents.emplace_back();
-                    bytes_in_file = 0;
-                }
-                contents.back()[name] = tensor;
-                file_of_[name] = contents.size() - 1;
-                bytes_in_file += tensor.bytes();
+        std::vector<SafetensorsFile::Tensors> contents = share_out_tensors(spec, source);
+        for (SafetensorsFile::Tensors& tensors : contents) {
+            for (const auto& [name, tensor] : tensors) {
+                file_of_[name] = files_.size();
                 bytes_by_type_[tensor.dtype] += tensor.bytes();
             }
-        }
-        for (SafetensorsFile::Tensors& tensors : contents) {
             const std::string shard =
                 fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, contents.size());
             files_.push_back(SafetensorsFile::create(folder / (contents.size() > 1 ? shard : single_weights_file),
@@ -52,8 +74,14 @@ public:
     }
 
     void write(const Chunk& chunk, std::span<const float> values) const {
-        for (const std::string& name : stored_names(chunk.piece, spec_.config, source_.types))
-            chunk.write(files_[file_of_.at(name)], name, values);
+        const Piece piece = as_saved(spec_, chunk.piece);
+        for (const std::string& name : stored_names(piece, spec_.config, source_.types)) {
+            std::vector<float> stored(values.begin(), values.end());
+            round_as_stored(type_to_save(spec_, source_, name), stored);
+            expect_finite(name, stored);
+            Chunk{chunk.buffer, chunk.param, piece, chunk.extent, chunk.in_buffer}.write(files_[file_of_.at(name)],
+                                                                                         name, stored);
+        }
     }
 
     const TypeNames& main_type() const {
@@ -63,12 +91,6 @@ public:
     }
 
 private:
-    std::string choose_type(const std::string& name) const {
-        if (!source_.dtype.empty()) return type_spelt(&TypeNames::flag, source_.dtype).file;
-        if (source_.types.contains(name)) return source_.types.at(name);
-        return type_spelt(&TypeNames::config, spec_.config.stored_dtype).file;
-    }
-
     void write_index(const fs::path& folder) const {
         nlohmann::json index;
         int64_t total = 0;
@@ -85,43 +107,134 @@ private:
     std::map<std::string, int64_t> bytes_by_type_;
 };
 
-// Visits the trained chunks that `model`'s rank must save, or the frozen ones, each with room for its values.
-void for_each_chunk_to_save(Model& model, bool trained, const ChunkVisitor& visit) {
+// What is saved is of three kinds: trained weights, LoRA's matrices, and the frozen weights that come from the input.
+enum class ChunkKind { trained, adapter, frozen };
+
+// Visits the chunks of one kind that `model`'s rank must save, each with room for its values.
+void for_each_chunk_to_save(Model& model, ChunkKind kind, const ChunkVisitor& visit) {
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
-        if (!chunk.buffer.is_first_copy() || chunk.buffer.kind().trained != trained) return;
+        const ChunkKind own = !chunk.buffer.kind().trained   ? ChunkKind::frozen
+                              : is_adapter(chunk.piece.name) ? ChunkKind::adapter
+                                                             : ChunkKind::trained;
+        if (!chunk.buffer.is_first_copy() || own != kind) return;
         values.resize(chunk.extent.count);
         visit(chunk, values);
     });
 }
 
 // The same for any rank of any layout, by building its model on the null device.
-void for_each_chunk_to_save(const ModelSpec& spec, const Layout& layout, int rank, bool trained,
+void for_each_chunk_to_save(const ModelSpec& spec, const Layout& layout, int rank, ChunkKind kind,
                             const ChunkVisitor& visit) {
     const std::unique_ptr<Device> nowhere = Device::null();
     Mesh mesh(*nowhere, layout, rank);
     Model model(spec, mesh);
-    for_each_chunk_to_save(model, trained, visit);
+    for_each_chunk_to_save(model, kind, visit);
 }
 
-void download(Model& model, const Chunk& chunk, std::span<float> values) {
-    const int64_t first = chunk.in_buffer - chunk.buffer.shard().first;
-    model.device().download(values.data(), chunk.buffer.own().master.slice_rows(first, chunk.extent.count));
+// A walk calls its visitor with some chunks and their values.
+using ChunkWalk = std::function<void(const ChunkVisitor&)>;
+
+ChunkWalk own_chunks(Model& model, ChunkKind kind) {
+    return [&model, kind](const ChunkVisitor& take) {
+        model.device().synchronize();
+        for_each_chunk_to_save(model, kind, [&](const Chunk& chunk, std::span<float> values) {
+            const int64_t first = chunk.in_buffer - chunk.buffer.shard().first;
+            model.device().download(values.data(), chunk.buffer.own().master.slice_rows(first, chunk.extent.count));
+            take(chunk, values);
+        });
+    };
 }
 
-// On rank 0.
-void collect(Model& model, const World& world, const ChunkVisitor& take) {
-    for_each_chunk_to_save(model, true, [&](const Chunk& chunk, std::span<float> values) {
-        download(model, chunk, values);
-        take(chunk, values);
-    });
-    for (int rank = 1; rank < world.size(); rank++) {
-        for_each_chunk_to_save(model.spec(), model.mesh().layout(), rank, true,
-                               [&](const Chunk& chunk, std::span<float> values) {
-                                   world.start({}, {{rank, std::as_writable_bytes(values)}}, gathering)->wait();
-                                   take(chunk, values);
-                               });
+ChunkWalk filled_chunks(const ModelSpec& spec, ChunkKind kind, const ChunkVisitor& fill) {
+    return [&spec, kind, &fill](const ChunkVisitor& take) {
+        for_each_chunk_to_save(spec, {}, 0, kind, [&](const Chunk& chunk, std::span<float> values) {
+            fill(chunk, values);
+            take(chunk, values);
+        });
+    };
+}
+
+// Rank 0 calls `use` with a walk over all ranks' chunks. The others send theirs whatever happens, so if `use` fails
+// rank 0 still takes them, and all can then report the failure together.
+void gather(Model& model, const World& world, ChunkKind kind, const std::function<void(const ChunkWalk&)>& use) {
+    bool walked = false;
+    const auto all_chunks = [&](const ChunkVisitor& take) {
+        walked = true;
+        std::exception_ptr failure;
+        const auto take_until_failure = [&](const Chunk& chunk, std::span<float> values) {
+            try {
+                if (!failure) take(chunk, values);
+            } catch (const std::exception&) {
+                failure = std::current_exception();
+            }
+        };
+        own_chunks(model, kind)(take_until_failure);
+        for (int rank = 1; rank < world.size(); rank++) {
+            for_each_chunk_to_save(model.spec(), model.mesh().layout(), rank, kind,
+                                   [&](const Chunk& chunk, std::span<float> values) {
+                                       world.start({}, {{rank, std::as_writable_bytes(values)}}, gathering)->wait();
+                                       take_until_failure(chunk, values);
+                                   });
+        }
+        if (failure) std::rethrow_exception(failure);
+    };
+    if (world.rank() != 0) {
+        own_chunks(model, kind)([&](const Chunk&, std::span<float> values) {
+            world.start({{0, std::as_writable_bytes(values)}}, {}, gathering)->wait();
+        });
     }
+    world.together([&] {
+        try {
+            if (world.rank() == 0) use(all_chunks);
+        } catch (const std::exception&) {
+            if (!walked) all_chunks([](const Chunk&, std::span<float>) {});
+            throw;
+        }
+    });
+}
+
+Adapter adapter_from(const ModelSpec& spec, const ChunkWalk& matrices) {
+    Adapter adapter(spec);
+    matrices([&](const Chunk& chunk, std::span<float> values) { adapter.store(chunk, values); });
+    return adapter;
+}
+
+bool is_all_fp32(const ModelSpec& spec, const SaveSource& source) {
+    if (source.types.empty()) return type_to_save(spec, source, "") == "F32";
+    return std::ranges::all_of(source.types, [](const auto& entry) { return entry.second == "F32"; });
+}
+
+// Of the `trained` chunks, and of the weights into which `adapter` is merged, if it is given.
+RoundingLoss measure_rounding(const ModelSpec& spec, const SaveSource& source, const ChunkWalk& trained,
+                              const Adapter* adapter) {
+    RoundingLoss loss;
+    std::vector<float> first;
+    const auto add = [&](const Chunk& chunk, std::span<float> values) {
+        first.resize(values.size());
+        source.first.fill(chunk, spec.config, first);
+        const std::string name = stored_names(chunk.piece, spec.config, source.types)[0];
+        loss.add(chunk.piece.name, type_to_save(spec, source, name), first, values);
+    };
+    trained(add);
+    if (adapter == nullptr) return loss;
+    for_each_chunk_to_save(spec, {}, 0, ChunkKind::frozen, [&](const Chunk& chunk, std::span<float> values) {
+        if (!spec.tuning.adapted.contains(module_of(chunk.piece.name))) return;
+        source.first.fill(chunk, spec.config, values);
+        adapter->merge_into(chunk, values);
+        add(chunk, values);
+    });
+    return loss;
+}
+
+bool input_may_have_changed(const SaveSource& source, const World& world) {
+    const Checkpoint* input = source.first.checkpoint;
+    return std::ranges::max(world.all_gather_values(
+               input != nullptr && input->changed_at() != input->changed_at_opening() ? 1 : 0)) == 1;
+}
+
+int64_t input_changed_at(const SaveSource& source) {
+    return source.first.checkpoint == nullptr ? 0 : source.first.checkpoint->changed_at();
 }
 
 // transformers loads the weights in the type that the config names.
@@ -139,17 +252,18 @@ void update_config_type(const fs::path& path, const std::string& type) {
     write_json(path, config);
 }
 
-// trained(take) must call take for every chunk that is trained.
-void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, Adapter& adapter,
-                  const std::function<void(const ChunkVisitor&)>& trained) {
+// The input is known to be right as it was at `checked_at`.
+void write_folder(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const fs::path& folder,
+                  const ChunkWalk& trained, int64_t checked_at) {
     fs::create_directories(folder);
     const WeightFiles files(spec, source, folder);
-    trained([&](const Chunk& chunk, std::span<float> values) {
-        if (is_adapter(chunk.piece.name)) return adapter.store(chunk, values);
-        files.write(chunk, values);
-    });
-    for_each_chunk_to_save(spec, {}, 0, false, [&](const Chunk& chunk, std::span<float> values) {
+    trained([&](const Chunk& chunk, std::span<float> values) { files.write(chunk, values); });
+    for_each_chunk_to_save(spec, {}, 0, ChunkKind::frozen, [&](const Chunk& chunk, std::span<float> values) {
         source.first.fill(chunk, spec.config, values);
+        if (input_changed_at(source) != checked_at) {
+            throw InputError("{}: the weights were changed while the saved model was being copied from them",
+                             source.first.checkpoint->folder().string());
+        }
         adapter.merge_into(chunk, values);
         files.write(chunk, values);
     });
@@ -159,40 +273,64 @@ void write_folder(const ModelSpec& spec, const SaveSource& source, const fs::pat
 
 }  // namespace
 
-Adapter save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder) {
-    model.device().synchronize();
-    Adapter adapter(model.spec());
-    if (world.rank() == 0) {
-        write_whole(folder, [&](const fs::path& partial) {
-            write_folder(model.spec(), source, partial, adapter,
-                         [&](const ChunkVisitor& take) { collect(model, world, take); });
-        });
-        return adapter;
+std::vector<int64_t> weight_file_sizes(const ModelSpec& spec, const SaveSource& source) {
+    std::vector<int64_t> sizes;
+    for (const SafetensorsFile::Tensors& tensors : share_out_tensors(spec, source)) {
+        int64_t& bytes = sizes.emplace_back();
+        for (const auto& entry : tensors) bytes += entry.second.bytes();
     }
-    for_each_chunk_to_save(model, true, [&](const Chunk& chunk, std::span<float> values) {
-        download(model, chunk, values);
-        world.start({{0, std::as_writable_bytes(values)}}, {}, gathering)->wait();
-    });
-    return adapter;
+    return sizes;
 }
 
-void write_model(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, const ChunkVisitor& fill) {
-    Adapter adapter(spec);
-    write_folder(spec, source, folder, adapter, [&](const ChunkVisitor& take) {
-        for_each_chunk_to_save(spec, {}, 0, true, [&](const Chunk& chunk, std::span<float> values) {
-            fill(chunk, values);
-            take(chunk, values);
+Adapter gather_adapter(Model& model, const World& world) {
+    std::optional<Adapter> adapter;
+    if (!model.spec().tuning.adapted.empty()) {
+        gather(model, world, ChunkKind::adapter,
+               [&](const ChunkWalk& matrices) { adapter.emplace(adapter_from(model.spec(), matrices)); });
+    }
+    return std::move(adapter).value_or(Adapter(model.spec()));
+}
+
+// Each rank measures its own shards.
+bool needs_fp32(Model& model, const World& world, const SaveSource& source, const Adapter& adapter) {
+    if (is_all_fp32(model.spec(), source)) return false;
+    if (input_may_have_changed(source, world)) return true;
+    RoundingLoss mine;
+    world.together([&] {
+        mine = measure_rounding(model.spec(), source, own_chunks(model, ChunkKind::trained),
+                                world.rank() == 0 ? &adapter : nullptr);
+    });
+    RoundingLoss all;
+    for (const RoundingLoss& part : world.all_gather_values(mine)) all += part;
+    return input_may_have_changed(source, world) || all.is_noticeable();
+}
+
+void save_model(Model& model, const World& world, const SaveSource& source, const Adapter& adapter,
+                const fs::path& folder) {
+    const int64_t checked_at = input_changed_at(source);
+    if (input_may_have_changed(source, world)) world.together([&] { check_frozen_weights(model, source.first); });
+    gather(model, world, ChunkKind::trained, [&](const ChunkWalk& trained) {
+        write_whole(folder, [&](const fs::path& partial) {
+            write_folder(model.spec(), source, adapter, partial, trained, checked_at);
         });
     });
 }
 
 Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill) {
-    Adapter adapter(spec);
-    for_each_chunk_to_save(spec, {}, 0, true, [&](const Chunk& chunk, std::span<float> values) {
-        fill(chunk, values);
-        adapter.store(chunk, values);
-    });
-    return adapter;
+    return adapter_from(spec, filled_chunks(spec, ChunkKind::adapter, fill));
+}
+
+bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const ChunkVisitor& fill) {
+    if (is_all_fp32(spec, source)) return false;
+    const bool has_first = source.first.checkpoint != nullptr || source.types.empty();
+    return !has_first ||
+           measure_rounding(spec, source, filled_chunks(spec, ChunkKind::trained, fill), &adapter).is_noticeable();
+}
+
+void write_model(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const fs::path& folder,
+                 const ChunkVisitor& fill) {
+    write_folder(spec, source, adapter, folder, filled_chunks(spec, ChunkKind::trained, fill),
+                 source.first.checkpoint == nullptr ? 0 : source.first.checkpoint->changed_at_opening());
 }
 
 void write_model_files(const ModelSpec& spec, const ModelFiles& files, const fs::path& folder) {

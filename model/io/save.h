@@ -18,15 +18,30 @@ struct SaveSource {
     FirstWeights first;  // frozen tensors are copied from here, since the model's may be rounded
 };
 
-// Every rank must call this. One after another they send their shards, in small chunks, and rank 0 writes them.
-// The folder appears under its name only when it is whole, and then in place of any other.
-// Adapters are merged into their weights, and rank 0 also gets them as they are.
-Adapter save_model(Model& model, const World& world, const SaveSource& source, const fs::path& folder);
+// The sizes of the files of weights, but for their headers.
+std::vector<int64_t> weight_file_sizes(const ModelSpec& spec, const SaveSource& source);
 
-// In one process, for a model that is never in memory: `fill` gives the values of one trained chunk after another.
+// --- From a model in memory. Every rank must call these, and if they fail it is with a SharedError.
+
+// The LoRA matrices, which only rank 0 gets.
+Adapter gather_adapter(Model& model, const World& world);
+
+// Whether the input's types would round away a noticeable part of what was learned. They are taken to if the input has
+// changed since it was loaded, for there is then nothing to measure from.
+bool needs_fp32(Model& model, const World& world, const SaveSource& source, const Adapter& adapter);
+
+// One after another the ranks send their shards, in small chunks, and rank 0 writes them, with the adapter merged in.
+// The folder appears under its name only when it is whole, and then in place of any other.
+void save_model(Model& model, const World& world, const SaveSource& source, const Adapter& adapter,
+                const fs::path& folder);
+
+// --- The same in one process, for a model that is never in memory: `fill` gives the values of a trained chunk.
+
 using ChunkVisitor = std::function<void(const Chunk&, std::span<float>)>;
-void write_model(const ModelSpec& spec, const SaveSource& source, const fs::path& folder, const ChunkVisitor& fill);
 Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill);
+bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const ChunkVisitor& fill);
+void write_model(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const fs::path& folder,
+                 const ChunkVisitor& fill);
 
 // All but the weights, with the pixel limits brought up to date.
 void write_model_files(const ModelSpec& spec, const ModelFiles& files, const fs::path& folder);

@@ -60,10 +60,10 @@ StateWriter::StateWriter(Model& model, const Optimizer& optimizer) : device_(mod
     });
 }
 
-void StateWriter::take_snapshot() {
+bool StateWriter::take_snapshot() {
     const int64_t room = round_up(bytes(), huge_page);
     snapshot_.reset(static_cast<float*>(std::aligned_alloc(huge_page, room)));
-    if (!snapshot_) throw RunError("the host has no memory for a copy of this rank's shards");
+    if (!snapshot_) return false;
     // Faulting the pages in takes longer than copying, so ask for large ones, and let all threads touch them.
     madvise(snapshot_.get(), room, MADV_HUGEPAGE);
     float* next = snapshot_.get();
@@ -75,6 +75,7 @@ void StateWriter::take_snapshot() {
             next += std::exchange(plane, {}).size();  // only the main thread may let go of a tensor
         }
     }
+    return true;
 }
 
 FileRecord StateWriter::write(const fs::path& path, const std::stop_token& stop) const {
@@ -87,28 +88,32 @@ FileRecord StateWriter::write(const fs::path& path, const std::stop_token& stop)
     sum.add(File::open(path), 0, end);
 
     // source(some elements) says where they are on the host.
-    const auto append = [&](int64_t elements, const auto& source) {
+    const auto append = [&](const std::string& name, int64_t elements, const auto& source) {
         for (int64_t done = 0; done < elements; done += write_elements) {
             if (stop.stop_requested()) throw RunError("{}: the run ended before it was written", path.string());
             const Extent part{done, std::min(write_elements, elements - done)};
             const float* values = source(part);
+            expect_finite(name.substr(0, name.rfind('@')), {values, static_cast<size_t>(part.count)});
             sum.add(values, 4 * part.count);
             file.write(end, values, 4 * part.count);
             if ((end + 4 * part.count) / sync_bytes != end / sync_bytes) file.sync();
             end += 4 * part.count;
         }
     };
-    if (snapshot_) {
-        append(elements_, [&](Extent part) { return snapshot_.get() + part.first; });
-    } else {
-        std::vector<float> values(write_elements);
-        for (const auto& entry : entries_) {
-            for (const Tensor& plane : entry.second.planes) {
-                append(plane.size(), [&](Extent part) {
-                    device_.download(values.data(), plane.slice_rows(part.first, part.count));
-                    return values.data();
-                });
-            }
+    std::vector<float> values(snapshot_ ? 0 : write_elements);
+    const float* copy = snapshot_.get();
+    for (const auto& entry : entries_) {
+        if (snapshot_) {
+            const int64_t elements = 3 * entry.second.shape[1] * entry.second.shape[2];
+            append(entry.first, elements, [&](Extent part) { return copy + part.first; });
+            copy += elements;
+            continue;
+        }
+        for (const Tensor& plane : entry.second.planes) {
+            append(entry.first, plane.size(), [&](Extent part) {
+                device_.download(values.data(), plane.slice_rows(part.first, part.count));
+                return values.data();
+            });
         }
     }
     file.sync();

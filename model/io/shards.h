@@ -21,7 +21,7 @@ public:
     int64_t bytes() const { return 4 * elements_; }
 
     // After this the model may change, and any thread may write. Without it, write() reads from the device.
-    void take_snapshot();
+    bool take_snapshot();  // false if the host has no memory for it
     FileRecord write(const fs::path& path, const std::stop_token& stop) const;
 
 private:

@@ -75,9 +75,28 @@ void load_weights(Model& model, const FirstWeights& first) {
     for_each_chunk(model, [&](const Chunk& chunk) {
         values.resize(chunk.extent.count);
         first.fill(chunk, model.spec().config, values);
+        // A row that no sample uses would pass every step, and come to light only when the model is saved.
+        if (model.spec().trained && !all_finite(values))
+            throw RunError("{} is not finite before step 1, so the model's weights are damaged", chunk.piece.name);
         chunk.buffer.write(chunk.in_buffer, values);
     });
     model.parameters().gather_replicated();
+}
+
+void check_frozen_weights(Model& model, const FirstWeights& first) {
+    std::vector<float> values;
+    for_each_chunk(model, [&](const Chunk& chunk) {
+        if (chunk.buffer.kind().trained || !chunk.buffer.is_first_copy()) return;
+        values.resize(chunk.extent.count);
+        first.fill(chunk, model.spec().config, values);
+        const Tensor held =
+            chunk.buffer.own().weights.slice_rows(chunk.in_buffer - chunk.buffer.shard().first, chunk.extent.count);
+        with_float_type(held.dtype(), [&]<class T>(T) {
+            if (std::ranges::equal(model.device().download<T>(held), values, {}, {}, narrow<T>)) return;
+            throw InputError("{}: tensor {} was changed during the run, and the saved model needs it; put it back",
+                             first.checkpoint->folder().string(), chunk.piece.name);
+        });
+    });
 }
 
 }  // namespace titanite

@@ -21,4 +21,7 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint);
 
 void load_weights(Model& model, const FirstWeights& first);
 
+// An InputError unless the files still hold what this rank has of the tensors that are not trained.
+void check_frozen_weights(Model& model, const FirstWeights& first);
+
 }  // namespace titanite

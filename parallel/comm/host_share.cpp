@@ -1,6 +1,8 @@
 #include "parallel/comm/host_share.h"
 
+#include <fmt/core.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,8 +11,6 @@
 #include <fstream>
 #include <limits>
 #include <set>
-
-#include "core/files.h"
 
 namespace titanite {
 namespace {
@@ -35,28 +35,14 @@ std::set<int> cores_of(const cpu_set_t& processors) {
     return cores;
 }
 
-struct Limits {
-    double cores = std::numeric_limits<double>::infinity();
-    double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-};
-
-// Containers and batch systems set limits on this process's control group, or on one above it.
-Limits host_limits() {
-    fs::path group;
-    std::ifstream memberships("/proc/self/cgroup");
-    for (std::string line; std::getline(memberships, line);) {
-        if (line.starts_with("0::/")) group = line.substr(4);
-    }
-    Limits limits;
-    for (;; group = group.parent_path()) {
-        const fs::path folder = "/sys/fs/cgroup" / group;
-        const auto quota = numbers_in(folder / "cpu.max");
-        if (quota.size() == 2) limits.cores = std::min(limits.cores, quota[0] / quota[1]);
-        for (const char* name : {"memory.max", "memory/memory.limit_in_bytes"}) {
-            for (const double bytes : numbers_in(folder / name)) limits.bytes = std::min(limits.bytes, bytes);
-        }
-        if (!group.has_relative_path()) return limits;
-    }
+// What is left of the limit on address space. Threads' stacks, the heap and libraries will want some too.
+double usable_address_space() {
+    const std::optional<int64_t> limit = address_space_limit();
+    if (!limit) return std::numeric_limits<double>::infinity();
+    const std::vector<double> pages = numbers_in("/proc/self/statm");
+    const double taken = pages.empty() ? 0 : pages[0] * static_cast<double>(sysconf(_SC_PAGESIZE));
+    const double left = std::max(0.0, static_cast<double>(*limit) - taken);
+    return left - std::min(left / 2, 4e9);
 }
 
 // The cores that this process could have if the launcher had not pinned it.
@@ -70,6 +56,39 @@ int allowed_cores(const cpu_set_t& pinned) {
 }
 
 }  // namespace
+
+// Containers and batch systems set limits on this process's control group, or on one above it. Version 1 of control
+// groups has a tree for each controller, and version 2 has one tree, whose line names none.
+HostLimits host_limits(const fs::path& root) {
+    HostLimits limits{std::numeric_limits<double>::infinity(),
+                      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE))};
+    std::ifstream memberships(root / "proc/self/cgroup");
+    for (std::string number, controllers, path; std::getline(memberships, number, ':') &&
+                                                std::getline(memberships, controllers, ':') &&
+                                                std::getline(memberships, path);) {
+        for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
+            const fs::path folder = root / "sys/fs/cgroup" / controllers / group;
+            std::vector<double> quota;  // and its period
+            for (const char* name : {"cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"})
+                std::ranges::copy(numbers_in(folder / name), std::back_inserter(quota));
+            if (quota.size() == 2 && quota[0] > 0) limits.cores = std::min(limits.cores, quota[0] / quota[1]);
+            for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+                for (const double bytes : numbers_in(folder / name)) limits.bytes = std::min(limits.bytes, bytes);
+            }
+            if (group.empty()) break;
+        }
+    }
+    return limits;
+}
+
+std::optional<int64_t> address_space_limit() {
+    rlimit all{};
+    rlimit data{};
+    getrlimit(RLIMIT_AS, &all);
+    getrlimit(RLIMIT_DATA, &data);
+    const rlim_t least = std::min(all.rlim_cur, data.rlim_cur);
+    return least > INT64_MAX ? std::nullopt : std::optional(static_cast<int64_t>(least));
+}
 
 std::vector<std::string> host_names(const World& world) {
     std::array<char, 256> name{};
@@ -95,13 +114,13 @@ HostShare find_host_share(const World& world) {
         cores += 1.0 / std::count_if(neighbours.begin(), neighbours.end(),
                                      [&](const auto& set) { return set.contains(core); });
     }
-    const Limits limits = host_limits();
+    const HostLimits limits = host_limits("/");
     const auto ranks = static_cast<double>(neighbours.size());
     const double usable = std::min<double>(limits.cores, allowed_cores(mine));
     return {
         .place_on_host = static_cast<int>(std::count(hosts.begin(), hosts.begin() + world.rank(), hosts[world.rank()])),
         .threads = std::max(1, static_cast<int>(std::min(cores, limits.cores / ranks) + 1e-6)),
-        .memory_bytes = static_cast<int64_t>(limits.bytes / ranks),
+        .memory_bytes = static_cast<int64_t>(std::min(limits.bytes / ranks, usable_address_space())),
         .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(taken.size()))};
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/files.h"
 #include "parallel/comm/world.h"
 
 namespace titanite {
@@ -13,6 +14,15 @@ struct HostShare {
     int64_t memory_bytes;
     int idle_cores;  // on this host: cores that the job may use but that no rank is allowed onto
 };
+
+// What the host, or the job's control group, allows all its ranks together. `root` has proc/ and sys/.
+struct HostLimits {
+    double cores;
+    double bytes;
+};
+HostLimits host_limits(const fs::path& root);
+
+std::optional<int64_t> address_space_limit();  // of this process, by `ulimit -v` or `-d`
 
 // Every rank must call these.
 HostShare find_host_share(const World& world);

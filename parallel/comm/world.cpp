@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "core/error.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 
@@ -106,6 +107,13 @@ std::list<std::pair<MPI_Request, std::string>> outbox;
 
 }  // namespace
 
+int exit_status_for(const std::exception& error) {
+    if (const auto* shared = dynamic_cast<const SharedError*>(&error)) return shared->status;
+    return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1;
+}
+
+bool is_later_rank_of_mpirun() { return environment_number("OMPI_COMM_WORLD_RANK") > 0; }
+
 World::World() {
     const int tasks = launched_tasks();
     // Without a launcher that it can talk to, Open MPI would start alone, or end the process in its own words.
@@ -171,6 +179,19 @@ void World::barrier() const {
     if (size_ == 1) return;
     if (listener) listener("MPI_Ibarrier", 0);
     run_with_everyone(*this, "barrier", [](MPI_Request* request) { MPI_Ibarrier(MPI_COMM_WORLD, request); });
+}
+
+void World::together(const std::function<void()>& work) const {
+    std::string mine;  // the status as a byte, and the message
+    try {
+        work();
+    } catch (const std::exception& error) {
+        mine = fmt::format("{:c}{}{}", exit_status_for(error), rank_ == 0 ? "" : fmt::format("rank {}: ", rank_),
+                           error.what());
+    }
+    for (const std::string& failure : all_gather(mine)) {
+        if (!failure.empty()) throw SharedError(static_cast<uint8_t>(failure[0]), failure.substr(1));
+    }
 }
 
 void World::post(int rank, Topic topic, std::string text) const {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,18 @@
 #include "parallel/comm/open_calls.h"
 
 namespace titanite {
+
+// An error that every rank throws at the same point, so that they can still work together.
+class SharedError : public std::runtime_error {
+public:
+    SharedError(int exit_status, const std::string& text) : std::runtime_error(text), status(exit_status) {}
+
+    int status;
+};
+
+int exit_status_for(const std::exception& error);
+
+bool is_later_rank_of_mpirun();  // known without starting MPI
 
 class World {
 public:
@@ -45,6 +58,9 @@ public:
     }
 
     void barrier() const;
+
+    // Every rank calls `work`. If it fails on any, all throw the lowest such rank's error, as a SharedError.
+    void together(const std::function<void()>& work) const;
 
     // If it is set, it hears of each call on the host's memory before that is made. A Group's are for Watchers.
     std::function<void(const char* function, int64_t bytes)> listener;

@@ -49,6 +49,7 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
     const Tensor clip = device.empty(DType::fp32, 1);
     device.run(ClipFactor{clip, squares, settings_.clip});
 
+    latest_step_ = step;
     AdamCoefficients coefficients{.one_minus_beta1 = static_cast<float>(1 - settings_.beta1),
                                   .one_minus_beta2 = static_cast<float>(1 - settings_.beta2),
                                   .eps = static_cast<float>(settings_.eps),

@@ -32,6 +32,7 @@ public:
     // The result is for norm_from(), and the same on every rank.
     Tensor update(int64_t step, double lr, const Tensor& losses);
     GradientNorm norm_from(std::span<const float> squares) const;
+    int64_t latest_step() const { return latest_step_; }  // whose update has begun
 
     // Of this rank's shard of each buffer that it updates.
     struct Moments {
@@ -47,6 +48,7 @@ private:
     Parameters& parameters_;
     AdamSettings settings_;
     std::vector<Moments> moments_;
+    int64_t latest_step_ = 0;
 };
 
 }  // namespace titanite

@@ -192,17 +192,31 @@ std::string as_chakra(const Graph& graph, const std::vector<int>& group_numbers)
     return file;
 }
 
+// Whether the file is a graph's, by its name and by how it opens. A name of ours on anything else is an InputError.
+bool is_of_a_graph(const fs::path& path) {
+    const std::pair<const char*, std::string_view> kinds[] = {{"timeline.json", R"({"otherData":{"times":)"},
+                                                              {"groups.json", "{\n\"1\": ["},
+                                                              {"rank-+([0-9]).json", R"({"rank":)"},
+                                                              {"rank-+([0-9]).dot", "digraph step {"},
+                                                              {"chakra.+([0-9]).et", "\7\n\0051.0.0"}};
+    for (const auto& [pattern, opening] : kinds) {
+        if (fnmatch(pattern, path.filename().c_str(), FNM_EXTMATCH) != 0) continue;
+        const File file = File::open(path);
+        std::string start(std::min(file.size(), std::ssize(opening)), '\0');
+        file.read(0, start.data(), std::ssize(start));
+        if (start == opening || start.empty() || start == "{\n}\n") return true;  // a lone rank has no groups
+        throw InputError("--graph would overwrite {}, which is no graph's; choose another folder", path.string());
+    }
+    return false;
+}
+
 // An earlier graph may have had more ranks, and their files would seem to be a part of this one.
 File start_folder(const fs::path& folder) {
     try {
         fs::create_directories(folder);
-        if (fs::exists(folder / "timeline.json") && fs::exists(folder / "groups.json")) {
-            for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-                for (const char* ours : {"rank-+([0-9]).@(json|dot)", "chakra.+([0-9]).et"}) {
-                    if (fnmatch(ours, entry.path().filename().c_str(), FNM_EXTMATCH) == 0) fs::remove(entry.path());
-                }
-            }
-        }
+        std::vector<fs::path> earlier;
+        std::ranges::copy_if(fs::directory_iterator(folder), std::back_inserter(earlier), is_of_a_graph);
+        for (const fs::path& path : earlier) fs::remove(path);
         return File::create(folder / "timeline.json");
     } catch (const fs::filesystem_error& error) {
         throw InputError("--graph {}: cannot use that folder: {}", folder.string(), error.code().message());

@@ -133,6 +133,7 @@ TEST_CASE("tuning: the adapter's config names just the adapted modules, and the 
 TEST_CASE("tuning: every example fits its machine, with its own micro-batches") {
     int examples = 0;
     for (const fs::directory_entry& entry : fs::directory_iterator("examples")) {
+        if (entry.path().extension() != ".toml") continue;
         INFO(entry.path().string());
         const Outcome outcome = succeed({"plan", "--config", entry.path(), "--json"});
         CHECK(outcome.json_lines()[0]["fits"] == true);

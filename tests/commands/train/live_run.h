@@ -1,6 +1,7 @@
 // A run that goes on beside the test, which can watch it and send it signals.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -23,11 +24,14 @@ inline std::string peek(const fs::path& path) {
 
 class LiveRun {
 public:
-    explicit LiveRun(const Words& words, int ranks = 1, const Words& environment = {}) {
+    explicit LiveRun(const Words& words, int ranks = 1, const Words& environment = {}) : ranks_(ranks) {
         const std::string command = "exec " + shell_command(words, ranks, environment) +
                                     " < /dev/null > /dev/null 2> " + (scratch_ / "errors").string();
         process_ = fork();
-        if (process_ == 0) _exit(execl("/bin/sh", "sh", "-c", command.c_str(), nullptr));
+        if (process_ == 0) {
+            std::signal(SIGHUP, SIG_DFL);  // the tests may run under nohup
+            _exit(execl("/bin/sh", "sh", "-c", command.c_str(), nullptr));
+        }
         EXPECT(process_ > 0);
     }
     LiveRun(const LiveRun&) = delete;
@@ -42,8 +46,15 @@ public:
         if (!has_ended()) kill(process_, number);
     }
 
-    // One of mpirun's children.
+    // To a process, a limit on its files' size is a disk that is full.
+    void limit_files(int number, rlim_t bytes) const {
+        const rlimit limit{bytes, RLIM_INFINITY};
+        REQUIRE(prlimit(rank(number), RLIMIT_FSIZE, &limit, nullptr) == 0);
+    }
+
+    // One of mpirun's children, or the lone process.
     pid_t rank(int number) const {
+        if (ranks_ == 1) return process_;
         const std::string wanted = fmt::format("{0}OMPI_COMM_WORLD_RANK={1}{0}", '\0', number);
         for (const std::string& child : words_of(peek(fmt::format("/proc/{0}/task/{0}/children", process_)))) {
             if (peek("/proc/" + child + "/environ").find(wanted) != std::string::npos) return std::stoi(child);
@@ -71,15 +82,19 @@ public:
         return {WIFEXITED(*status_) ? WEXITSTATUS(*status_) : -1, "", errors()};
     }
 
-private:
     std::string errors() const { return peek(scratch_ / "errors"); }
+    bool await_words(const std::string& words) {
+        return await([&] { return errors().find(words) != std::string::npos; });
+    }
 
+private:
     bool has_ended() {
         if (int status = 0; !status_ && waitpid(process_, &status, WNOHANG) == process_) status_ = status;
         return status_.has_value();
     }
 
     Scratch scratch_;
+    int ranks_;
     pid_t process_;
     std::optional<int> status_;
 };

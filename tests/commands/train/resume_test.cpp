@@ -1,7 +1,6 @@
 // Checkpoints: which are kept, and resuming them in any layout.
 #include "core/checksum.h"
 #include "core/random.h"
-#include "tests/commands/train/live_run.h"
 #include "tests/commands/train/small_run.h"
 
 namespace titanite::test {
@@ -108,6 +107,8 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a damaged checkpoint is named, skipped and 
     // With none whole the run starts over, and what it had written is kept.
     const std::string metrics = read_file(out / "metrics.jsonl");
     for (const int step : {3, 7}) fs::remove(checkpoint(step) / "tokenizer.json");
+    check_refused(words("--steps 1 --resume"), {"would replace", out / "model"});
+    fs::remove_all(out / "model");
     check_mentions(succeed(words("--steps 1 --resume")).errors, {"starts at step 1"});
     CHECK(read_file(out / "metrics-to-damaged-7.jsonl") == metrics);
 }
@@ -130,7 +131,7 @@ TEST_CASE_FIXTURE(SmallRun, "resume: refuses another model, data set or batch, a
         check_refused(moved, {part + ": the content differs"});
         flip_bit(path, place);
     };
-    check_changed(data, 12, "data files");
+    check_changed(data, read_file(data).find("Marble"), "samples that were trained on");
     check_changed(model / "model.safetensors", fs::file_size(model / "model.safetensors") - 4, "model weights");
     check_changed(model / "config.json", read_file(model / "config.json").find("1e-06") + 4, "config.json");
     check_refused(words(flags) + Words{"--data", data}, {"data samples: was 7, is 14"});
@@ -160,7 +161,8 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a finished run stays as it is, or is made l
     REQUIRE(steps.size() == 6);
     CHECK(steps[5]["lr"] > 0);
     CHECK((read_weights(out / "model") != before));
-    CHECK(names_in(out) == Names{".lock", "checkpoints", "config.toml", "metrics.jsonl", "model", "tensorboard"});
+    CHECK(names_in(out) ==
+          Names{".lock", ".saved", "checkpoints", "config.toml", "metrics.jsonl", "model", "tensorboard"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: skipped samples are listed once, and a late bad sample can be skipped") {
@@ -215,6 +217,24 @@ TEST_CASE_FIXTURE(SmallRun, "checkpoint: one of version 1 resumes and exports") 
         }
         CHECK(worst < 1e-4);  // a step moves a weight by about 1e-2
     }
+}
+
+TEST_CASE_FIXTURE(SmallRun, "checkpoint: a run of release 0.1.0 goes on from its config, and exports") {
+    const std::vector<Json> expected = read_lines(scratch.copy(fixture("run-0.1.0"), "run") / "metrics.jsonl");
+    const Words model{"--model", kept / "model"}, config{"--config", out / "config.toml"};
+    const Words train = Words{"train", "--resume", "--out", out} + config + model;
+    const fs::path edited = scratch.copy(kept / "data.jsonl", "edited.jsonl");
+    flip_bit(edited, 12);
+    check_refused(train + Words{"--data", edited}, {"data files: the content differs"});
+    check_mentions(succeed(train + Words{"--data", kept / "data.jsonl"}).errors, {"resuming after step 2"});
+    const std::vector<Json> steps = read_lines(out / "metrics.jsonl");
+    REQUIRE(steps.size() == 4);
+    for (const char* key : {"loss", "grad_norm", "eval_loss"})
+        CHECK(steps[3][key].get<double>() == doctest::Approx(expected[3][key].get<double>()));
+
+    succeed(Words{"export", "--checkpoint", checkpoint(2), "--out", scratch / "export"} + model);
+    CHECK(loss_of(config + Words{"--model", scratch / "export"}) ==
+          doctest::Approx(expected[1]["eval_loss"].get<double>()));
 }
 
 }  // namespace titanite::test

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "commands/train/run_folder.h"
+#include "tests/commands/train/live_run.h"
 #include "tests/support/reference_case.h"
 
 namespace titanite::test {
@@ -29,6 +30,19 @@ inline void check_same_run(const fs::path& a, const fs::path& b) {
     CHECK((read_weights(a / "model") == read_weights(b / "model")));
 }
 
+inline double loss_of(const Words& flags) { return succeed(Words{"eval", "--json"} + flags).json_lines()[0]["loss"]; }
+
+inline std::string type_of(const fs::path& model) { return read_weights(model).begin()->second.dtype; }
+
+// An `environment` in which a shell runs `script` in the program's place, and finds the program in $program.
+inline Words wrapped_in(const Scratch& scratch, const std::string& script) {
+    const fs::path path =
+        scratch.write("wrapper", fmt::format("#!/bin/sh\nexport CUDA_VISIBLE_DEVICES=\nprogram={}\n{}\n",
+                                             fs::absolute(program_path()).string(), script));
+    fs::permissions(path, fs::perms::owner_all);
+    return {"TITANITE=" + path.string()};
+}
+
 // Shuffled, on a cosine schedule, with batches that straddle the epochs. The model takes a millisecond a step.
 struct SmallRun {
     const fs::path kept = fixture("checkpoint-v1");
@@ -46,6 +60,12 @@ struct SmallRun {
                words_of("--batch-size 3 --lr 0.01 --adam-eps 1e-4 --warmup-steps 1 --seed 5 --threads 1 " + flags);
     }
     fs::path checkpoint(int64_t step) const { return checkpoint_path(out, step); }
+
+    int64_t steps_done() const { return std::ranges::count(peek(out / "metrics.jsonl"), '\n'); }
+    void await_steps(LiveRun& run, int64_t steps) const {
+        const bool reached = run.await([&] { return steps_done() >= steps; });
+        REQUIRE_MESSAGE(reached, run.errors());
+    }
 
     void check_as_unbroken(const std::string& flags, int ranks = 1) const {
         const Scratch other;

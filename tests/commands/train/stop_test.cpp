@@ -1,9 +1,6 @@
 // What happens to a run that is asked to stop, or that fails.
-#include <sys/resource.h>
-
 #include "commands/flags/flags.h"
 #include "parallel/comm/watchdog.h"
-#include "tests/commands/train/live_run.h"
 #include "tests/commands/train/small_run.h"
 
 namespace titanite::test {
@@ -74,14 +71,17 @@ TEST_CASE_FIXTURE(SmallRun, "failure: two live runs cannot share a folder") {
 }
 
 TEST_CASE_FIXTURE(SmallRun, "failure: a folder that only rank 0 sees is found out at the start") {
-    const fs::path hosts =
-        scratch.write("hosts", fmt::format("#!/bin/sh\nexec {} \"$@\" --device cpu --out {}$OMPI_COMM_WORLD_RANK\n",
-                                           program_path(), out.string()));
-    fs::permissions(hosts, fs::perms::owner_all);
-    const Words apart{"TITANITE=" + hosts.string()};
-    check_refused(words("--steps 2 --save-every 1"), {"rank 1 does not see it"}, 2, apart);
-    check_mentions(succeed(words("--steps 2"), 2, apart).errors, {"warning: ", "cannot be resumed"});
-    CHECK(fs::exists(scratch / "run0/model"));
+    const auto in_own_folders = [](const Scratch& hosts) {
+        return wrapped_in(hosts,
+                          fmt::format("exec $program \"$@\" --out {}/$OMPI_COMM_WORLD_RANK", hosts.path().string()));
+    };
+    LiveRun run(words(endless), 2,
+                in_own_folders(scratch));  // beside the other, since each waits for the folder to show
+    const Scratch other;
+    check_refused(words("--steps 2 --save-every 1"), {"rank 1 does not see it"}, 2, in_own_folders(other));
+    run.await([&] { return !peek(scratch / "0/metrics.jsonl").empty(); });
+    run.signal(SIGUSR1);
+    check_mentions(run.finish().errors, {"warning: ", "cannot be resumed", "The weights so far are in"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "failure: a killed rank ends the job, and it resumes") {
@@ -110,15 +110,13 @@ TEST_CASE("failure: the report of a hang starts from its cause") {
                    {"each other", "ranks 0,2, waiting for rank 2", "ranks 0-2, waiting for rank 0"});
 }
 
-// To a process, a limit on its files' size is a disk that is full.
 TEST_CASE_FIXTURE(SmallRun, "failure: a full disk leaves earlier checkpoints intact, and says so") {
     LiveRun run(words(endless + "--save-every 1 --keep 1"), 2);
     run.await([&] { return !checkpoint_steps(out).empty(); });
-    const rlimit limit{4096, 4096};
-    REQUIRE(prlimit(run.rank(1), RLIMIT_FSIZE, &limit, nullptr) == 0);
+    run.limit_files(1, 4096);
     const Outcome outcome = run.finish();
     check_one_error(outcome, {"cannot save the checkpoint", "rank-00001.safetensors: cannot write it", "intact",
-                              checkpoint(checkpoint_steps(out).at(0))});
+                              "model-after-step-", checkpoint(checkpoint_steps(out).at(0))});
     check_resumes_as_unbroken(2);
 }
 

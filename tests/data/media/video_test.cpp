@@ -55,7 +55,7 @@ std::vector<std::vector<uint8_t>> decode(const VideoFile& file, const std::vecto
 }
 
 TEST_CASE("video: the signal to save and stop does not end a decoder") {
-    CHECK(ChildProcess({"bash", "-c", "kill -USR1 $$"}).finish().succeeded);
+    CHECK(ChildProcess({"bash", "-c", "kill -USR1 $$; kill -TERM $$"}).finish().succeeded);
 }
 
 TEST_CASE("video: tokens and labels equal transformers', with tool calls") {

@@ -39,7 +39,13 @@ TEST_CASE("checkpoint: comes out as it went in, with its names, orientation, typ
         copy.scratch.write("model/pytorch_model.bin", "stale");
         succeed(copy.train(), 3);
         CHECK((read_weights(copy.saved) == read_weights(copy.model)));
-        CHECK(read_json(copy.saved / "config.json") == read_json(copy.model / "config.json"));
+        Json config = read_json(copy.saved / "config.json"), given = read_json(copy.model / "config.json");
+        if (config.contains("text_config")) {  // which must agree with the top
+            CHECK(config["text_config"].value("tie_word_embeddings", false) ==
+                  given.value("tie_word_embeddings", false));
+            for (Json* each : {&config, &given}) (*each)["text_config"].erase("tie_word_embeddings");
+        }
+        CHECK(config == given);
         for (const char* file : {"LICENSE", "tokenizer.json"})
             CHECK((read_file(copy.saved / file) == read_file(copy.model / file)));
         CHECK_FALSE(fs::exists(copy.saved / "pytorch_model.bin"));
@@ -54,7 +60,8 @@ TEST_CASE("checkpoint: a large model is saved in shards, with an index") {
     Model model({ModelConfig::load(copy.model, true)}, alone);
     const Checkpoint input(copy.model);
     load_weights(model, {&input});
-    save_model(model, World(), {read_model_files(copy.model), input.types(), "", 400'000}, copy.saved);
+    save_model(model, World(), {read_model_files(copy.model), input.types(), "", 400'000}, Adapter(model.spec()),
+               copy.saved);
 
     CHECK(fs::exists(copy.saved / "model-00003-of-00003.safetensors"));
     CHECK((read_weights(copy.saved) == read_weights(copy.model)));
@@ -70,7 +77,8 @@ TEST_CASE("checkpoint: the saved type and pixel limits are brought up to date") 
     CHECK(read_json(copy.saved / "preprocessor_config.json")["size"]["longest_edge"] == 4096);
 }
 
-TEST_CASE("checkpoint: a square expert matrix in the published layout is read by its partner's shape") {
+TEST_CASE(
+    "checkpoint: a square expert matrix in the published layout is read by its partner's shape, and not saved so") {
     const ModelCopy copy("vl-odd");  // gate_up_proj is square
     const Words eval = copy.reference.words("eval") + Words{"--model", copy.model, "--json"};
     const std::string before = succeed(eval).out;
@@ -85,6 +93,8 @@ TEST_CASE("checkpoint: a square expert matrix in the published layout is read by
         }
     });
     CHECK(succeed(eval).out == before);
+    succeed(copy.train(), 3);
+    CHECK((read_weights(copy.saved) == read_weights(copy.reference.folder / "model")));
 }
 
 TEST_CASE("checkpoint: a tied table that is stored twice stays tied, and is saved twice") {
@@ -170,11 +180,6 @@ TEST_CASE("checkpoint: without tokenizer_config.json, a document ends with the c
     CHECK(outcome.json_lines()[0]["input_ids"] == copy.reference.expected["samples"][0]["input_ids"]);
 }
 
-TEST_CASE("checkpoint: an update that bf16 would round away is warned of") {
-    const ModelCopy copy("vl-dense");
-    check_mentions(succeed(copy.train({"--lr", "1e-5"})).errors, {"--save-dtype fp32"});
-}
-
 TEST_CASE("checkpoint: a hub name is looked up in the local cache") {
     const Scratch cache;
     const ReferenceCase reference("llama");
@@ -191,7 +196,10 @@ TEST_CASE("checkpoint: a hub name is looked up in the local cache") {
 
 TEST_CASE("checkpoint: a loss that is not finite stops the run before the update") {
     const ModelCopy copy("qwen3");
-    copy.change_weights([](WeightMap& weights) { weights["model.layers.2.mlp.up_proj.weight"].values[5] = NAN; });
+    copy.change_weights([](WeightMap& weights) {
+        weights["model.layers.2.mlp.up_proj.weight"].values.assign(
+            weights["model.layers.2.mlp.up_proj.weight"].values.size(), 3e38);
+    });
     for (const char* dtype : {"fp32", "bf16"}) {
         fs::remove_all(copy.scratch / "run");
         const Outcome outcome = attempt(copy.train({"--dtype", dtype}), 2);

@@ -1,0 +1,75 @@
+#include "commands/train/model_saver.h"
+
+#include "commands/train/room.h"
+#include "core/log.h"
+#include "core/publish.h"
+#include "model/io/serving_files.h"
+
+namespace titanite {
+
+ModelSaver::ModelSaver(const Options& options, const ModelSource& source, const std::optional<Manifest>& resumed,
+                       const RunFolder& folder, const World& world)
+    : options_(options), source_(source), folder_(folder), world_(world) {
+    saving_.dtype = options.save_dtype == "auto" ? "" : options.save_dtype;
+    saving_.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
+    if (source.checkpoint) {
+        saving_.types = source.checkpoint->types();
+        base_ = fs::exists(options.model) ? fs::canonical(source.folder).string() : options.model;
+    }
+    if (world.rank() != 0) return;
+    saving_.files = files_for_serving(source.folder, source.spec.config, source.encoder);
+    first_context_ = context_length(saving_.files.at("config.json"));
+    context_ =
+        resumed ? std::max(first_context_, context_length(read_file(resumed->folder / "config.json"))) : first_context_;
+    extend_context(saving_.files, context_);
+}
+
+void ModelSaver::check_room() const {
+    if (world_.rank() != 0) return;
+    const auto lack_for = [&](const std::string& dtype) {
+        return lack_of_room(options_.out, weight_file_sizes(source_.spec, {{}, saving_.types, dtype}));
+    };
+    const std::string lack = lack_for(saving_.dtype.empty() ? "fp32" : saving_.dtype);
+    if (lack.empty()) return;
+    throw InputError("--out {}: the trained model may need {}. Make room, or choose another folder{}", options_.out,
+                     lack, lack_for("bf16").empty() ? " or --save-dtype bf16" : "");
+}
+
+void ModelSaver::note_batch(const BatchPlan& plan) {
+    for (const SampleShape& sample : plan.samples) {
+        if (world_.rank() != 0 || sample.tokens <= context_) continue;
+        if (context_ == first_context_) {
+            log::note(fmt::format("a sample has {} tokens and the model's context {}, so the saved model's is longer",
+                                  sample.tokens, context_));
+        }
+        extend_context(saving_.files, context_ = sample.tokens);
+    }
+}
+
+ModelSaver::Trained ModelSaver::measure(Model& model) const {
+    Trained trained{gather_adapter(model, world_)};
+    if (saving_.dtype.empty()) trained.needs_fp32 = needs_fp32(model, world_, saving_, trained.adapter);
+    return trained;
+}
+
+// The adapter comes first, since it needs little room and nothing of the input.
+fs::path ModelSaver::save(Model& model, const Trained& trained, const std::string& suffix) {
+    const fs::path out = options_.out;
+    if (options_.lora_rank) {
+        folder_.replace("adapter" + suffix, [&](const fs::path& folder) {
+            world_.together([&] {
+                if (world_.rank() != 0) return;
+                write_whole(folder, [&](const fs::path& partial) { trained.adapter.write(partial, base_); });
+            });
+        });
+    }
+    SaveSource saving = saving_;
+    if (trained.needs_fp32 == true) saving.dtype = "fp32";
+    folder_.replace("model" + suffix,
+                    [&](const fs::path& folder) { save_model(model, world_, saving, trained.adapter, folder); });
+    if (trained.needs_fp32 == true)
+        log::note("the model is saved in fp32, since 16 bits could round away part of what was learned");
+    return out / ("model" + suffix);
+}
+
+}  // namespace titanite
