@@ -10,6 +10,7 @@ namespace {
 
 // Beyond this, as for a sample that is longer than a micro-batch, a plan is compiled when it is first needed.
 constexpr int64_t images_per_sample = 4;
+constexpr int most_compilers = 8;  // each takes hundreds of megabytes
 
 // A dry run shows which heads this rank attends over, and how they lie in memory.
 class AttentionCalls final : public Watcher {
@@ -40,6 +41,7 @@ private:
 void prepare_attention(const Machine& machine, const ModelSpec& spec, int64_t batch_size, int64_t micro_tokens) {
     Gpu* gpu = machine.device->gpu();
     if (gpu == nullptr || spec.dtype != DType::bf16 || gpu->settings.attention == AttentionKernels::native) return;
+    if (!prefers_cudnn(gpu->facts().architecture)) return;
 
     const int64_t merge = spec.config.vision ? spec.config.vision->merge : 0;
     SampleShape sample{2, 1};
@@ -55,7 +57,7 @@ void prepare_attention(const Machine& machine, const ModelSpec& spec, int64_t ba
     std::vector<CudnnShape> shapes;
     for (const CudnnShape& example : calls.examples)
         std::ranges::copy(shapes_within(example, example.causal ? decoder : vision), std::back_inserter(shapes));
-    if constexpr (built_with_cuda) cuda::prepare_cudnn(*gpu, shapes, machine.share.threads);
+    if constexpr (built_with_cuda) cuda::prepare_cudnn(*gpu, shapes, std::min(machine.share.threads, most_compilers));
 }
 
 }  // namespace titanite

@@ -55,8 +55,11 @@ void compile_plans(const std::vector<std::string>& words) {
                                      dqkv.slice_columns(q_width + k_width, k_width), matrix(q_width), forward};
 
     cuda::Cudnn cudnn(architecture, describe_gpu(architecture));
-    report(cudnn, CudnnLayout(forward, architecture), forward.describe());
-    report(cudnn, CudnnLayout(backward, architecture, given("deterministic")), backward.describe());
+    const CudnnLayout forward_layout(forward, architecture);
+    const CudnnLayout backward_layout(backward, architecture, given("deterministic"));
+    cudnn.prepare({forward_layout.shape, backward_layout.shape}, 2);  // side by side, as before a run
+    report(cudnn, forward_layout, forward.describe());
+    report(cudnn, backward_layout, backward.describe());
 }
 
 }  // namespace

@@ -117,8 +117,14 @@ TEST_CASE("memory: each axis divides what it should, and recomputation saves act
     const double alone = activations({});
     CHECK(activations({.cp = 4}) < 0.3 * alone);
     CHECK(activations({.tp = 4}) < 0.3 * alone);
-    CHECK(activations({.recompute = Recompute::selective}) < 0.9 * alone);
     CHECK(activations({.recompute = Recompute::full}) < 0.15 * alone);
+    // Experts never keep their activation's output or their results, which would be 45 kB more for each token and
+    // layer.
+    CHECK(alone < 65536 * 48 * 75e3);
+    CHECK(activations({.recompute = Recompute::selective}) < alone - 65536.0 * 47 * 2 * 2048 * 2);  // the two norms'
+
+    spec.config.decoder.experts.reset();
+    CHECK(activations({.recompute = Recompute::selective}) < 0.9 * activations({}));
 }
 
 }  // namespace titanite::test
