@@ -8,7 +8,7 @@
 # make fuzz     runs libFuzzer on each parser; TARGETS='records exif' picks some, and FUZZ_SECONDS says how long
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
-# make ladder   times RMSNorm and attention from their naive kernels up, an idea at a time (see docs/ladders.md)
+# make ladder   times RMSNorm, attention and the experts' matmul from their naive kernels up, an idea at a time (see docs/ladders.md)
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
@@ -19,6 +19,7 @@
 # make bench-lora     sets the memory and step of LoRA beside those of full training
 # make bench-plan   sets plan's estimates beside measurements, and makes the tables and pictures of its pages
 # make test-chakra  reads a graph's traces with the mlc-chakra package (needs the network)
+# make test-cute    holds the emulator's rules for Hopper to CUTLASS's (needs the network)
 # make bench-checkpoint   times saving and resuming against a step
 #
 # ARCH=x86-64-v3 builds for any processor with AVX2. SANITIZE=1 adds ASan and UBSan, under build/sanitize/.

@@ -110,7 +110,9 @@ ifndef CUDA_MISSING
 include scripts/cuda.mk tests/simt/simt.mk $(wildcard tests/cudnn/*.mk scripts/kit/*.mk)
 else
 CUDA_LIBS :=
-.PHONY: simt gpu-kit gpu-kit-rehearsal
+.PHONY: simt gpu-kit gpu-kit-rehearsal test-cute
+test-cute:
+	@echo "The emulator is left untested: $(CUDA_MISSING)." >&2
 simt gpu-kit gpu-kit-rehearsal:
 	$(error `make $@` needs CUDA, but $(CUDA_MISSING))
 endif

@@ -15,16 +15,21 @@ SOURCES += $(CUDA_HOST_SOURCES)
 
 $(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOURCE))
 
-# The kernels use nothing newer than sm_80, so one PTX serves all. It is kept too, for a driver to compile for any other.
-GENCODE := -arch=compute_80 -code=compute_80$(shell printf ',sm_%s' $(CUDA_ARCHS))
+# One PTX for sm_80 serves all GPUs. It is kept too, for a driver to compile for any other. Files named *_sm90.cu have
+# empty kernels in that PTX, and their real ones only for sm_90a, whose instructions no other GPU has.
+gencode = -gencode 'arch=compute_80,code=[compute_80$(shell for arch in $(1); do printf ,sm_$$arch; done)]'
+GENCODE = $(call gencode,$(CUDA_ARCHS))
+$(BUILD)/%_sm90.cu.o: GENCODE = $(call gencode,$(filter-out 90,$(CUDA_ARCHS))) \
+    $(if $(filter 90,$(CUDA_ARCHS)),-gencode arch=compute_90a$(comma)code=sm_90a) -diag-suppress 177  # what empty kernels leave unused
+comma := ,
 # fmt 9 turns constexpr off under nvcc, and then cannot compile its own check of format strings.
-NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 $(GENCODE) --expt-relaxed-constexpr -Xptxas -warn-spills \
+NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 --expt-relaxed-constexpr -Xptxas -warn-spills \
     $(addprefix -Xcompiler=,$(WARNINGS)) $(DEFINES) -DFMT_USE_CONSTEXPR=1 $(filter -I% -isystem /%,$(INCLUDES))
 $(BUILD)/kernels/%.cu.o: kernels/%.cu $(BUILD)/nvcc-flags
-	$(call compile,$(NVCC_COMPILE))
+	$(call compile,$(NVCC_COMPILE) $(GENCODE))
 
 $(BUILD)/nvcc-flags: FORCE
-	$(call remember,$(NVCC_COMPILE))
+	$(call remember,$(NVCC_COMPILE) $(CUDA_ARCHS))
 
 $(call objects,$(FRONTEND_SOURCE)): EXTRA := $(UNOPTIMISED) -isystem $(CUDNN_FRONTEND_HOME)/include
 $(call objects,$(FRONTEND_SOURCE)): $(BUILD)/frontend-flags | $(FRONTEND_HEADER)
@@ -41,3 +46,15 @@ endif
 # The old kind of search path also serves what the libraries load in their turn. Without it, an NVRTC that the system does
 # not know cannot find its other half, and cuDNN builds no attention. It outranks LD_LIBRARY_PATH, so the kit does without.
 CUDA_LIBS += $(if $(RELOCATABLE),,-Wl,--disable-new-dtags)
+
+# `make lint` reads the machine code of Hopper's kernels, with tools that not every toolkit has.
+.PHONY: lint-sass
+lint-tidy: $(if $(filter 90,$(CUDA_ARCHS)),lint-sass)
+lint-sass: $(call objects,$(filter %_sm90.cu,$(KERNEL_SOURCES))) | build/cuobjdump build/nvdisasm
+	PATH="build/cuobjdump/nvidia/cu13/bin:build/nvdisasm/nvidia/cu13/bin:$$PATH" scripts/check_sass $^
+build/cuobjdump:
+	@scripts/fetch_wheel nvidia-cuda-cuobjdump==13.5.76 192bc5e073d6cf5cb9d56a93802b00824bae5900cebcc43060a1416c3da7647a $@
+	@chmod +x $@/nvidia/cu13/bin/*
+build/nvdisasm:
+	@scripts/fetch_wheel nvidia-cuda-nvdisasm==13.5.76 f6e22737afa228b6db22cb91d3208c16b9abaf24c1b099d28ef49110722a65e8 $@
+	@chmod +x $@/nvidia/cu13/bin/*

@@ -21,18 +21,38 @@ std::vector<bench::Ladder> chosen_ladders(const Options& options, const DecoderC
     };
     auto rmsnorm = bench::rmsnorm_cpu_rungs();
     auto attention = bench::attention_cpu_rungs();
+    bench::Rungs<GroupedMatmul> experts, tilings;
     if constexpr (built_with_cuda) {
         if (device.gpu() != nullptr) {
             rmsnorm = bench::rmsnorm_cuda_rungs();
             attention = bench::attention_cuda_rungs();
+            experts = bench::experts_sm90_rungs();
+            tilings = bench::experts_tilings();
         }
     }
 
     std::vector<bench::Ladder> ladders;
-    if (options.ladder != "attention") ladders.push_back(bench::rmsnorm_ladder(rmsnorm, tokens(8192), config.width));
-    if (options.ladder != "rmsnorm") {
+    const auto wants = [&](const char* name) { return options.ladder == name || options.ladder == "all"; };
+    if (wants("rmsnorm")) ladders.push_back(bench::rmsnorm_ladder(rmsnorm, tokens(8192), config.width));
+    if (wants("attention")) {
         const bench::Heads heads{config.heads, config.key_heads, config.head_size};
         ladders.push_back(bench::attention_ladder(attention, tokens(1024), heads, attention_to_try(device)));
+    }
+    const DecoderConfig sparse = options.model.empty() ? shapes_of("qwen3-vl-30b-a3b").decoder : config;
+    if (sparse.experts && std::ranges::count(dtypes_to_try(options), DType::bf16) > 0) {
+        const ExpertsConfig& layer = *sparse.experts;
+        const bench::ExpertsSizes sizes{layer.count, divide_up(tokens(1) * layer.per_token, layer.count), sparse.width,
+                                        2 * layer.width};
+        if (wants("experts") && !experts.empty())
+            ladders.push_back(bench::experts_ladder("experts", experts, sizes, "y"));
+        for (const char* result : {"y", "dx", "dw"}) {
+            if (options.ladder == "tilings" && !tilings.empty())
+                ladders.push_back(bench::experts_ladder("tilings", tilings, sizes, result));
+        }
+    }
+    if (ladders.empty()) {
+        throw InputError("--ladder {} needs bf16, a model that has experts, and {}", options.ladder,
+                         options.ladder == "experts" ? "an sm_90 GPU with a build for it" : "a GPU");
     }
 
     std::vector<std::string> names;
@@ -78,7 +98,9 @@ void run_ladders(const Options& options, World& world) {
     const Machine machine(options, world);
     std::set<std::string> failed;
     for (const bench::Ladder& ladder : chosen_ladders(options, config.decoder, *machine.device)) {
-        for (const DType dtype : dtypes_to_try(options)) climb(options, *machine.device, ladder, dtype, failed);
+        for (const DType dtype : dtypes_to_try(options)) {
+            if (dtype == DType::bf16 || !ladder.bf16_only) climb(options, *machine.device, ladder, dtype, failed);
+        }
     }
     if (!failed.empty()) throw RunError("these rungs failed the check: {}", fmt::join(failed, ", "));
 }

@@ -83,4 +83,24 @@ Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, He
     return ladder;
 }
 
+Ladder experts_ladder(const std::string& name, const Rungs<GroupedMatmul>& rungs, ExpertsSizes sizes,
+                      const std::string& result) {
+    const auto [experts, rows, inputs, outputs] = sizes;
+    Cases cases;
+    cases.treatment.layouts = {Layout::padded};
+    cases.grouped_linear({0, 1, 130, 0}, 8, 264);
+    cases.grouped_linear({65, 2}, 328, 8);
+    cases.treatment = {};
+    cases.grouped_linear({std::min<int64_t>(rows, 33)}, inputs, outputs);
+    std::vector<int64_t> counts(experts);
+    const Random random(0, "routing");
+    for (int64_t choice = 0; choice < experts * rows; choice++) counts[random.bits(choice) % experts]++;
+    cases.grouped_linear(counts, inputs, outputs);
+    std::erase_if(cases.list, [&](const Case& chosen) { return !chosen.sizes.starts_with(result + ":"); });
+
+    Ladder ladder{.name = name, .bf16_only = true};
+    for (const auto& rung : rungs) ladder.rungs.push_back(cases_of(rung, cases, "grouped_matmul"));
+    return ladder;
+}
+
 }  // namespace titanite::bench

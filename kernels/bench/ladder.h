@@ -18,11 +18,24 @@ struct RungCases {
 struct Ladder {
     std::string name;
     std::vector<RungCases> rungs;
+    bool bf16_only = false;
 };
 
 Ladder rmsnorm_ladder(const Rungs<NormForward>& rungs, int64_t tokens, int64_t width);
 // It ends in one rung for each of `products`.
 Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, Heads heads,
                         const Implementations& products);
+
+// A layer's first matmul, with `rows` rows for each expert on average.
+struct ExpertsSizes {
+    int64_t experts;
+    int64_t rows;
+    int64_t inputs;
+    int64_t outputs;
+};
+
+// `result` is "y", "dx" or "dw". It runs only in bf16.
+Ladder experts_ladder(const std::string& name, const Rungs<GroupedMatmul>& rungs, ExpertsSizes sizes,
+                      const std::string& result);
 
 }  // namespace titanite::bench

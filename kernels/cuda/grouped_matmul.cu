@@ -1,8 +1,10 @@
-// All the experts' products in one launch. The offsets stay on the GPU, so the host never waits for the router.
+// All the experts' products in one launch, on any GPU. The offsets stay on the GPU, so the host never waits for the
+// router.
 //
 // A block owns 128 x 128 of one expert's result, and each of its warps a quarter of that. They go through the depth a
 // slice at a time. The tensor cores are the limit, and then the L2 cache, from which neighbouring blocks read the same
 // slices.
+#include "kernels/cuda/grouped_matmul.h"
 #include "kernels/cuda/warp_product.cuh"
 
 namespace titanite {
@@ -13,10 +15,8 @@ using namespace cuda;
 constexpr int block_side = 128;
 constexpr int warp_side = 64;
 
-template <class T, Product product>
+template <class T, Product product, int depth>
 struct Slices {
-    static constexpr int depth = 128 / sizeof(T);
-
     template <bool depth_down>
     using Slice = std::conditional_t<depth_down, Tile<T, depth, block_side>, Tile<T, block_side, depth>>;
 
@@ -25,11 +25,10 @@ struct Slices {
 };
 
 // The tile of out at (row, column), for one expert's matrices.
-template <Product product, class Out, class T>
+template <Product product, int slice, class Out, class T>
 __device__ __forceinline__ void multiply_tile(Window<Out> out, Window<const T> a, Window<const T> b, int row,
                                               int column, bool add) {
-    constexpr int slice = Slices<T, product>::depth;
-    auto& slices = shared_tiles<Slices<T, product>>();
+    auto& slices = shared_tiles<Slices<T, product, slice>>();
     const int warp_row = warp() / 2 * warp_side;
     const int warp_column = warp() % 2 * warp_side;
     const Window<Out> mine = out.from(row + warp_row, column + warp_column);
@@ -62,7 +61,7 @@ __device__ Window<T> matrix_of_expert(const Matrix<T>& stack, int experts, int e
     return window(stack, expert * rows, static_cast<int>(rows), 0, static_cast<int>(stack.columns));
 }
 
-template <Product product, class Out, class T>
+template <Product product, int slice, class Out, class T>
 __global__ void __launch_bounds__(tile_threads, 2)
     grouped_matmul_kernel(Matrix<Out> out, Matrix<const T> a, Matrix<const T> b, const int32_t* offsets, int experts,
                           bool add) {
@@ -73,33 +72,45 @@ __global__ void __launch_bounds__(tile_threads, 2)
         const auto down = static_cast<int>(divide_up(a.columns, block_side));
         const int expert = band / down;
         if (add && offsets[expert] == offsets[expert + 1]) return;
-        multiply_tile<product>(matrix_of_expert(out, experts, expert), rows_of_expert(a, offsets, expert),
-                               rows_of_expert(b, offsets, expert), band % down * block_side, column, add);
+        multiply_tile<product, slice>(matrix_of_expert(out, experts, expert), rows_of_expert(a, offsets, expert),
+                                      rows_of_expert(b, offsets, expert), band % down * block_side, column, add);
     } else {
         const auto [expert, row] = find_group_tile(offsets, experts, block_side, band);
         if (row >= offsets[expert + 1] - offsets[expert]) return;
-        multiply_tile<product>(rows_of_expert(out, offsets, expert), rows_of_expert(a, offsets, expert),
-                               matrix_of_expert(b, experts, expert), row, column, false);
+        multiply_tile<product, slice>(rows_of_expert(out, offsets, expert), rows_of_expert(a, offsets, expert),
+                                      matrix_of_expert(b, experts, expert), row, column, false);
     }
 }
 
-template <Product product, class Out, class T>
+template <Product product, int slice, class Out, class T>
 void start(Gpu& gpu, const GroupedMatmul& op) {
     const int64_t bands = product == Product::at_b ? op.experts() * divide_up(op.a.columns(), block_side)
                                                    : count_group_tiles(op.a.rows(), op.experts(), block_side);
-    const Shape shape{bands * divide_up(op.out.columns(), block_side), tile_threads, sizeof(Slices<T, product>)};
-    launch<grouped_matmul_kernel<product, Out, T>>(gpu, shape, op.out, op.a, op.b, op.offsets.data<int32_t>(),
-                                                   op.experts(), op.add);
+    const Shape shape{bands * divide_up(op.out.columns(), block_side), tile_threads, sizeof(Slices<T, product, slice>)};
+    launch<grouped_matmul_kernel<product, slice, Out, T>>(gpu, shape, op.out, op.a, op.b, op.offsets.data<int32_t>(),
+                                                          op.experts(), op.add);
+}
+
+template <class T, int slice>
+void start_any(Gpu& gpu, const GroupedMatmul& op) {
+    if (op.product == Product::a_bt) start<Product::a_bt, slice, T, T>(gpu, op);
+    if (op.product == Product::a_b) start<Product::a_b, slice, T, T>(gpu, op);
+    if (op.product == Product::at_b) start<Product::at_b, slice, float, T>(gpu, op);
 }
 
 }  // namespace
 
+void cuda::grouped_matmul_sm80(Gpu& gpu, const GroupedMatmul& op, bool thin) {
+    if (op.a.dtype() == DType::fp32) return start_any<float, 32>(gpu, op);
+    if (thin) return start_any<Bf16, 32>(gpu, op);
+    start_any<Bf16, 64>(gpu, op);
+}
+
 void GroupedMatmul::cuda(Gpu& gpu) const {
-    with_float_type(a.dtype(), [&]<class T>(T) {
-        if (product == Product::a_bt) start<Product::a_bt, T, T>(gpu, *this);
-        if (product == Product::a_b) start<Product::a_b, T, T>(gpu, *this);
-        if (product == Product::at_b) start<Product::at_b, float, T>(gpu, *this);
-    });
+    if (prefers_sm90(gpu, *this)) return grouped_matmul_sm90(gpu, *this);
+    // Two blocks must fit on a multiprocessor, so that one multiplies while the other waits or writes its sums.
+    constexpr int64_t two_blocks = 2 * sizeof(Slices<Bf16, Product::a_bt, 64>);
+    grouped_matmul_sm80(gpu, *this, gpu.facts().shared_bytes < two_blocks);
 }
 
 }  // namespace titanite

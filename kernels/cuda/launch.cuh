@@ -15,6 +15,7 @@ struct Shape {
     int64_t blocks;
     int threads;
     int64_t shared_bytes = 0;
+    unsigned cluster_blocks = 0;  // from sm_90 on; 0 for no clusters
 };
 
 // Naming this variable is enough to put a kernel on the list that Gpu loads at the start.
@@ -31,6 +32,10 @@ void launch(Gpu& gpu, const Shape& shape, const Args&... args) {
     config.blockDim = dim3(shape.threads);
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = gpu.stream();
+    cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {shape.cluster_blocks, 1, 1};
+    config.attrs = &cluster;
+    config.numAttrs = shape.cluster_blocks > 0 ? 1 : 0;
     check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

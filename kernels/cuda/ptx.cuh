@@ -1,4 +1,4 @@
-// The instructions that C++ has no words for, one to a function. The emulator replaces this file, and no other of ours.
+// The instructions that C++ has no words for, one to a function. The emulator replaces only this and ptx_sm90.cuh.
 // Below, g is lane / 4 and t is lane % 4. A register holds two bf16 numbers, the first in its low half.
 #pragma once
 

@@ -28,6 +28,7 @@ void check_faults_of(const std::string& kind) {
 }  // namespace
 
 TEST_CASE("planted faults: kernel") { check_faults_of("kernel"); }
+TEST_CASE("planted faults: hopper") { check_faults_of("hopper"); }
 TEST_CASE("planted faults: runtime") { check_faults_of("runtime"); }
 TEST_CASE("planted faults: cublas") { check_faults_of("cublas"); }
 TEST_CASE("planted faults: cudnn") { check_faults_of("cudnn"); }

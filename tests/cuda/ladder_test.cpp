@@ -26,6 +26,16 @@ TEST_CASE("cuda ladder: every rung is right under ASan and UBSan, and its times 
     CHECK(rungs["attention bf16"] == attention + Words{"product (cudnn)"});
     for (const char* ladder : {"rmsnorm fp32", "rmsnorm bf16"})
         CHECK(rungs[ladder] == Words{"thread", "warp", "packs", "block", "product"});
+    CHECK(rungs["experts bf16"] == Words{"mma", "wgmma", "ring", "persistent", "outbox", "product"});
+}
+
+TEST_CASE("cuda ladder: every tiling of the experts' three matmuls is right") {
+    const std::vector<Json> lines = succeed(gpu_ladder + Words{"tilings"}, 1, emulated()).json_lines();
+    CHECK(lines.size() == 15);
+    for (const Json& line : lines) CHECK_MESSAGE(line["status"] == "ok", line.dump());
+    const Outcome ampere = attempt(gpu_ladder + Words{"experts"}, 1, emulated({"TITANITE_SIMT_ARCH=80"}));
+    CHECK(ampere.status == 2);
+    check_mentions(ampere.errors, {"needs bf16", "sm_90"});
 }
 
 TEST_CASE("cuda ladder: a wrong rung gets no time and fails the command, and the others are still timed") {

@@ -98,6 +98,12 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
     return before;
 }
 
+inline unsigned atomicInc(unsigned* address, unsigned most) {
+    const unsigned before = *address;
+    *address = before >= most ? 0 : before + 1;
+    return before;
+}
+
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }

@@ -1,7 +1,7 @@
 // What the warp instructions and cp.async do.
 //
 // Each lane puts its operands in their place in a whole matrix, the last to come does the warp's work, and each takes
-// its part of the result. One set of matrices is enough, since all lanes have their part before another warp runs.
+// its part of the result. Each warp has its own, since another may run while one of its lanes waits at an mbarrier.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -15,12 +15,12 @@ namespace {
 struct {
     uint64_t given[32];
     uint64_t taken[32];
-} values;
+} all_values[most_warps];
 
 struct {
     const void* rows[32];
     uint16_t matrices[4][8][8];
-} load;
+} all_loads[most_warps];
 
 using Row = float __attribute__((vector_size(32)));
 
@@ -29,13 +29,14 @@ struct {
     Row b[16];
     Row c[16];
     Row d[16];
-} product;
+} all_products[most_warps];
 
 float low_half(uint32_t pair) { return std::bit_cast<float>(pair << 16); }
 float high_half(uint32_t pair) { return std::bit_cast<float>(pair & 0xffff0000); }
 
 // Constant indices need no sanitizer.
 __attribute__((no_sanitize("address", "undefined"))) void multiply() {
+    auto& product = all_products[warp_in_cluster()];
     for (int i = 0; i < 16; i++) {
         Row sum = product.c[i];
 #pragma GCC unroll 16
@@ -51,8 +52,8 @@ struct Copy {
 };
 
 std::vector<Copy>& copies_of_thread() {
-    static auto* copies = new std::vector<Copy>[1024];
-    return copies[threadIdx.x];
+    static auto* copies = new std::vector<Copy>[32 * most_warps];
+    return copies[32 * warp_in_cluster() + lane()];
 }
 int64_t copies_in_flight = 0;
 
@@ -71,9 +72,12 @@ void require_shared_row(const char* what, const void* row) {
 
 const uint64_t* exchange(const char* name, unsigned mask, uint64_t value) {
     if (mask != ~0U) reject_thread(fmt::format("{} has the mask {:#x}, and only full ones are emulated", name, mask));
-    values.given[lane()] = value;
-    meet_warp({name}, [] { std::memcpy(values.taken, values.given, sizeof(values.taken)); });
-    return values.taken;
+    all_values[warp_in_cluster()].given[lane()] = value;
+    meet_warp({name}, [] {
+        auto& values = all_values[warp_in_cluster()];
+        std::memcpy(values.taken, values.given, sizeof(values.taken));
+    });
+    return all_values[warp_in_cluster()].taken;
 }
 
 // The source is read at once, and the destination is poison until the wait.
@@ -114,12 +118,14 @@ void ldmatrix(uint32_t* registers, const void* row, bool transposed, int line) {
     const int g = lane() / 4;
     const int t = lane() % 4;
     require_shared_row("a row of ldmatrix", row);
-    load.rows[lane()] = row;
+    auto& own = all_loads[warp_in_cluster()];
+    own.rows[lane()] = row;
     meet_warp({transposed ? "ldmatrix.trans" : "ldmatrix", line}, [] {
+        auto& load = all_loads[warp_in_cluster()];
         for (int i = 0; i < 32; i++) std::memcpy(load.matrices[i / 8][i % 8], load.rows[i], 16);
     });
     for (int j = 0; j < 4; j++) {
-        const auto& matrix = load.matrices[j];
+        const auto& matrix = own.matrices[j];
         const uint32_t first = transposed ? matrix[2 * t][g] : matrix[g][2 * t];
         const uint32_t second = transposed ? matrix[2 * t + 1][g] : matrix[g][2 * t + 1];
         registers[j] = first | second << 16;
@@ -127,6 +133,7 @@ void ldmatrix(uint32_t* registers, const void* row, bool transposed, int line) {
 }
 
 void mma_m16n8k16(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, int line) {
+    auto& product = all_products[warp_in_cluster()];
     const int g = lane() / 4;
     const int t = lane() % 4;
 #pragma GCC unroll 4

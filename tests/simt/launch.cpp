@@ -10,6 +10,7 @@
 #include <map>
 
 #include "tests/simt/runtime.h"
+#include "tests/simt/threads.h"
 
 namespace titanite::simt {
 namespace {
@@ -93,8 +94,8 @@ Kernel& kernel_at(const void* function) {
 void check_shape(const cudaLaunchConfig_t& config, const Kernel& kernel) {
     const dim3 grid = config.gridDim;
     const dim3 block = config.blockDim;
-    require(grid.y == 1 && grid.z == 1 && block.y == 1 && block.z == 1 && config.numAttrs == 0,
-            "{}: only grids and blocks of one dimension, without launch attributes, are emulated", kernel.name);
+    require(grid.y == 1 && grid.z == 1 && block.y == 1 && block.z == 1,
+            "{}: only grids and blocks of one dimension are emulated", kernel.name);
     require(grid.x >= 1 && grid.x <= INT32_MAX, "{}: a grid of {} blocks cannot be launched", kernel.name, grid.x);
     require(block.x >= 1 && block.x <= 1024, "{}: a block of {} threads cannot be launched", kernel.name, block.x);
     require(static_cast<int>(block.x) <= kernel.most_threads, "{}: {} threads exceed its __launch_bounds__ of {}",
@@ -102,6 +103,18 @@ void check_shape(const cudaLaunchConfig_t& config, const Kernel& kernel) {
     require(config.dynamicSmemBytes <= static_cast<size_t>(kernel.most_shared_bytes),
             "{}: {} bytes is too much shared memory. The kernel is allowed {}, and can opt in to {} on sm_{}",
             kernel.name, config.dynamicSmemBytes, kernel.most_shared_bytes, most_shared_bytes(), architecture());
+}
+
+int cluster_blocks_of(const cudaLaunchConfig_t& config, const Kernel& kernel) {
+    if (config.numAttrs == 0) return 1;
+    const auto& size = config.attrs[0].val.clusterDim;
+    require(config.numAttrs == 1 && config.attrs[0].id == cudaLaunchAttributeClusterDimension && size.x >= 1 &&
+                size.x <= most_cluster_blocks && size.y == 1 && size.z == 1,
+            "{}: of launch attributes, only clusters of up to {} blocks are emulated", kernel.name,
+            most_cluster_blocks);
+    require(architecture() >= 90, "{}: sm_{} has no clusters", kernel.name, architecture());
+    require(config.gridDim.x % size.x == 0, "{}: {} blocks are not whole clusters", kernel.name, config.gridDim.x);
+    return static_cast<int>(size.x);
 }
 
 }  // namespace
@@ -117,8 +130,12 @@ void launch_kernel(const cudaLaunchConfig_t& config, const void* function, std::
         require(pointer == nullptr || is_device_memory(pointer, 0) || is_pinned_memory(pointer, 0),
                 "{}: argument {} ({}) is not device memory", kernel.name, position++, pointer);
     }
-    Grid grid{&kernel.name, config.gridDim.x, static_cast<int>(config.blockDim.x),
-              static_cast<int>(config.dynamicSmemBytes), std::move(thread)};
+    Grid grid{&kernel.name,
+              config.gridDim.x,
+              static_cast<int>(config.blockDim.x),
+              static_cast<int>(config.dynamicSmemBytes),
+              cluster_blocks_of(config, kernel),
+              std::move(thread)};
     enqueue(config.stream, kernel.name, [queued = std::move(grid)] { run_grid(queued); });
 }
 
@@ -130,6 +147,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* fu
     const Lock lock(runtime_mutex());
     const Kernel& kernel = kernel_at(function);
     *attributes = {};
+    attributes->ptxVersion = architecture() == 90 ? 90 : 80;
     attributes->maxThreadsPerBlock = kernel.most_threads;
     attributes->maxDynamicSharedSizeBytes = kernel.most_shared_bytes;
     return cudaSuccess;

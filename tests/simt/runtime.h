@@ -66,6 +66,7 @@ struct Grid {
     int64_t blocks;
     int threads;
     int shared_bytes;
+    int cluster_blocks;
     std::function<void()> thread;
 };
 void run_grid(const Grid& grid);

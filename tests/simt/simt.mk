@@ -33,7 +33,8 @@ $(SIMT)/sanitized/titanite $(SIMT)/sanitized/faults: $(call sanitized,$(EMULATED
 	$(call link,$(SIMT_LIBS) $(ASAN_AND_UBSAN))
 
 # As nvcc does, give each .cu file CUDA's built-in names before its first line.
-EMULATE = -Itests/simt/include $(if $(filter %.cu,$*),-include tests/simt/builtins.h -Wno-unknown-pragmas) -fno-strict-aliasing
+EMULATE = -Itests/simt/include $(if $(filter %.cu,$*),-include tests/simt/builtins.h -Wno-unknown-pragmas) -fno-strict-aliasing \
+    $(if $(filter %_sm90.cu,$*),-Wno-psabi)
 $(SIMT)/sanitized/%.o: % $(BUILD)/flags
 	$(call compile,$(subst -I. ,$(EMULATE) -I. ,$(COMPILE)) -O1 $(ASAN_AND_UBSAN) -x c++)
 $(SIMT)/%.o: % $(BUILD)/flags
@@ -47,3 +48,15 @@ $(SIMT)/sanitized/%.tidy: $(SIMT)/sanitized/%.o .clang-tidy
 	$(call tidy,$(EMULATE) $(LANGUAGE))
 $(SIMT)/%.tidy: $(SIMT)/%.o .clang-tidy
 	$(call tidy,$(EMULATE) $(LANGUAGE))
+
+# The emulator's rules for Hopper against NVIDIA's, in CUTLASS's headers.
+.PHONY: test-cute
+test-cute:
+	@scripts/packages pip
+	@$(MAKE) --silent $(SIMT)/calibrate
+	$(SIMT)/calibrate
+$(SIMT)/calibrate: tests/simt/cute/calibrate.cpp tests/simt/hopper_layout.h | build/cutlass
+	@mkdir -p $(@D)
+	$(CXX) -std=c++20 $(WARNINGS) $(INCLUDES) -isystem build/cutlass/cutlass_library/source/include -idirafter $(dir $(NVCC))../include/cccl $< -o $@
+build/cutlass:
+	@scripts/fetch_wheel nvidia-cutlass==4.2.0.0 f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6 $@

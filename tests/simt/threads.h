@@ -17,6 +17,14 @@ namespace titanite::simt {
 
 inline int lane() { return static_cast<int>(threadIdx.x % 32); }
 
+constexpr int most_cluster_blocks = 4;
+constexpr int most_warps = 32 * most_cluster_blocks;
+
+int cluster_blocks();
+int block_in_cluster();
+int warp_in_cluster();
+bool has_ended(int block);
+
 // As reject(), and says which kernel, block and thread.
 [[noreturn]] void reject_thread(const std::string& message);
 
@@ -32,6 +40,11 @@ struct Instruction {
 
 // Returns when every thread of the block has come to it or ended.
 void meet_block(Instruction instruction);
+void meet_cluster(Instruction instruction);
+
+// Returns after some other thread, or a delivery, has called wake() with that address.
+void sleep_on(const void* address);
+void wake(const void* address);
 
 // Returns when all 32 lanes have come to it. The last of them calls `complete` first, which does the warp's work.
 void meet_warp(Instruction instruction, void (*complete)());
@@ -40,6 +53,8 @@ void meet_warp(Instruction instruction, void (*complete)());
 const uint64_t* exchange(const char* name, unsigned mask, uint64_t value);
 
 void* shared_memory();
+std::byte* shared_memory_of(int block);
+int shared_bytes();
 bool is_shared_memory(const void* pointer, int64_t bytes);
 
 void start_copy(void* shared, const void* global, int bytes);

@@ -1,0 +1,19 @@
+// The two kernels behind GroupedMatmul, and the choice between them.
+#pragma once
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/matmul.h"
+
+namespace titanite::cuda {
+
+// For any GPU, type and alignment. With `thin`, slices of bf16 have half the depth, and so take less shared memory.
+void grouped_matmul_sm80(Gpu& gpu, const GroupedMatmul& op, bool thin = false);
+
+// For Hopper, in bf16, on tensors that suit TMA. A cluster has 1, 2 or 4 blocks.
+void grouped_matmul_sm90(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks = 2);
+bool is_built_for_sm90();
+
+// Whether the second can do this. The first time that it could, it is compared with the first, and the host waits.
+bool prefers_sm90(Gpu& gpu, const GroupedMatmul& op);
+
+}  // namespace titanite::cuda

@@ -1,0 +1,231 @@
+// All the experts' products in one launch, on Hopper. kernels/bench/ladders/experts_sm90.cu builds up to this kernel.
+//
+// A job is 256 x 256 of one expert's result, and a cluster of two blocks does one job after another. Their warps have
+// three roles, which meet only at mbarriers:
+//
+//     the scheduler   One thread of the first block draws the next job's number, and tells both blocks what it means.
+//     the producer    One thread of each block has TMA fill a ring of stages. It loads its block's rows of a, and half
+//                     of b for both blocks, which spares the L2 cache a third of the traffic.
+//     the consumers   Two warpgroups of each block multiply 64 x 256 each, and hand their sums to TMA.
+//
+// Jobs are drawn and not dealt, since experts differ in size and NCCL may hold some multiprocessors. Who does a job
+// makes no difference to its bits. The tensor cores are the limit, or with few rows to an expert the weights' bytes.
+#include "kernels/cuda/grouped_matmul.h"
+#include "kernels/cuda/warpgroup_product.cuh"
+
+namespace titanite::cuda {
+namespace {
+
+constexpr int stages = 4;
+constexpr int consumer_warps = Stage::warpgroups * warps_in_group;
+constexpr int block_threads = (consumer_warps + 2) * warp_size;
+
+struct Job {
+    Corner a;
+    Corner b;
+    Corner out;
+    int steps;  // through the depth; 0 when no job is left
+};
+
+struct Shared {
+    Stage stage[stages];
+    Outbox outbox[consumer_warps];
+    Ring<stages> ring;
+    Job job;
+    Ring<1> mail;
+};
+
+struct Problem {
+    __device__ int job_rows() const { return cluster_blocks * Stage::warpgroups * box_side; }
+    __device__ int down() const { return (matrix_rows + job_rows() - 1) / job_rows(); }  // jobs in a gradient's column
+
+    // A warpgroup's first row within a job. The blocks alternate, so that a job with few rows still uses them all.
+    __device__ int row_of(int warpgroup) const { return (warpgroup * cluster_blocks + block_in_cluster()) * box_side; }
+
+    CUtensorMap out;
+    CUtensorMap a;
+    CUtensorMap b;
+    const int32_t* offsets;
+    int experts;
+    int matrix_rows;  // of one expert's weights, or their gradient
+    int across;       // jobs side by side
+    int steps;        // where the depth is not the expert's rows
+    int cluster_blocks;
+    bool add;
+};
+
+// --- The scheduler
+
+// The next job's number. A launch's last draw wraps it round to 0, and all launches are on one stream.
+__device__ unsigned next_number = 0;
+
+// Neighbouring numbers share a or b, and so find them in the L2 cache. Some numbers are spare, and get no steps.
+template <Product product>
+__device__ Job job_of(const Problem& p, int number) {
+    const int column = number % p.across * Stage::columns;
+    const int band = number / p.across;
+    if constexpr (product == Product::at_b) {
+        const int expert = band / p.down();
+        const int row = band % p.down() * p.job_rows();
+        const Corner rows{p.offsets[expert], 0, p.offsets[expert + 1]};
+        const Corner matrix{expert * p.matrix_rows, 0, (expert + 1) * p.matrix_rows};
+        // An expert without rows takes one step over nothing, if its matrix must be zeroed.
+        const int steps = max((rows.end - rows.row + box_side - 1) / box_side, p.add ? 0 : 1);
+        return {rows.moved(0, row), rows.moved(0, column), matrix.moved(row, column), steps};
+    } else {
+        const auto [expert, row] = find_group_tile(p.offsets, p.experts, p.job_rows(), band);
+        const Corner rows{p.offsets[expert], 0, p.offsets[expert + 1]};
+        const Corner matrix{expert * p.matrix_rows, 0, (expert + 1) * p.matrix_rows};
+        if (row >= rows.end - rows.row) return {};
+        return {rows.moved(row, 0), product == Product::a_bt ? matrix.moved(column, 0) : matrix.moved(0, column),
+                rows.moved(row, column), p.steps};
+    }
+}
+
+template <Product product>
+__device__ void schedule(const Problem& p, Shared& shared) {
+    const int bands = product == Product::at_b ? p.experts * p.down() : p.offsets[p.experts] / p.job_rows() + p.experts;
+    const unsigned numbers = bands * p.across;
+    const unsigned last_draw = numbers + gridDim.x / p.cluster_blocks - 1;  // each cluster draws one too many
+    for (unsigned turn = 0;; turn++) {
+        shared.mail.wait_until_empty(turn);
+        Job job{};
+        for (unsigned number; job.steps == 0 && (number = atomicInc(&next_number, last_draw)) < numbers;)
+            job = job_of<product>(p, static_cast<int>(number));
+        for (int block = 0; block < p.cluster_blocks; block++) {
+            arrive_expecting(block, shared.mail.full(turn), sizeof(Job));
+#pragma unroll
+            for (unsigned i = 0; i < sizeof(Job) / sizeof(int); i++) {
+                send_word(block, reinterpret_cast<int*>(&shared.job) + i, reinterpret_cast<const int*>(&job)[i],
+                          shared.mail.full(turn));
+            }
+        }
+        if (job.steps == 0) return;
+    }
+}
+
+// --- The producer
+
+template <Product product>
+__device__ void produce(const Problem& p, Shared& shared) {
+    const int own_boxes = Stage::boxes_across / p.cluster_blocks;
+    for (unsigned jobs = 0, turn = 0;; jobs++) {
+        shared.mail.wait_until_full(jobs);
+        const Job job = shared.job;
+        if (job.steps == 0) return;
+        arrive(0, shared.mail.empty(jobs));
+        for (int k = 0; k < job.steps * box_side; k += box_side, turn++) {
+            Stage& stage = shared.stage[turn % stages];
+            Mbarrier& full = shared.ring.full(turn);
+            shared.ring.wait_until_empty(turn);
+            arrive_expecting(block_in_cluster(), full, sizeof(Stage));
+            for (int i = 0; i < Stage::warpgroups; i++)
+                load_box(&stage.a[i], p.a, box_at<product == Product::at_b>(job.a, p.row_of(i), k), full);
+            for (int i = 0; i < own_boxes; i++) {
+                const int box = block_in_cluster() * own_boxes + i;
+                multicast_box(&stage.b[box], p.b, box_at<product != Product::a_bt>(job.b, box * box_side, k), full,
+                              (1 << p.cluster_blocks) - 1);
+            }
+        }
+    }
+}
+
+// --- The consumers
+
+template <Product product, class Out>
+__device__ __forceinline__ void consume(const Problem& p, Shared& shared, int own_warp) {
+    const int warpgroup = own_warp / warps_in_group;
+    // Both blocks' producers write to a stage, so both must hear that this warp is done with it.
+    const auto release = [&](unsigned turn) {
+        __syncwarp();
+        if (lane() < p.cluster_blocks) arrive(lane(), shared.ring.empty(turn));
+    };
+    WarpgroupSums sums;
+    for (unsigned jobs = 0, turn = 0;; jobs++) {
+        shared.mail.wait_until_full(jobs);
+        const Corner corner = shared.job.out.moved(p.row_of(warpgroup), 0);
+        const int steps = shared.job.steps;
+        if (steps == 0) break;
+        __syncwarp();
+        if (lane() == 0) arrive(0, shared.mail.empty(jobs));
+
+        if (!corner.has_rows()) {  // which leaves the tensor cores to the other warpgroup
+            for (int step = 0; step < steps; step++, turn++) {
+                shared.ring.wait_until_full(turn);
+                release(turn);
+            }
+            continue;
+        }
+        for (int step = 0; step < steps; step++, turn++) {
+            shared.ring.wait_until_full(turn);
+            start_product<product>(sums, shared.stage[turn % stages], warpgroup, step > 0);
+            wait_wgmmas<1>(sums.values[0]);
+            if (step > 0) release(turn - 1);
+        }
+        wait_wgmmas<0>(sums.values[0]);
+        release(turn - 1);
+        shared.outbox[own_warp].send<Out>(sums, p.out, corner.moved(own_warp % warps_in_group * Outbox::rows, 0),
+                                          product == Product::at_b && p.add);
+    }
+    if (lane() == 0) wait_stores<0>();
+}
+
+template <Product product, class Out>
+__global__ void __launch_bounds__(block_threads, 1) grouped_matmul_sm90_kernel(const __grid_constant__ Problem p) {
+    if constexpr (compiling_for_sm90) {
+        Shared& shared = *static_cast<Shared*>(swizzled_shared());
+        if (threadIdx.x == 0) {
+            shared.ring.init(p.cluster_blocks * consumer_warps);
+            shared.mail.init(p.cluster_blocks * (consumer_warps + 1));
+        }
+        sync_cluster();
+        const int own_warp = __shfl_sync(all_lanes, warp(), 0);  // tells the compiler that the lanes agree
+        if (own_warp < consumer_warps) {
+            consume<product, Out>(p, shared, own_warp);
+        } else if (own_warp == consumer_warps) {
+            if (lane() == 0) produce<product>(p, shared);
+        } else if (lane() == 0 && block_in_cluster() == 0) {
+            schedule<product>(p, shared);
+        }
+        __syncwarp();
+        sync_cluster();  // a block's barriers must outlast the other's arrivals
+    }
+}
+
+template <Product product, class Out>
+void start(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
+    const Problem problem{
+        .out = ragged_map(op.out, Outbox::rows),
+        .a = ragged_map(op.a, box_side),
+        .b = ragged_map(op.b, box_side),
+        .offsets = op.offsets.data<int32_t>(),
+        .experts = static_cast<int>(op.experts()),
+        .matrix_rows = static_cast<int>((product == Product::at_b ? op.out : op.b).rows() / op.experts()),
+        .across = static_cast<int>(divide_up(op.out.columns(), Stage::columns)),
+        .steps = static_cast<int>(divide_up(op.a.columns(), box_side)),
+        .cluster_blocks = cluster_blocks,
+        .add = op.add};
+    const Shape shape{round_up(gpu.facts().multiprocessors, cluster_blocks), block_threads, sizeof(Shared),
+                      static_cast<unsigned>(cluster_blocks)};
+    launch<grouped_matmul_sm90_kernel<product, Out>>(gpu, shape, problem);
+}
+
+}  // namespace
+
+void grouped_matmul_sm90(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
+    EXPECT(Stage::boxes_across % cluster_blocks == 0);
+    if (op.product == Product::a_bt) start<Product::a_bt, Bf16>(gpu, op, cluster_blocks);
+    if (op.product == Product::a_b) start<Product::a_b, Bf16>(gpu, op, cluster_blocks);
+    if (op.product == Product::at_b) start<Product::at_b, float>(gpu, op, cluster_blocks);
+}
+
+// Otherwise the driver has compiled the empty kernel from the PTX for sm_80.
+bool is_built_for_sm90() {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes,
+                                reinterpret_cast<const void*>(grouped_matmul_sm90_kernel<Product::a_bt, Bf16>)),
+          "loading kernels");
+    return attributes.ptxVersion == 90;
+}
+
+}  // namespace titanite::cuda
