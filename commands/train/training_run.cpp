@@ -42,7 +42,6 @@ TrainingRun::TrainingRun(Options options, World& world)
                    saver_.files(), resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
     introduce();
-    prepare_attention(machine_, source_.spec, options_.batch_size, data_.micro_tokens());
 }
 
 void TrainingRun::introduce() const {
@@ -74,6 +73,7 @@ void TrainingRun::start() {
     options_.micro_tokens = data_.micro_tokens();
 
     saver_.check_room();
+    prepare_attention(machine_, source_.spec, options_.batch_size, data_.micro_tokens());
     watch_.start_run(first_step(), schedule_.steps);
     catch_ending_signals();
     folder_.open();
@@ -83,12 +83,13 @@ void TrainingRun::start() {
 // --- Round each step
 
 std::optional<Batch> TrainingRun::next_batch(int64_t step) {
-    step_clock_ = {};
+    const Stopwatch waiting;
     std::optional<Batch> batch = load_batch();
+    data_seconds_ = waiting.seconds();
     if (step == first_step()) start();
+    step_clock_ = {};
     if (batch) set_recompute(batch->plan.recompute, step);
     if (batch) watch_.before_step(step);
-    data_seconds_ = step_clock_.seconds();
     return batch;
 }
 
@@ -121,7 +122,7 @@ StepMetrics TrainingRun::measure(int64_t step, const Batch& batch, const BatchRe
                         .label_tokens = batch.plan.labels,
                         .routers = result.routers};
     metrics.ranks = world_.all_gather_values(measure_rank(result.tokens));
-    metrics.seconds = step_clock_.seconds();
+    metrics.seconds = data_seconds_ + step_clock_.seconds();
     watch_.after_step(step);
     return metrics;
 }
@@ -131,7 +132,7 @@ RankMetrics TrainingRun::measure_rank(int64_t tokens) {
         .tokens = tokens, .data_seconds = data_seconds_, .wait_seconds = machine_.mesh.take_wait_seconds()};
     machine_.layout.role_of(world_.rank()).copy(mine.role.data(), mine.role.size() - 1);
     mine.in_decoder = machine_.mesh.has(Tower::decoder);
-    mine.compute_seconds = step_clock_.seconds() - mine.data_seconds - mine.wait_seconds;
+    mine.compute_seconds = step_clock_.seconds() - mine.wait_seconds;
     mine.flops = machine_.device->take_product_flops();
     mine.peak_flops = machine_.peak_flops(source_.spec.dtype);
     mine.peak_bytes = machine_.device->arena().peak();

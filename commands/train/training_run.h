@@ -66,7 +66,7 @@ private:
     std::optional<RunLog> log_;  // on rank 0
 
     Stopwatch run_clock_;
-    Stopwatch step_clock_;
+    Stopwatch step_clock_;     // from when the step has its batch
     double data_seconds_ = 0;  // that this step waited for its batch
     bool is_finishing_ = false;
 };

@@ -94,6 +94,20 @@ TEST_CASE("gpu step: cuDNN's plans are built before the first, whatever the samp
     CHECK(log.find("fill_slots") != std::string::npos);
 }
 
+TEST_CASE("gpu step: cuDNN's plans cover the longer micro-batches that recomputation allows") {
+    const Scratch scratch;
+    succeed({"new", "--model", "tiny-text", "--out", scratch / "model"});
+    const auto data = scratch.write("a.jsonl", json_line({{"text", std::string(1100, 'a')}}));
+    const Outcome outcome =
+        succeed(Words{"train", "--model", scratch / "model", "--data", data, "--out", scratch / "run"} + on_gpu +
+                    words_of("--init scratch --no-check --batch-size 1 --steps 1 --max-memory 0.025"),
+                1, emulated({"TITANITE_SIMT_LOG=" + (scratch / "log-").string()}));
+    check_mentions(outcome.errors, {"recompute: full"});
+    const std::string log = read_file(scratch / "log-0");
+    CHECK(log.rfind("a cuDNN plan") < log.find("fill_slots"));
+    CHECK(log.find("fill_slots") != std::string::npos);
+}
+
 TEST_CASE("gpu step: a gradient or a loss that is not finite changes nothing") {
     Gpu gpu(0, {});
     gpu.take_memory(1 << 20);
