@@ -6,6 +6,7 @@
 #include <set>
 
 #include "commands/flags/config_file.h"
+#include "commands/flags/spelling.h"
 #include "commands/version.h"
 #include "core/error.h"
 
@@ -109,9 +110,12 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
     const bool uses_result = options.command == Command::eval || options.command == Command::generate;
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
     if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
+    std::vector<std::string> names;
+    std::ranges::transform(flags, std::back_inserter(names), &Flag::name);
     for (const ConfigEntry& entry : read_config_file(path)) {
-        if (std::none_of(flags.begin(), flags.end(), [&](const Flag& flag) { return flag.name == entry.name; })) {
-            throw InputError("{} is not a flag; `titanite COMMAND --help` lists them", entry.place);
+        if (std::ranges::count(names, entry.name) == 0) {
+            throw InputError("{} is not a flag; `titanite COMMAND --help` lists them.{}", entry.place,
+                             did_you_mean(entry.name, names, ""));
         }
         const auto set_among = [&](const std::vector<Flag>& table, Command command) {
             for (const Flag& flag : table) {
@@ -151,6 +155,20 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
     return options;
 }
 
+std::string describe_unknown_command(const std::string& word) {
+    std::vector<std::string> names;
+    std::ranges::transform(commands, std::back_inserter(names), &CommandInfo::name);
+    return word + " is not a command." + did_you_mean(word, names, "");
+}
+
+std::string describe_unknown_flag(const std::string& word, const CLI::App& parser) {
+    std::vector<std::string> names;
+    for (const CLI::Option* option : parser.get_options()) names.push_back(option->get_single_name());
+    std::string typed = word.substr(0, word.find('='));
+    typed.erase(0, typed.find_first_not_of('-'));
+    return word + " is not a flag of this command." + did_you_mean(typed, names, "--");
+}
+
 }  // namespace
 
 CommandLine parse_command_line(int argc, const char* const* argv) {
@@ -177,9 +195,10 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
     } catch (const CLI::ParseError& error) {
         const auto chosen = app.get_subcommands();
         const std::vector<std::string> unknown = app.remaining(true);
-        const std::string cause =
-            unknown.empty() ? error.what()
-                            : unknown[0] + (chosen.empty() ? " is not a command" : " is not a flag of this command");
+        std::string cause = error.what();
+        if (!unknown.empty())
+            cause =
+                chosen.empty() ? describe_unknown_command(unknown[0]) : describe_unknown_flag(unknown[0], *chosen[0]);
         throw InputError("{}\nSee `titanite {}--help`", cause, chosen.empty() ? "" : chosen[0]->get_name() + " ");
     }
     for (const CommandInfo& info : commands) {

@@ -17,11 +17,14 @@ TEST_CASE("command line: every command has help with an example") {
         check_mentions(succeed({command, "--help"}).out, {"--model", "Example:", "titanite " + command + " --model"});
     }
     check_refused({}, {"a command is needed", "generate"});
-    check_refused({"trian"}, {"trian"});
+    check_refused({"trian"}, {"trian", "Did you mean train?"});
 }
 
 TEST_CASE_FIXTURE(LlamaRun, "command line: a wrong flag is named") {
-    check_refused(train + Words{"--stepz", "3"}, {"--stepz", "train --help"}, 2);
+    check_refused(train + Words{"--stepz", "3"}, {"--stepz", "Did you mean --steps?", "train --help"}, 2);
+    check_refused(train + Words{"--batch_size=3"}, {"Did you mean --batch-size?"});
+    check_refused(train + Words{"-epochs", "3"}, {"Did you mean --epochs?"});
+    check_refused(train + Words{"--unheard-of"}, {"--unheard-of is not a flag of this command.\n"});
     check_refused(train + Words{"--steps", "0"}, {"--steps must be a whole number from 1"});
     check_refused(train + Words{"--steps", "1.5"}, {"--steps"});
     check_refused(train + Words{"--lr", "nan"}, {"--lr"});
@@ -79,6 +82,7 @@ TEST_CASE_FIXTURE(LlamaRun, "config file: read as people save it, under the comm
         check_refused(train + Words{"--config", scratch.write("bad.toml", text)}, {"bad.toml:2: ", part});
     };
     refused("steps = 1\nstepz = 2", "stepz is not a flag");
+    refused("steps = 1\nwieght_decay = 0", "Did you mean weight-decay?");
     refused("steps = 1\nlr = \"fast\"", "lr must be a number");
     refused("steps = 1\ndtype = bf16", "not valid TOML");
     refused("steps = 1\nlr = [1, 2]", "one value");
