@@ -35,15 +35,14 @@ std::string name_ranks(const std::vector<int>& ranks) {
     return (ranks.size() == 1 ? "rank " : "ranks ") + list_ranks(ranks);
 }
 
-// After an abort, mpirun waits to hear from every host. For one that is cut off that takes until TCP gives up, unless
-// mpirun gets two signals in a row. By then it has killed this rank, so a shell is left behind to send them.
+// After an abort, mpirun waits to hear from every host. For one that is cut off that takes until TCP gives up. It
+// kills the ranks that it can reach within seconds, this one too, so a shell is left behind to end it if it lingers.
 void hurry_mpirun() {
     std::string launcher = std::to_string(getppid());
     std::string name;
     std::ifstream("/proc/" + launcher + "/comm") >> name;
     if (name != "mpirun" && name != "mpiexec" && name != "orterun" && name != "prterun") return;
-    std::array<std::string, 3> shell{
-        "sh", "-c", R"sh(sleep 3; for i in 1 2 3; do [ "$(cat /proc/$0/comm)" = $1 ] && kill $0; sleep 0.3; done)sh"};
+    std::array<std::string, 3> shell{"sh", "-c", R"sh(sleep 6; [ "$(cat /proc/$0/comm)" = $1 ] && kill -KILL $0)sh"};
     const std::array<char*, 6> words{shell[0].data(), shell[1].data(), shell[2].data(), launcher.data(), name.data()};
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
@@ -91,7 +90,7 @@ Watchdog::Watchdog(const World& world, double timeout_seconds) : world_(world), 
 
 // The ranks are asked early enough for the job to end within the timeout, unless that is very short.
 void Watchdog::watch(const std::stop_token& stop) {
-    constexpr double seconds_to_end = seconds_to_answer + 5;
+    constexpr double seconds_to_end = seconds_to_answer + 7;
     const double limit = std::max(timeout_ - seconds_to_end, timeout_ / 2);
     for (double next_look = 0; doze(stop);) {
         if (const std::string fault = world_.open_calls().first_fault(); !fault.empty()) {
