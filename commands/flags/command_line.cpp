@@ -7,6 +7,7 @@
 
 #include "commands/flags/config_file.h"
 #include "commands/flags/spelling.h"
+#include "commands/train/run_folder.h"
 #include "commands/version.h"
 #include "core/error.h"
 
@@ -89,12 +90,29 @@ void declare(CLI::App& parser, const Flag& flag) {
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.group);
 }
 
-// A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
-// trained model once there is one, and the data that was held out.
-void aim_at_result(Options& options, const Options& run, const std::set<std::string>& given) {
+// The model that the run of a config file made. Empty if that run has not begun.
+fs::path trained_model(const fs::path& config, fs::path out) {
     std::error_code absent;
-    const fs::path trained = fs::path(run.out) / "model";
-    const bool has_result = !run.out.empty() && !given.contains("model") && fs::exists(trained, absent);
+    const fs::path folder = fs::absolute(config).parent_path();
+    if (config.filename().string().starts_with("config") && fs::exists(folder / metrics_file, absent) &&
+        is_as_a_run_wrote_it(config))
+        out = folder;  // the run may have been moved
+    if (out.empty()) return {};
+    if (fs::exists(out / unfinished_file, absent)) {
+        throw InputError(
+            "{}: the run in {} has not finished. Give --model, which `titanite export` can make of a checkpoint",
+            config.string(), out.string());
+    }
+    if (fs::exists(out / "model", absent)) return out / "model";
+    if (!is_written_by_a_run(config)) return {};
+    throw InputError("{}: the run's model is not in {}. Give --model", config.string(), out.string());
+}
+
+// A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
+// trained model, and the data that was held out.
+void aim_at_result(Options& options, const fs::path& config, const Options& run, const std::set<std::string>& given) {
+    const fs::path trained = given.contains("model") ? "" : trained_model(config, run.out);
+    const bool has_result = !trained.empty();
     if (has_result) options.model = trained;
     if ((has_result || given.contains("model")) && !given.contains("init")) options.init = "pretrained";
     if (options.command != Command::eval || given.contains("data")) return;
@@ -129,7 +147,7 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
         if (uses_result && (entry.name == "out" || entry.name.starts_with("eval-")))
             set_among(run_flags, Command::train);
     }
-    if (uses_result) aim_at_result(options, run, given);
+    if (uses_result) aim_at_result(options, path, run, given);
 }
 
 Options read_options(const CLI::App& parser, const CommandInfo& info, const std::string& config) {

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "core/checksum.h"
 #include "core/error.h"
 
 namespace titanite {
@@ -15,6 +16,11 @@ namespace {
 
 constexpr int64_t longest_file = 16 << 20;
 constexpr std::string_view heading = "# To repeat this run: titanite train --config THIS_FILE --out ANOTHER_FOLDER\n";
+constexpr std::string_view checksum_label = "# By this a run tells whether the file has been edited: ";
+
+std::string sealed(const std::string& text) {
+    return fmt::format("{}{}{}\n", text, checksum_label, Checksum().add(text).text());
+}
 
 std::string word_of(const toml::node& node, const std::string& place) {
     if (const auto* text = node.as_string()) return text->get();
@@ -83,6 +89,11 @@ std::string expand_home(const std::string& path) {
 
 bool is_written_by_a_run(const fs::path& path) { return read_file(path).starts_with(heading); }
 
+bool is_as_a_run_wrote_it(const fs::path& path) {
+    const std::string text = read_file(path);
+    return text == sealed(text.substr(0, text.rfind(checksum_label)));
+}
+
 std::string config_file_text(Options options) {
     // These are about one attempt, not about the run.
     options.resume = options.log_collectives = options.profile = false;
@@ -96,7 +107,7 @@ std::string config_file_text(Options options) {
         text += fmt::format("{} = {}\n", flag.name,
                             flag.is_list() ? fmt::format("[{}]", fmt::join(values, ", ")) : values[0]);
     }
-    return text;
+    return sealed(text);
 }
 
 }  // namespace titanite

@@ -16,7 +16,6 @@ namespace titanite {
 namespace {
 
 constexpr const char* checkpoints_folder = "checkpoints";
-constexpr const char* unfinished_file = "unfinished";
 constexpr const char* record_file = ".saved";  // of the folders that this run wrote, and so may replace
 constexpr double seconds_to_let_go = 3;        // ranks outlive a killed mpirun by a second or two
 constexpr double seconds_to_be_seen = 10;

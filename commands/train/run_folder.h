@@ -10,6 +10,7 @@
 namespace titanite {
 
 inline const std::string metrics_file = "metrics.jsonl";
+inline const std::string unfinished_file = "unfinished";  // there from a run's start until its model is written
 
 // For any command's --out. Returns `folder`.
 fs::path create_out_folder(const fs::path& folder);

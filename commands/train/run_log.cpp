@@ -121,8 +121,11 @@ RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
 void RunLog::write_config(const Options& options) {
     fs::path config = folder_ / "config.toml";
     if (fs::exists(config) && !is_written_by_a_run(config)) config = folder_ / "config-as-run.toml";
-    write_if_possible(
-        [&] { write_whole(config, [&](const fs::path& path) { write_file(path, config_file_text(options)); }); });
+    write_if_possible([&] {
+        if (fs::exists(config) && !is_as_a_run_wrote_it(config))
+            write_file(unused_name(folder_ / "config-earlier.toml"), read_file(config));
+        write_whole(config, [&](const fs::path& path) { write_file(path, config_file_text(options)); });
+    });
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {

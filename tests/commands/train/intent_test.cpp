@@ -19,6 +19,19 @@ TEST_CASE_FIXTURE(SmallRun, "intent: with a run's config, eval and generate take
     }
 }
 
+TEST_CASE_FIXTURE(SmallRun, "intent: a run's config follows it when it moves, and never stands for its base") {
+    succeed(words("--steps 2 --resume"));
+    const double trained = loss_of({"--model", out / "model", "--data", kept / "data.jsonl"});
+    const fs::path copy = scratch.copy(out / "config.toml", "copy.toml");
+    fs::rename(out, scratch / "moved");
+    check_refused({"eval", "--config", copy}, {"model is not in", "--model"});
+
+    succeed(words("--steps 1 --resume"));  // another run, in the old place
+    CHECK(loss_of({"--config", scratch / "moved/config.toml"}) == trained);
+    succeed(words(endless + "--resume --time-limit 0.001"));  // which leaves the model of its first step
+    check_refused({"eval", "--config", out / "config.toml"}, {"has not finished", "titanite export"});
+}
+
 TEST_CASE_FIXTURE(SmallRun, "intent: an adapter beside the weights is not passed over") {
     const fs::path model = scratch.copy(kept / "model", "base");
     scratch.write("base/adapter_config.json", "{}");

@@ -56,6 +56,16 @@ TEST_CASE_FIXTURE(SmallRun, "overwrite: a run that is made longer replaces only 
                                  "config-as-run.toml", "metrics.jsonl", "model", "model-earlier", "tensorboard"});
 }
 
+TEST_CASE_FIXTURE(SmallRun, "overwrite: edits to a run's own config are kept") {
+    succeed(words("--steps 1 --resume"));
+    const std::string edited = read_file(out / "config.toml") + "# my notes\n";
+    const fs::path config = scratch.write("run/config.toml", edited);
+    for (const char* steps : {"2", "3"}) succeed({"train", "--config", config, "--resume", "--steps", steps});
+    check_mentions(read_file(config), {"\nsteps = 3\n"});
+    CHECK(read_file(out / "config-earlier.toml") == edited);
+    CHECK_FALSE(fs::exists(out / "config-earlier-2.toml"));
+}
+
 TEST_CASE_FIXTURE(SmallRun, "overwrite: the weights with the lowest eval loss outlive --keep, and a resume") {
     const Words flags = words_of("--lr 0.03 --lr-schedule constant --eval-every 3 --keep 1 --resume --eval-data") +
                         Words{scratch.write("held.jsonl", "{\"text\": \"Sandstone was once a beach.\"}")};
