@@ -112,7 +112,7 @@ Layout layout_to_check(int ranks, const std::vector<std::string>& hosts) {
 
 // This rank's share of what is free. cuBLASLt, cuDNN and NCCL load kernels and make buffers as they go, so some is
 // left.
-[[maybe_unused]] int64_t usable_memory(const World& world, Gpu& gpu) {
+[[maybe_unused]] inline int64_t usable_memory(const World& world, Gpu& gpu) {
     const int64_t users = count_users(world, gpu);  // which also waits until the others have taken theirs
     const int64_t held = gpu.arena().capacity();
     const int64_t mine = held + (gpu.available_memory() - held) / users;
