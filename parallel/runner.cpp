@@ -1,5 +1,6 @@
 #include "parallel/runner.h"
 
+#include <ranges>
 #include <set>
 
 #include "kernels/elementwise.h"
@@ -65,13 +66,13 @@ std::vector<Runner::Task> Runner::my_tasks(std::span<const Outline> micro_batche
 void Runner::link(std::vector<Task>& tasks) const {
     std::map<Tower, Task*> next;
     std::set<const ParamBuffer*> seen;
-    for (auto task = tasks.rbegin(); task != tasks.rend(); ++task) {
-        Task*& of_its_ranks = next[mesh_.layout().home_of(task->action.tower)];
-        task->next = of_its_ranks;
-        if (task->needs_weights) of_its_ranks = &*task;
-        if (task->action.work != Work::backward && task->action.work != Work::weights) continue;
-        for (ParamBuffer* buffer : nodes_[task->block].block->buffers()) {
-            if (seen.insert(buffer).second) task->completed.push_back(buffer);
+    for (Task& task : std::views::reverse(tasks)) {
+        Task*& of_its_ranks = next[mesh_.layout().home_of(task.action.tower)];
+        task.next = of_its_ranks;
+        if (task.needs_weights) of_its_ranks = &task;
+        if (task.action.work != Work::backward && task.action.work != Work::weights) continue;
+        for (ParamBuffer* buffer : nodes_[task.block].block->buffers()) {
+            if (seen.insert(buffer).second) task.completed.push_back(buffer);
         }
     }
 }

@@ -7,7 +7,7 @@ namespace titanite::test {
 TEST_CASE_FIXTURE(SmallRun, "rescue: signals and faults at random moments lose no finished step") {
     const std::string whole = read_file(kept / "data.jsonl");
     const fs::path data = scratch / "data.jsonl";
-    constexpr std::array signals{SIGTERM, SIGHUP, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU};
+    static constexpr std::array signals{SIGTERM, SIGHUP, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU};
     enum Fault { data_cut = signals.size(), data_removed, data_rewritten, disk_full, kinds };
     for (const int ranks : {1, 2}) {
         fs::remove_all(out);
