@@ -200,7 +200,7 @@ bool is_of_a_graph(const fs::path& path) {
                                                               {"rank-+([0-9]).dot", "digraph step {"},
                                                               {"chakra.+([0-9]).et", "\7\n\0051.0.0"}};
     for (const auto& [pattern, opening] : kinds) {
-        if (fnmatch(pattern, path.filename().c_str(), FNM_EXTMATCH) != 0) continue;
+        if (fnmatch(pattern, path.filename().c_str(), FNM_EXTMATCH) != 0 || fs::is_directory(path)) continue;
         const File file = File::open(path);
         std::string start(std::min(file.size(), std::ssize(opening)), '\0');
         file.read(0, start.data(), std::ssize(start));

@@ -118,10 +118,14 @@ TEST_CASE("memory: each axis divides what it should, and recomputation saves act
     CHECK(activations({.cp = 4}) < 0.3 * alone);
     CHECK(activations({.tp = 4}) < 0.3 * alone);
     CHECK(activations({.recompute = Recompute::full}) < 0.15 * alone);
-    // Experts never keep their activation's output or their results, which would be 45 kB more for each token and
-    // layer.
+    // Experts never keep their activation's output or their results, so selective recomputation frees only the two
+    // norms' outputs. The peak falls by less, since it counts the arena's gaps too.
+    const auto held = [&](Recompute recompute) {
+        return DryRun(spec, {.recompute = recompute}, 0).step(plan_batch({{65536, 65536}}, 1, 1)).activations;
+    };
     CHECK(alone < 65536 * 48 * 75e3);
-    CHECK(activations({.recompute = Recompute::selective}) < alone - 65536.0 * 47 * 2 * 2048 * 2);  // the two norms'
+    CHECK(held(Recompute::none) - held(Recompute::selective) >= int64_t{65536} * 47 * 2 * 2048 * 2);
+    CHECK(activations({.recompute = Recompute::selective}) < alone);
 
     spec.config.decoder.experts.reset();
     CHECK(activations({.recompute = Recompute::selective}) < 0.9 * activations({}));

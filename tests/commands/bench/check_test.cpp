@@ -112,8 +112,9 @@ TEST_CASE("check: passes on the CPU, and says what it compared") {
 
 TEST_CASE("check: several ranks try the collectives, and report once") {
     const Outcome outcome = succeed({"check", "--kernel", "rope_t*", "--dtype", "fp32", "--threads", "1"}, 2);
-    CHECK(std::count(outcome.out.begin(), outcome.out.end(), '\n') == 4);
-    check_mentions(outcome.out, {"rope_table", "fp32 0.00  ok", "all_gather", "reduce_scatter", "all_reduce"});
+    CHECK(std::count(outcome.out.begin(), outcome.out.end(), '\n') == 6);
+    check_mentions(outcome.out, {"rope_table", "fp32 0.00  ok", "all_gather", "reduce_scatter", "all_reduce",
+                                 "all_to_all", "send_recv"});
 }
 
 TEST_CASE("check: what does not fit is skipped aloud, and unknown names are refused") {

@@ -93,8 +93,7 @@ TEST_CASE_FIXTURE(SmallRun, "cluster: a checkpoint is saved and resumed by hosts
 
     fs::remove_all(other);
     LiveRun second(words("--steps 3 --resume"), 2, hosts);
-    second.await_words("device: ");
-    be_late();
+    for (int turn = 0; turn < 4; turn++) be_late();  // the ranks say nothing until both have seen the checkpoint
     fs::create_directory_symlink(out, other);
     check_mentions(second.finish().errors, {"resuming after step 1"});
     check_as_unbroken("--steps 3", 2);

@@ -247,7 +247,7 @@ TEST_CASE("forms: a folder is its data files in order of name, and a note says w
     check_refused(inspect + Words{scratch.path()}, {"no data file", "subfolders"});
     scratch.write("set/latest.jsonl", records[0].dump());
     scratch.write("set/set_val_000000.jsonl", records[0].dump());
-    check_mentions(succeed(inspect + Words{scratch / "set"}).errors, {"val_000000.jsonl is read with the rest"});
+    check_mentions(succeed(inspect + Words{scratch / "set"}).errors, {"val_000000.jsonl: left out", "reading 3 files"});
     scratch.write("set/c.parquet", "PAR1");
     check_refused(inspect + Words{scratch / "set"}, {"c.parquet", "Parquet", "pyarrow"});
 }
