@@ -199,7 +199,7 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
         if (!verdict.skipped.empty())
             log::warning(fmt::format("{} is not checked: {}", chosen.name(), verdict.skipped));
         if (verdict.problem.empty()) continue;
-        const std::string problem = fmt::format("the kernel {} is wrong: {}", chosen.name(), verdict.problem);
+        std::string problem = fmt::format("the kernel {} is wrong: {}", chosen.name(), verdict.problem);
         if (!is_cudnn) return problem;
         if (settings.attention == AttentionKernels::cudnn) return problem + ". Try --attention native";
         log::warning(fmt::format("attention falls back from cuDNN to titanite's own kernels, since {}", problem));
