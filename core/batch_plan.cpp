@@ -60,6 +60,17 @@ int64_t SampleShape::patches() const {
     return total;
 }
 
+Pack totals_of(const std::vector<Pack>& packs, Extent halves) {
+    Pack totals;
+    for (int64_t half = halves.first; half < halves.end(); half++) {
+        totals.tokens += packs[half].tokens;
+        totals.labels += packs[half].labels;
+        totals.images += packs[half].images;
+        totals.patches += packs[half].patches;
+    }
+    return totals;
+}
+
 const char* name_of(Recompute recompute) {
     return recompute == Recompute::none ? "none" : recompute == Recompute::selective ? "selective" : "full";
 }

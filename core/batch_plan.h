@@ -46,6 +46,9 @@ struct Pack {
     bool operator==(const Pack&) const = default;
 };
 
+// A micro-batch's counts, from its one pack or its two halves. It lists no samples.
+Pack totals_of(const std::vector<Pack>& packs, Extent halves);
+
 // Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.
 enum class Recompute { none, selective, full };
 const char* name_of(Recompute recompute);

@@ -76,9 +76,7 @@ void ImageShares::share_by_cost(const VisionConfig& config, Extent halves) {
 
     // Cost grows faster than memory, so a team with small images could take more than the memory plan allows for.
     int64_t longest = 0;
-    for (const std::vector<Pack>& packs : plan_.packs)
-        longest =
-            std::max(longest, packs[halves.first].tokens + (halves.count > 1 ? packs[halves.first + 1].tokens : 0));
+    for (const std::vector<Pack>& packs : plan_.packs) longest = std::max(longest, totals_of(packs, halves).tokens);
     const int64_t room = longest * divide_up(layout_.data_ranks(), teams);
 
     const std::vector<int> servers = layout_.servers(Tower::vision);

@@ -115,10 +115,9 @@ int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitatio
     int64_t patches = 0;
     for (const std::vector<Pack>& of_rank : plan.packs) {
         for (int index = 0; index < plan.micro_batches.size(); index++) {
-            const Extent halves = plan.micro_batches[index];
-            const Pack& second = halves.count > 1 ? of_rank[halves.first + 1] : Pack();
-            tokens = std::max(tokens, of_rank[halves.first].tokens + second.tokens);
-            patches = std::max(patches, of_rank[halves.first].patches + second.patches);
+            const Pack totals = totals_of(of_rank, plan.micro_batches[index]);
+            tokens = std::max(tokens, totals.tokens);
+            patches = std::max(patches, totals.patches);
         }
     }
     const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? plan.micro_batches.size() : 1;

@@ -59,9 +59,8 @@ std::vector<Runner::Outline> outline(const BatchPlan& plan) {
     std::vector<Runner::Outline> micro_batches;
     for (int index = 0; index < plan.micro_batches.size(); index++) {
         const Extent halves = plan.micro_batches[index];
-        const bool has_images = std::ranges::any_of(plan.packs, [&](const std::vector<Pack>& packs) {
-            return packs[halves.first].images + packs[halves.end() - 1].images > 0;
-        });
+        const bool has_images = std::ranges::any_of(
+            plan.packs, [&](const std::vector<Pack>& packs) { return totals_of(packs, halves).images > 0; });
         micro_batches.push_back({static_cast<int>(halves.count), has_images});
     }
     return micro_batches;
