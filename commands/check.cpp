@@ -70,6 +70,10 @@ public:
         add_awkward_cases(cases, attention);
         if (wants_large_cases(options_, world_, device)) add_large_cases(cases, attention);
         require_known_kernels(options_, cases.list, collective_names());
+        if (std::ranges::min(world_.all_gather_values<int>(has_fp8(device))) == 0) {
+            std::erase_if(cases.list, [](const bench::Case& chosen) { return chosen.is_fp8(); });
+            log::note("this GPU has no FP8, so the kernels of --fp8 are left out");
+        }
         log::note(device.gpu() != nullptr
                       ? "the reference is the CPU in fp32; figures are the worst error as a share of its tolerance"
                       : "the reference is these same kernels in fp32, on one thread and dense tensors, so this tries "
@@ -185,7 +189,8 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
                                 .most_inputs = 256,
                                 .most_outputs = 256,
                                 .most_experts = 8,
-                                .far_scores_too = true};
+                                .far_scores_too = true,
+                                .fp8_too = spec.tuning.fp8};
     bench::Comparer comparer(device);
     GpuSettings& settings = device.gpu()->settings;
     for (bench::Case& chosen : cases_of_model(spec.config, little, attention_to_try(device))) {

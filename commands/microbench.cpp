@@ -33,13 +33,14 @@ public:
     Microbench(const Options& options, World& world)
         : options_(options), models_(read_models(options)), machine_(options, world), device_(*machine_.device) {
         const int64_t tokens = options.micro_tokens.value_or(is_large(device_) ? 8192 : 128);
-        timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true};
+        timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true, .fp8_too = has_fp8(device_)};
         checked_ = {.tokens = std::min<int64_t>(tokens, 200),
                     .longest = 136,
                     .most_labels = 14,
                     .most_outputs = 1152,
                     .most_experts = 4,
-                    .uneven_too = true};
+                    .uneven_too = true,
+                    .fp8_too = timed_.fp8_too};
     }
 
     void run() {

@@ -6,6 +6,7 @@
 #include "commands/commands.h"
 #include "commands/plan/layout_search.h"
 #include "commands/plan/plan_report.h"
+#include "commands/setup/find_gpu.h"
 #include "commands/train/step_watch.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -40,6 +41,7 @@ Cluster choose_cluster(const Options& options, const HostShare& host, DType dtyp
         const auto* named = std::find_if(std::begin(gpu_models), std::end(gpu_models),
                                          [&](const GpuModel& gpu) { return gpu.name == options.gpu; });
         hardware = (options.gpu.empty() ? usual_gpu : *named).hardware(dtype);
+        if (options.fp8) require_fp8(hardware.name, hardware.architecture);
         cluster.transport = options.transport == "mpi" ? Transport::mpi : nccl_transport(options.deterministic);
         cluster.has_memory_for_nccl = !options.max_memory;
     }

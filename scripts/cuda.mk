@@ -21,6 +21,9 @@ gencode = -gencode 'arch=compute_80,code=[compute_80$(shell for arch in $(1); do
 GENCODE = $(call gencode,$(CUDA_ARCHS))
 $(BUILD)/%_sm90.cu.o: GENCODE = $(call gencode,$(filter-out 90,$(CUDA_ARCHS))) \
     $(if $(filter 90,$(CUDA_ARCHS)),-gencode arch=compute_90a$(comma)code=sm_90a) -diag-suppress 177  # what empty kernels leave unused
+# Likewise, the instruction that rounds to FP8 is only in the PTX for sm_89 and later.
+$(BUILD)/kernels/cuda/fp8.cu.o: GENCODE = $(call gencode,$(filter 80 86 87,$(CUDA_ARCHS))) \
+    -gencode 'arch=compute_89,code=[compute_89,sm_89$(shell for arch in $(filter-out 80 86 87 89,$(CUDA_ARCHS)); do printf ,sm_$$arch; done)]'
 comma := ,
 # fmt 9 turns constexpr off under nvcc, and then cannot compile its own check of format strings.
 NVCC_COMPILE := $(NVCC) -ccbin $(lastword $(CXX)) -std=c++20 -O2 --expt-relaxed-constexpr -Xptxas -warn-spills \

@@ -37,6 +37,7 @@ public:
             return;
         linear("decoder gate_up", tokens_, config.width, 2 * config.mlp_width);
         part("decoder").swiglu(tokens_, config.mlp_width);
+        if (workload_.fp8_too) cases.fp8_swiglu(tokens_, config.mlp_width);
         linear("decoder down", tokens_, config.mlp_width, config.width);
     }
 
@@ -104,6 +105,8 @@ private:
 
     void linear(const char* name, int64_t rows, int64_t in, int64_t out, bool bias = false) {
         part(name).linear(rows, inputs(in), outputs(out), bias);
+        if (workload_.fp8_too && std::string_view(name).starts_with("decoder"))
+            cases.fp8_linear(rows, inputs(in), outputs(out), bias);
     }
 
     void attention(const std::vector<bench::Length>& lengths, bench::Heads heads, bool causal) {
@@ -128,6 +131,7 @@ private:
         cases.balance({tokens_ - tokens_ / 2, tokens_ / 2}, config.count, k);
         cases.add_row_sum(2, config.count);
         part("experts gate_up").grouped_linear(counts, inputs(width), outputs(2 * config.width));
+        cases.expert_gate_up(counts, k, inputs(width), outputs(2 * config.width) / 2);
         part("experts").expert_swiglu(tokens_, k, config.width);
         part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));
         part("experts").dispatch(tokens_, k, width);

@@ -3,12 +3,18 @@
 
 #include "commands/flags/options.h"
 #include "kernels/bench/cases.h"
+#include "kernels/fp8.h"
 
 namespace titanite {
 
 // A CPU is not, nor is the emulator with its handful of multiprocessors. Even a slice of a real GPU is.
 inline bool is_large(const Device& device) {
     return device.gpu() != nullptr && device.gpu()->facts().multiprocessors > 8;
+}
+
+// A CPU imitates it.
+inline bool has_fp8(const Device& device) {
+    return device.gpu() == nullptr || device.gpu()->facts().architecture >= first_architecture_with_fp8;
 }
 
 // On a GPU, what --attention names. For `auto` that is our own kernels, and cuDNN's where training would take them.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cstdio>
+#include <map>
 #include <set>
 
 #include "commands/bench/kernel_cases.h"
@@ -71,6 +72,7 @@ void climb(const Options& options, Device& device, const bench::Ladder& ladder, 
                    ladder.rungs[0].timed.sizes, "rung", "time", "rate", "speed-up", "idea");
     }
     double first_seconds = 0;
+    std::map<double, std::string> by_seconds;
     for (const bench::RungCases& rung : ladder.rungs) {
         if (!is_picked(options, rung.name) || !rung.timed.takes(dtype)) continue;
         const bench::Measurement result = bench::measure(device, rung.checked, rung.timed, dtype);
@@ -83,12 +85,15 @@ void climb(const Options& options, Device& device, const bench::Ladder& ladder, 
         if (result.timing) {
             if (first_seconds == 0) first_seconds = result.timing->seconds;
             const double speed_up = first_seconds / result.timing->seconds;
+            by_seconds.emplace(result.timing->seconds, rung.name);
             object["speed_up"] = speed_up;
             text += fmt::format("{:>9.1f}x  {}", speed_up, rung.idea);
         }
         fmt::print("{}", options.json ? json_line(object) : text + "\n");
         std::fflush(stdout);
     }
+    if (ladder.name == "tilings" && !options.json && !by_seconds.empty())
+        fmt::print("the fastest is {}\n", by_seconds.begin()->second);
 }
 
 }  // namespace

@@ -215,6 +215,9 @@ std::vector<Flag> flags_of(Options& options) {
         {"dtype", &o.dtype, "", "Of the arithmetic; auto is bf16 on a GPU, fp32 on a CPU", {}, {"auto", "fp32", "bf16"}},
         {"seed", &o.seed, "N", "For random weights, shuffling and sampling", {0, 9e18}},
     });
+    add("Machine", {train, eval}, {
+        {"fp8", &o.fp8, "", "FP8 inputs for the decoder layers' dense matmuls. Needs bf16; a CPU imitates it"},
+    });
     add("Machine", {train}, {
         {"profile", &o.profile, "", "At the end, print a step's time by kernel, beside the device's limits"},
         {"no-check", &o.no_check, "", "Do not check a GPU's kernels and collectives before training"},

@@ -64,6 +64,7 @@ struct Options {
     // Machine
     std::string device = "auto";
     std::string dtype = "auto";
+    bool fp8 = false;
     std::optional<int64_t> threads;
     std::optional<int64_t> micro_tokens;
 

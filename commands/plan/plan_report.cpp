@@ -206,7 +206,7 @@ std::string PlanReport::text() const {
         text += fmt::format("{:<14}{}\n", heading, value);
     };
     line("model", fmt::format("{}, {}, {}", workload.spec.config.type, count_of(rehearsal.parameters, "parameter"),
-                              options.dtype));
+                              options.dtype + (options.fp8 ? " with FP8 matmuls" : "")));
     line("machine",
          fmt::format(
              "{} x {} on {}, each with {} for tensors{}", format_count(cluster.ranks), hardware.name,
@@ -264,6 +264,7 @@ std::string PlanReport::json() const {
                 {"nccl_bytes", planner.nccl_bytes()},
                 {"tokens", batch.tokens},
                 {"dtype", options.dtype},
+                {"fp8", options.fp8},
                 {"recompute", name_of(batch.recompute)},
                 {"micro_tokens", planner.micro_tokens()},
                 {"micro_batches", batch.micro_batches.size()},

@@ -6,6 +6,7 @@
 
 #include "core/files.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/fp8.h"
 
 namespace titanite {
 namespace {
@@ -59,7 +60,9 @@ std::unique_ptr<Device> open_gpu([[maybe_unused]] const Options& options, [[mayb
         const AttentionKernels attention = options.attention == "cudnn"    ? AttentionKernels::cudnn
                                            : options.attention == "native" ? AttentionKernels::native
                                                                            : AttentionKernels::automatic;
-        return std::make_unique<Gpu>(place_on_host % count, GpuSettings{attention, options.deterministic});
+        auto gpu = std::make_unique<Gpu>(place_on_host % count, GpuSettings{attention, options.deterministic});
+        if (options.fp8) require_fp8(gpu->facts().name, gpu->facts().architecture);
+        return gpu;
     }
     throw InputError("this build has no CUDA back end");
 }
@@ -72,6 +75,12 @@ std::string demand_for_gpu(const Options& options) {
 }
 
 }  // namespace
+
+void require_fp8(const std::string& gpu, int architecture) {
+    if (architecture >= first_architecture_with_fp8) return;
+    throw InputError("--fp8 needs a GPU of sm_{} (Ada) or later, and {} is sm_{}; leave the flag out",
+                     first_architecture_with_fp8, gpu, architecture);
+}
 
 Options with_dtype(Options options, const World& world) {
     if (options.dtype != "auto") return options;

@@ -19,4 +19,7 @@ Options with_dtype(Options options, const World& world);
 // InputError, as is finding none where a flag demands one.
 GpuSearch find_gpu(const Options& options, const World& world, int place_on_host, const ModelSpec* spec);
 
+// An InputError unless a GPU of that architecture has FP8.
+void require_fp8(const std::string& gpu, int architecture);
+
 }  // namespace titanite

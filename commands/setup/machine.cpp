@@ -41,6 +41,7 @@ std::unique_ptr<Device> open_cpu(const Options& options, const World& world, con
     if (options.dtype == "bf16" && !cpu::has_bf16_instructions()) {
         log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
     }
+    if (options.fp8) log::note("a CPU only imitates --fp8: it rounds as a GPU would, and is slower than without");
     const int64_t fair = least_of_all(world, usable_host_memory(share.memory_bytes));
     return Device::cpu(options.max_memory ? asked_memory(options) : fair, threads);
 }
@@ -56,7 +57,8 @@ std::unique_ptr<Device> open_device(const Options& options, const World& world, 
 
     omp_set_num_threads(choose_threads(options, share));  // for loading weights, and for the checks' references
     log::note(fmt::format("device: cuda ({}{}), {}{}", options.device == "auto" ? "found " : "",
-                          search.gpu->gpu()->facts().name, spec != nullptr ? options.dtype + ", " : "",
+                          search.gpu->gpu()->facts().name,
+                          spec != nullptr ? options.dtype + (options.fp8 ? " with FP8 matmuls, " : ", ") : "",
                           count_of(world.size(), "rank")));
     if (spec != nullptr && spec->dtype == DType::fp32)
         log::note("fp32 does not use the tensor cores; --dtype bf16 does, and keeps fp32 master weights");

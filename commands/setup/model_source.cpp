@@ -34,6 +34,9 @@ ModelSpec read_spec(const Options& options, const fs::path& folder) {
     if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
     spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
     spec.tuning = choose_tuning(options, spec);
+    spec.tuning.fp8 = options.fp8;
+    if (options.fp8 && spec.dtype != DType::bf16)
+        throw InputError("--fp8 needs --dtype bf16, and this run would be in fp32");
     return spec;
 }
 

@@ -16,6 +16,7 @@ struct Tolerance {
     double least_typical = 1;   // terms of this size can cancel, and leave only their fp32 roundings
     bool exact = false;
     double fp32_slack = 0;  // a plain number, on top of that for an fp32 output
+    int fp8_steps = 0;      // how far a byte of FP8 may be off; nothing else applies to those
 };
 
 // An operation with its tensors, whatever its type.
@@ -60,7 +61,10 @@ struct Case {
         if (!treatment.attention) return "";
         return treatment.attention == AttentionKernels::native ? " (native)" : " (cudnn)";
     }
-    bool takes(DType dtype) const { return dtype == DType::bf16 || treatment.attention != AttentionKernels::cudnn; }
+    bool is_fp8() const { return kernel.starts_with("fp8"); }
+    bool takes(DType dtype) const {
+        return dtype == DType::bf16 || (treatment.attention != AttentionKernels::cudnn && !is_fp8());
+    }
 };
 
 }  // namespace titanite::bench

@@ -64,12 +64,17 @@ public:
     void sort_by_expert(int64_t rows, int64_t experts, int64_t k, int64_t ranks = 1);  // that share the experts
     void dispatch(int64_t rows, int64_t k, int64_t width, int64_t ranks = 1);
     void expert_swiglu(int64_t rows, int64_t k, int64_t width, int64_t ranks = 1);
+    void expert_gate_up(const std::vector<int64_t>& rows, int64_t k, int64_t in, int64_t inner);
     void balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k);
 
     // matmul_cases.cpp. A layer has all three products.
     void linear(int64_t rows, int64_t in, int64_t out, bool bias = false, bool fp32_result = false);
     void low_rank(int64_t rows, int64_t rank, int64_t width);
     void grouped_linear(const std::vector<int64_t>& rows, int64_t in, int64_t out);
+
+    // fp8_cases.cpp
+    void fp8_linear(int64_t rows, int64_t in, int64_t out, bool bias = false);
+    void fp8_swiglu(int64_t rows, int64_t width);
 
     // attention_cases.cpp
     void attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score = 0);

@@ -45,6 +45,7 @@ Verdict compare_values(const Operand& operand, const Bytes& bytes, const Expecte
     const Tensor& tensor = operand.compared;
     const bool rounded = tensor.dtype() == DType::bf16;
     if (tensor.dtype() == DType::int32) tolerance.exact = true;
+    if (tensor.dtype() == DType::uint8) tolerance = {.exact = true, .fp32_slack = 1.0 * tolerance.fp8_steps};
     const double own = tolerance.exact ? 0 : bf16_rounding * (rounded + (expected.dtype == DType::bf16));
     const double fp32_part = tolerance.exact ? 0 : fp32_rounding * tolerance.fp32_roundings;
     const double bf16_part = rounded ? bf16_rounding * tolerance.bf16_roundings : 0;

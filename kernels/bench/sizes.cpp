@@ -168,6 +168,17 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.grouped_linear({65, 2}, 136, 72);
     cases.grouped_linear({5, 260}, 24, 136);
     cases.grouped_linear(uneven(128, 1), 8, 8);
+    cases.expert_gate_up({0, 0}, 2, 16, 8);
+    cases.expert_gate_up({3, 0, 7}, 3, 13, 7);
+    cases.expert_gate_up({1, 0, 66}, 2, 72, 8);
+
+    cases.fp8_linear(0, 16, 32, true);
+    cases.fp8_linear(1, 1, 1);
+    cases.fp8_linear(5, 7, 13, true);
+    cases.fp8_linear(33, 48, 16, true);
+    cases.fp8_linear(129, 72, 264);
+    for (const auto& [rows, width] : shapes) cases.fp8_swiglu(rows, std::min<int64_t>(width, 200));
+    cases.fp8_swiglu(131, 72);
 
     for (const auto& implementation : attention) {
         cases.treatment = {.layouts = {Layout::padded, Layout::dense}, .attention = implementation};
@@ -200,6 +211,10 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.low_rank(2051, 16, 2048);
     cases.linear(70001, 32, 64, false, true);
     cases.grouped_linear(uneven(128, 300), 264, 192);
+    cases.expert_gate_up(uneven(128, 300), 8, 328, 136);
+    cases.fp8_linear(2051, 1152, 4304, true);
+    cases.fp8_linear(70001, 24, 40);
+    cases.fp8_swiglu(4099, 3080);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);

@@ -10,8 +10,10 @@
 //
 // Jobs are drawn and not dealt, since experts differ in size and NCCL may hold some multiprocessors. Who does a job
 // makes no difference to its bits. The tensor cores are the limit, or with few rows to an expert the weights' bytes.
+//
+// With `fused` it is ExpertGateUp, whose parts are in expert_fusion_sm90.cuh. Pass over those at a first reading.
+#include "kernels/cuda/expert_fusion_sm90.cuh"
 #include "kernels/cuda/grouped_matmul.h"
-#include "kernels/cuda/warpgroup_product.cuh"
 
 namespace titanite::cuda {
 namespace {
@@ -48,10 +50,12 @@ struct Problem {
     const int32_t* offsets;
     int experts;
     int matrix_rows;  // of one expert's weights, or their gradient
-    int across;       // jobs side by side
-    int steps;        // where the depth is not the expert's rows
+    int job_columns;
+    int across;  // jobs side by side
+    int steps;   // where the depth is not the expert's rows
     int cluster_blocks;
     bool add;
+    Fusion fusion;  // in place of `out` and `a`
 };
 
 // --- The scheduler
@@ -62,7 +66,7 @@ __device__ unsigned next_number = 0;
 // Neighbouring numbers share a or b, and so find them in the L2 cache. Some numbers are spare, and get no steps.
 template <Product product>
 __device__ Job job_of(const Problem& p, int number) {
-    const int column = number % p.across * Stage::columns;
+    const int column = number % p.across * p.job_columns;
     const int band = number / p.across;
     if constexpr (product == Product::at_b) {
         const int expert = band / p.down();
@@ -106,9 +110,19 @@ __device__ void schedule(const Problem& p, Shared& shared) {
 
 // --- The producer
 
+template <Product product, bool fused = false>
+__device__ __forceinline__ void load_b(const Problem& p, const Job& job, int k, Stage& stage, Mbarrier& full) {
+    const int own_boxes = Stage::boxes_across / p.cluster_blocks;
+    for (int i = 0; i < own_boxes; i++) {
+        const int box = block_in_cluster() * own_boxes + i;
+        const int line = fused ? box % 2 * box_side + box / 2 * (p.matrix_rows / 2) : box * box_side;
+        multicast_box(&stage.b[box], p.b, box_at<product != Product::a_bt>(job.b, line, k), full,
+                      (1 << p.cluster_blocks) - 1);
+    }
+}
+
 template <Product product>
 __device__ void produce(const Problem& p, Shared& shared) {
-    const int own_boxes = Stage::boxes_across / p.cluster_blocks;
     for (unsigned jobs = 0, turn = 0;; jobs++) {
         shared.mail.wait_until_full(jobs);
         const Job job = shared.job;
@@ -121,18 +135,44 @@ __device__ void produce(const Problem& p, Shared& shared) {
             arrive_expecting(block_in_cluster(), full, sizeof(Stage));
             for (int i = 0; i < Stage::warpgroups; i++)
                 load_box(&stage.a[i], p.a, box_at<product == Product::at_b>(job.a, p.row_of(i), k), full);
-            for (int i = 0; i < own_boxes; i++) {
-                const int box = block_in_cluster() * own_boxes + i;
-                multicast_box(&stage.b[box], p.b, box_at<product != Product::a_bt>(job.b, box * box_side, k), full,
-                              (1 << p.cluster_blocks) - 1);
-            }
+            load_b<product>(p, job, k, stage, full);
         }
+    }
+}
+
+// Here the whole warp works. It announces a stage's rows two turns after starting them, when they have long arrived.
+// Any later would deadlock, since consumers release a stage only once they have begun the next.
+__device__ __forceinline__ void produce_gathering(const Problem& p, Shared& shared) {
+    static_assert(stages >= 4);
+    Gatherer gatherer;
+    for (unsigned jobs = 0, turn = 0;; jobs++) {
+        shared.mail.wait_until_full(jobs);
+        const Job job = shared.job;
+        if (job.steps == 0) return;
+        __syncwarp();
+        if (lane() == 0) arrive(0, shared.mail.empty(jobs));
+#pragma unroll
+        for (int i = 0; i < Stage::warpgroups; i++) gatherer.find_tokens(p.fusion, i, job.a.moved(p.row_of(i), 0));
+
+        for (int step = 0; step < job.steps; step++, turn++) {
+            Stage& stage = shared.stage[turn % stages];
+            shared.ring.wait_until_empty(turn);
+            if (lane() == 0) {
+                arrive_expecting(block_in_cluster(), shared.ring.full(turn), sizeof(stage.b));
+                load_b<Product::a_bt, true>(p, job, step * box_side, stage, shared.ring.full(turn));
+            }
+            __syncwarp();
+            gatherer.start(p.fusion, stage, step * box_side);
+            if (step >= 2) Gatherer::announce<2>(shared.ring.full(turn - 2));
+        }
+        if (job.steps >= 2) Gatherer::announce<1>(shared.ring.full(turn - 2));
+        Gatherer::announce<0>(shared.ring.full(turn - 1));
     }
 }
 
 // --- The consumers
 
-template <Product product, class Out>
+template <Product product, class Out, bool fused>
 __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int own_warp) {
     const int warpgroup = own_warp / warps_in_group;
     // Both blocks' producers write to a stage, so both must hear that this warp is done with it.
@@ -156,6 +196,9 @@ __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int ow
             }
             continue;
         }
+        const Corner own_rows = corner.moved(own_warp % warps_in_group * Outbox::rows, 0);
+        [[maybe_unused]] RowWeights weights;
+        if constexpr (fused) weights.read(p.fusion, own_rows);
         for (int step = 0; step < steps; step++, turn++) {
             shared.ring.wait_until_full(turn);
             start_product<product>(sums, shared.stage[turn % stages], warpgroup, step > 0);
@@ -164,32 +207,44 @@ __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int ow
         }
         wait_wgmmas<0>(sums.values[0]);
         release(turn - 1);
-        shared.outbox[own_warp].send<Out>(sums, p.out, corner.moved(own_warp % warps_in_group * Outbox::rows, 0),
-                                          product == Product::at_b && p.add);
+        if constexpr (fused) {
+            send_swiglu(shared.outbox[own_warp], sums, weights, p.fusion, own_rows);
+        } else {
+            shared.outbox[own_warp].send<Out>(sums, p.out, own_rows, product == Product::at_b && p.add);
+        }
     }
     if (lane() == 0) wait_stores<0>();
 }
 
-template <Product product, class Out>
+template <Product product, class Out, bool fused = false>
 __global__ void __launch_bounds__(block_threads, 1) grouped_matmul_sm90_kernel(const __grid_constant__ Problem p) {
     if constexpr (compiling_for_sm90) {
         Shared& shared = *static_cast<Shared*>(swizzled_shared());
         if (threadIdx.x == 0) {
-            shared.ring.init(p.cluster_blocks * consumer_warps);
+            shared.ring.init(p.cluster_blocks * consumer_warps, fused ? 2 : 1);
             shared.mail.init(p.cluster_blocks * (consumer_warps + 1));
         }
         sync_cluster();
         const int own_warp = __shfl_sync(all_lanes, warp(), 0);  // tells the compiler that the lanes agree
         if (own_warp < consumer_warps) {
-            consume<product, Out>(p, shared, own_warp);
+            consume<product, Out, fused>(p, shared, own_warp);
         } else if (own_warp == consumer_warps) {
-            if (lane() == 0) produce<product>(p, shared);
+            if constexpr (fused) {
+                produce_gathering(p, shared);
+            } else if (lane() == 0) {
+                produce<product>(p, shared);
+            }
         } else if (lane() == 0 && block_in_cluster() == 0) {
             schedule<product>(p, shared);
         }
         __syncwarp();
         sync_cluster();  // a block's barriers must outlast the other's arrivals
     }
+}
+
+Shape shape_for(const Gpu& gpu, int cluster_blocks) {
+    return {round_up(gpu.facts().multiprocessors, cluster_blocks), block_threads, sizeof(Shared),
+            static_cast<unsigned>(cluster_blocks)};
 }
 
 template <Product product, class Out>
@@ -201,13 +256,12 @@ void start(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
         .offsets = op.offsets.data<int32_t>(),
         .experts = static_cast<int>(op.experts()),
         .matrix_rows = static_cast<int>((product == Product::at_b ? op.out : op.b).rows() / op.experts()),
+        .job_columns = Stage::columns,
         .across = static_cast<int>(divide_up(op.out.columns(), Stage::columns)),
         .steps = static_cast<int>(divide_up(op.a.columns(), box_side)),
         .cluster_blocks = cluster_blocks,
         .add = op.add};
-    const Shape shape{round_up(gpu.facts().multiprocessors, cluster_blocks), block_threads, sizeof(Shared),
-                      static_cast<unsigned>(cluster_blocks)};
-    launch<grouped_matmul_sm90_kernel<product, Out>>(gpu, shape, problem);
+    launch<grouped_matmul_sm90_kernel<product, Out>>(gpu, shape_for(gpu, cluster_blocks), problem);
 }
 
 }  // namespace
@@ -217,6 +271,32 @@ void grouped_matmul_sm90(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) 
     if (op.product == Product::a_bt) start<Product::a_bt, Bf16>(gpu, op, cluster_blocks);
     if (op.product == Product::a_b) start<Product::a_b, Bf16>(gpu, op, cluster_blocks);
     if (op.product == Product::at_b) start<Product::at_b, float>(gpu, op, cluster_blocks);
+}
+
+void expert_gate_up_sm90(Gpu& gpu, const ExpertGateUp& op, const Tensor& row_tokens, const Tensor& row_weights) {
+    const int64_t inner = op.inner();
+    const auto map_of = [&](const Tensor& out, int64_t first) {
+        return out ? ragged_map(out.slice_columns(first, inner), Outbox::rows) : CUtensorMap{};
+    };
+    const Problem problem{.b = ragged_map(op.matrices, box_side),
+                          .offsets = op.offsets.data<int32_t>(),
+                          .experts = static_cast<int>(op.experts()),
+                          .matrix_rows = static_cast<int>(2 * inner),
+                          .job_columns = Fusion::columns,
+                          .across = static_cast<int>(divide_up(inner, Fusion::columns)),
+                          .steps = static_cast<int>(divide_up(op.x.columns(), box_side)),
+                          .cluster_blocks = usual_cluster_blocks,
+                          .fusion = {.gate = map_of(op.gate_up, 0),
+                                     .up = map_of(op.gate_up, inner),
+                                     .hidden = map_of(op.hidden, 0),
+                                     .x = op.x.data<Bf16>(),
+                                     .stride = op.x.stride(),
+                                     .width = static_cast<int>(op.x.columns()),
+                                     .row_tokens = row_tokens.data<int32_t>(),
+                                     .row_weights = row_weights.data<float>(),
+                                     .wants_gate_up = bool(op.gate_up),
+                                     .wants_hidden = bool(op.hidden)}};
+    launch<grouped_matmul_sm90_kernel<Product::a_bt, Bf16, true>>(gpu, shape_for(gpu, usual_cluster_blocks), problem);
 }
 
 // Otherwise the driver has compiled the empty kernel from the PTX for sm_80.

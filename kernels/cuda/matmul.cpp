@@ -8,12 +8,14 @@
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/elementwise.h"
+#include "kernels/fp8.h"
 
 namespace titanite {
 namespace {
 
-constexpr int64_t workspace_bytes = 32 << 20;  // what Hopper's kernels ask for
-constexpr size_t most_plans = 4096;            // each new count of tokens brings a few dozen
+constexpr int64_t workspace_bytes = Fp8Matmul::workspace_bytes;  // what Hopper's kernels ask for
+constexpr size_t most_plans = 4096;                              // each new count of tokens brings a few dozen
 
 void check(cublasStatus_t status, std::string_view doing) {
     if (status != CUBLAS_STATUS_SUCCESS)
@@ -36,10 +38,19 @@ void set(const auto& setter, const auto& owner, auto attribute, const auto& valu
     check(setter(owner.get(), attribute, &value, sizeof value), "describing a product");
 }
 
-Layout layout_of(const Tensor& tensor) {
-    return make<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>(
-        cublasLtMatrixLayoutCreate, tensor.dtype() == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, tensor.columns(),
-        tensor.rows(), tensor.stride());
+// A Matmul whose a and b may be the bytes of FP8 matrices.
+struct Problem : Matmul {
+    Fp8Matrix fp8_a;
+    Fp8Matrix fp8_b;
+
+    bool is_fp8() const { return a.dtype() == DType::uint8; }
+};
+
+Layout layout_of(const Tensor& tensor, Fp8Format format = {}) {
+    cudaDataType type = tensor.dtype() == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+    if (tensor.dtype() == DType::uint8) type = format == Fp8Format::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    return make<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>(cublasLtMatrixLayoutCreate, type, tensor.columns(),
+                                                                     tensor.rows(), tensor.stride());
 }
 
 // The largest power of two, up to 256, that divides the address.
@@ -50,18 +61,23 @@ uint32_t alignment_of(const Tensor& tensor) {
 // The descriptors and the algorithm for one shape of product.
 class Plan {
 public:
-    Plan(cublasLtHandle_t handle, const Matmul& op)
-        : handle_(handle), a_(layout_of(op.b)), b_(layout_of(op.a)), out_(layout_of(op.out)) {
+    Plan(cublasLtHandle_t handle, const Problem& op)
+        : handle_(handle),
+          a_(layout_of(op.b, op.fp8_b.format)),
+          b_(layout_of(op.a, op.fp8_a.format)),
+          out_(layout_of(op.out)) {
         const auto transposed_if = [](bool condition) -> int32_t { return condition ? CUBLAS_OP_T : CUBLAS_OP_N; };
         describe(CUBLASLT_MATMUL_DESC_TRANSA, transposed_if(op.product == Product::a_bt));
         describe(CUBLASLT_MATMUL_DESC_TRANSB, transposed_if(op.product == Product::at_b));
         if (op.bias) describe(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
-        point_at_bias(op);  // the choice depends on its alignment
+        // As in torchao, only the forward leaves its whole sum to the tensor cores, which keep fewer bits than fp32.
+        if (op.is_fp8() && op.fp8_a.format == Fp8Format::e4m3) describe(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+        point_at_bias_and_scales(op);  // the choice depends on them
         choose_algorithm(op);
     }
 
-    void run(const Matmul& op, const Tensor& workspace, cudaStream_t stream) {
-        point_at_bias(op);
+    void run(const Problem& op, const Tensor& workspace, cudaStream_t stream) {
+        point_at_bias_and_scales(op);
         const float alpha = op.scale;
         const float beta = op.add ? 1 : 0;
         check(cublasLtMatmul(handle_, product_.get(), &alpha, op.b.address(), a_.get(), op.a.address(), b_.get(), &beta,
@@ -75,8 +91,11 @@ private:
         set(cublasLtMatmulDescSetAttribute, product_, attribute, value);
     }
 
-    void point_at_bias(const Matmul& op) {
+    void point_at_bias_and_scales(const Problem& op) {
         if (op.bias) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.address());
+        if (!op.is_fp8()) return;
+        describe(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, op.fp8_b.scale.address());
+        describe(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, op.fp8_a.scale.address());
     }
 
     // The library's first guess. Timing several would make runs differ from each other.
@@ -119,9 +138,10 @@ class Cublas {
 public:
     explicit Cublas(Gpu& /*gpu*/) {}
 
-    Plan& plan_for(const Matmul& op) {
-        Key key{static_cast<int64_t>(op.product)};
-        auto* next = key.begin() + 1;
+    Plan& plan_for(const Problem& op) {
+        Key key{static_cast<int64_t>(op.product), static_cast<int64_t>(op.fp8_a.format),
+                static_cast<int64_t>(op.fp8_b.format)};
+        auto* next = key.begin() + 3;
         for (const Tensor* tensor : {&op.out, &op.a, &op.b, &op.bias}) {
             for (const int64_t fact : {tensor->rows(), tensor->columns(), tensor->stride(), size_of(tensor->dtype()),
                                        int64_t{alignment_of(*tensor)}})
@@ -132,25 +152,42 @@ public:
     }
 
 private:
-    using Key = std::array<int64_t, 1 + 4 * 5>;
+    using Key = std::array<int64_t, 3 + 4 * 5>;
 
     Owned<cublasLtHandle_t, cublasLtDestroy> handle_ = make<cublasLtHandle_t, cublasLtDestroy>(cublasLtCreate);
     std::map<Key, Plan> plans_;
 };
 
-}  // namespace
-
 // cuBLASLt does not say what it does with a size of zero, so it is never given one.
-void Matmul::cuda(Gpu& gpu) const {
-    if (out.size() == 0 || (depth() == 0 && add)) return;
-    if (depth() == 0) {
-        EXPECT(!bias);
+void multiply(Gpu& gpu, const Problem& op) {
+    const Tensor& out = op.out;
+    if (out.size() == 0 || (op.depth() == 0 && op.add)) return;
+    if (op.depth() == 0) {
+        EXPECT(!op.bias);
         const int64_t element = size_of(out.dtype());
         return cuda::check(cudaMemset2DAsync(out.address(), out.stride() * element, 0, out.columns() * element,
                                              out.rows(), gpu.stream()),
                            "clearing memory");
     }
-    gpu.library<Cublas>().plan_for(*this).run(*this, gpu.scratch(DType::uint8, workspace_bytes), gpu.stream());
+    gpu.library<Cublas>().plan_for(op).run(op, gpu.scratch(DType::uint8, workspace_bytes), gpu.stream());
+}
+
+}  // namespace
+
+void Matmul::cuda(Gpu& gpu) const { multiply(gpu, {*this}); }
+
+void Fp8Matmul::cuda(Gpu& gpu) const {
+    const auto multiply_into = [&](const Tensor& result, const Tensor& its_bias) {
+        multiply(gpu, {{result, a.values.slice_rows(0, a.rows), b.values, Product::a_bt, its_bias, 1, add}, a, b});
+    };
+    if (is_aligned()) return multiply_into(out, bias);
+
+    const Tensor padded = gpu.scratch(out.dtype(), out.rows(), b.values.rows());
+    const Tensor padded_bias = bias ? gpu.scratch(out.dtype(), padded.columns()) : Tensor();
+    if (add) Copy{padded.slice_columns(0, out.columns()), out}.cuda(gpu);
+    if (bias) Copy{padded_bias.slice_rows(0, bias.size()), bias.reshape(bias.size(), 1)}.cuda(gpu);
+    multiply_into(padded, padded_bias);
+    Copy{out, padded.slice_columns(0, out.columns())}.cuda(gpu);
 }
 
 }  // namespace titanite

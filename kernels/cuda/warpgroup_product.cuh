@@ -77,9 +77,9 @@ __device__ __forceinline__ void start_product(WarpgroupSums& sums, const Stage& 
 // the lap which phase of its barrier to wait for.
 template <int slots>
 struct Ring {
-    __device__ void init(int readers) {
+    __device__ void init(int readers, int writers = 1) {
         for (int slot = 0; slot < slots; slot++) {
-            init_barrier(filled[slot], 1);
+            init_barrier(filled[slot], writers);
             init_barrier(emptied[slot], readers);
         }
     }
@@ -101,19 +101,27 @@ struct alignas(1024) Outbox {
     // Lane 0 must wait_stores<0>() before the block ends.
     template <class Out>
     __device__ __forceinline__ void send(WarpgroupSums& sums, const CUtensorMap& map, const Corner& corner, bool add) {
+        send_values<Out, Stage::columns>([&](int r, int c) { return sums.own(r, c); }, map, corner, add);
+    }
+
+    // Likewise `width` columns of value(r, c), where r and c count a thread's own rows and columns.
+    template <class Out, int width, class Value>
+    __device__ __forceinline__ void send_values(const Value& value, const CUtensorMap& map, const Corner& corner,
+                                                bool add) {
         constexpr int columns = box_row_bytes / sizeof(Out);
+        static_assert(width / columns % count == 0);  // so that the next call starts with the first box
 #pragma unroll
-        for (int part = 0; part < Stage::columns / columns; part++) {
+        for (int part = 0; part < width / columns; part++) {
             if (lane() == 0) wait_stores<count - 1>();
             __syncwarp();
 #pragma unroll
             for (int c = 0; c < columns / 4; c += 2) {
 #pragma unroll
-                for (int r = 0; r < sums.own_rows; r++) {
+                for (int r = 0; r < WarpgroupSums::own_rows; r++) {
                     const int own = part * columns / 4 + c;
-                    const int swizzled = (sums.column(c) * sizeof(Out)) ^ (lane() / 4 * 16);
-                    store(reinterpret_cast<Out*>(&boxes[part % count][sums.row(r)][swizzled]),
-                          Pack<2>{{sums.own(r, own), sums.own(r, own + 1)}});
+                    const int swizzled = (WarpgroupSums::column(c) * sizeof(Out)) ^ (lane() / 4 * 16);
+                    store(reinterpret_cast<Out*>(&boxes[part % count][WarpgroupSums::row(r)][swizzled]),
+                          Pack<2>{{value(r, own), value(r, own + 1)}});
                 }
             }
             fence_proxy();

@@ -40,6 +40,8 @@ struct Tuning {
     int64_t rank = 0;
     double alpha = 0;
 
+    bool fp8 = false;  // in the dense matmuls of the part `decoder`
+
     float adapter_scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
     double lr_scale(const std::string& tensor) const { return lr_scales[static_cast<int>(part_of(tensor))]; }
     bool trains(const std::string& tensor) const {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/balance.h"
+#include "kernels/expert_gate_up.h"
 #include "model/micro_batch.h"
 
 namespace titanite {
@@ -42,6 +43,25 @@ struct Experts::Saved {
         Tensor sorted = pass.empty(room, all_x.columns());
         pass.run(Dispatch{sorted, all_x, slots});
         return sorted;
+    }
+
+    // Returns gate_up and hidden, or those of them that are wanted.
+    std::pair<Tensor, Tensor> first_half(const Pass& pass, Tensor all_x, const Param& matrices, bool wants_gate_up,
+                                         bool wants_hidden) const {
+        const int64_t inner = matrices.rows / (offsets.size() - 1) / 2;
+        const auto empty_if = [&](bool wanted, int64_t width) { return wanted ? pass.empty(room, width) : Tensor(); };
+        if (pass.device.backend() == Backend::cuda && pass.dtype == DType::bf16) {
+            const Tensor product = empty_if(wants_gate_up, 2 * inner);
+            const Tensor hidden = empty_if(wants_hidden, inner);
+            pass.run(ExpertGateUp{hidden, product, all_x, matrices.weight(), offsets, weights, slots});
+            return {product, hidden};
+        }
+        Tensor sorted = dispatch(pass, all_x);
+        all_x = {};
+        const Tensor product = matmul(pass, std::exchange(sorted, {}), matrices, Product::a_bt);
+        const Tensor hidden = empty_if(wants_hidden, inner);
+        if (hidden) pass.run(ExpertSwiglu{hidden, product, weights, slots});
+        return {wants_gate_up ? product : Tensor(), hidden};
     }
 
     Arriving combine(const Pass& pass, const Tensor& sorted) const {
@@ -106,15 +126,13 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& kept, c
 
     Arriving all_experts = saved.tokens.all_gather(experts);
     Arriving all_weights = saved.tokens.all_gather(weights);
-    Tensor sorted = pass.await(saved.all_gather(pass, x));
+    Tensor all_x = pass.await(saved.all_gather(pass, x));
     saved.weights = all_weights.wait();
     sort(pass, saved, all_experts.wait());
 
-    sorted = saved.dispatch(pass, sorted);                                                   // (about T k, H)
-    saved.gate_up = saved.matmul(pass, std::exchange(sorted, {}), gate_up_, Product::a_bt);  // (about T k, 2 I)
-    Tensor hidden = pass.empty(saved.room, down_.columns);
-    pass.run(ExpertSwiglu{hidden, saved.gate_up, saved.weights, saved.slots});
-    if (ep_.size() > 1) saved.gate_up = {};  // with its spare rows it is too large to keep
+    const bool keeps_gate_up = pass.training && ep_.size() == 1;  // with its spare rows it is too large to keep
+    Tensor hidden;                                                // (about T k, I)
+    std::tie(saved.gate_up, hidden) = saved.first_half(pass, std::move(all_x), gate_up_, keeps_gate_up, true);
     Arriving y = saved.combine(pass, saved.matmul(pass, hidden, down_, Product::a_bt));
     hidden = {};
     return pass.await(std::move(y)).slice_rows(0, tokens);
@@ -159,7 +177,7 @@ std::pair<Arriving, Arriving> Experts::experts_backward(Pass pass, const Saved& 
     if (!gate_up) {
         const Label& label = pass.device.label;
         const Labelled labelled(pass.device, {label.block, Label::recompute, label.micro_batch});
-        gate_up = saved.matmul(pass, saved.dispatch(pass, x), gate_up_, Product::a_bt);
+        gate_up = saved.first_half(pass, x, gate_up_, true, false).first;
     }
 
     Tensor dresults = saved.dispatch(pass, all_dy.wait());

@@ -6,9 +6,16 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/matmul.h"
+#include "model/layers/fp8.h"
 #include "model/layers/lora.h"
 
 namespace titanite {
+
+// What the input's gradient leaves for the weights' gradients.
+struct Leftovers {
+    Tensor du;       // if there are adapters
+    Fp8Matrix dy_t;  // under --fp8
+};
 
 class Linear {
 public:
@@ -18,7 +25,8 @@ public:
     Linear(const Scope& scope, std::vector<Piece> pieces, SplitBy split, const Param* bias = nullptr)
         : weight_((split == SplitBy::nothing ? scope : scope.split()).random(std::move(pieces))),
           bias_(bias),
-          lora_(scope, weight_, split) {}
+          lora_(scope, weight_, split),
+          fp8_(scope.tuning().fp8 && part_of(weight_.pieces[0].name) == ModelPart::decoder) {}
 
     // Under tensor parallelism, this rank's share of the outputs.
     static Linear some_outputs(const Scope& scope, int64_t out, int64_t in, bool with_bias) {
@@ -37,7 +45,11 @@ public:
 
     // With a bias whose gradient is the caller's business.
     Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x, const Param* bias) const {
-        pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias)});
+        if (fp8_) {
+            fp8::forward(pass.device, y, fp8::values_of(pass.device, x), weight_.weight(), weight_of(bias));
+        } else {
+            pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias)});
+        }
         lora_.forward(pass, y, x);
         return y;
     }
@@ -48,20 +60,30 @@ public:
         return dx;
     }
 
-    // dx = dy w, or with `add` dx += that. Returns what the adapters' gradients need, if there are any.
-    Tensor input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy, bool add = false) const {
-        pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .product = Product::a_b, .add = add});
-        return lora_.add_input_gradient(pass, dx, dy);
+    // dx = dy w, or with `add` dx += that.
+    Leftovers input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy, bool add = false) const {
+        Fp8Matrix dy_t;
+        if (fp8_) {
+            dy_t = fp8::input_gradient(pass.device, dx, fp8::gradient_for(weight_, pass.device, dy), weight_.weight(),
+                                       add);
+        } else {
+            pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .product = Product::a_b, .add = add});
+        }
+        return {lora_.add_input_gradient(pass, dx, dy), dy_t};
     }
 
     // dw += dyᵀ x, and db += the sum of dy's rows
-    void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& du = {}) const {
-        lora_.add_gradients(pass, x, dy, du);
+    void add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Leftovers& left = {}) const {
+        lora_.add_gradients(pass, x, dy, left.du);
         if (!weight_.learns()) return;
-        pass.now_or_later([=, &weight = weight_, &device = pass.device] {
-            const auto [dw, add] = weight.gradient_to_write();
-            device.run(Matmul{.out = dw, .a = dy, .b = x, .product = Product::at_b, .add = add});
-        });
+        if (fp8_) {
+            fp8::add_weight_gradient(pass, weight_, fp8::transpose_of(pass.device, x), left.dy_t);
+        } else {
+            pass.now_or_later([=, &weight = weight_, &device = pass.device] {
+                const auto [dw, add] = weight.gradient_to_write();
+                device.run(Matmul{.out = dw, .a = dy, .b = x, .product = Product::at_b, .add = add});
+            });
+        }
         if (bias_ != nullptr) pass.run(AddRowSum{bias_->gradient(), dy});
     }
 
@@ -69,6 +91,7 @@ private:
     const Param& weight_;
     const Param* bias_;
     Lora lora_;
+    bool fp8_ = false;
 };
 
 }  // namespace titanite

@@ -44,14 +44,14 @@ public:
     Tensor backward(const Pass& pass, const Split& tp, Arriving x, const Tensor& dy) const {
         yield_between_matmuls(pass, tp);
         Tensor term = tp.empty(pass.dtype, x.tensor.columns());
-        std::vector<Tensor> du;
+        std::vector<Leftovers> left;
         for (const Part& part : parts_)
-            du.push_back(part.linear.input_gradient(pass, term, part.columns_of(dy), /*add=*/!du.empty()));
+            left.push_back(part.linear.input_gradient(pass, term, part.columns_of(dy), /*add=*/!left.empty()));
         Arriving dx = tp.reduce_scatter(std::exchange(term, {}));
 
         Tensor all_x = x.wait();
         for (size_t i = 0; i < parts_.size(); i++)
-            parts_[i].linear.add_gradients(pass, all_x, parts_[i].columns_of(dy), du[i]);
+            parts_[i].linear.add_gradients(pass, all_x, parts_[i].columns_of(dy), left[i]);
         all_x = {};
         return pass.await(std::move(dx));
     }

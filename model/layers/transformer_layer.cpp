@@ -1,5 +1,6 @@
 #include "model/layers/transformer_layer.h"
 
+#include "model/layers/fp8_mlp.h"
 #include "model/layers/image_tokens.h"
 
 namespace titanite {
@@ -18,6 +19,8 @@ std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig
                                          ExpertLayout layout) {
     if (config.experts && config.experts->in_layer[index])
         return std::make_unique<Experts>(scope, config.width, *config.experts, layout, index);
+    if (Fp8SwigluMlp::suits(scope, config.mlp_width))
+        return std::make_unique<Fp8SwigluMlp>(scope, config.width, config.mlp_width);
     return std::make_unique<SwigluMlp>(scope, config.width, config.mlp_width);
 }
 

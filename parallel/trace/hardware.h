@@ -21,22 +21,17 @@ struct Wire {
 
 // The parts of the peak figures that real work reaches.
 struct Efficiency {
-    double products;
-    double experts;
+    double products;  // on a GPU, within a tile: see roofline.cpp
     double attention;
     double memory;
     double wires;
     double launch_seconds;  // added to every launch
-
-    double of_product(std::string_view kernel) const {
-        return kernel == "matmul" ? products : kernel == "grouped_matmul" ? experts : attention;
-    }
 };
 
 // For a GPU these are assumptions, since nothing has been timed on one. A CPU's peaks are those that microbench
 // measures, which are nearer to what a step reaches.
-inline constexpr Efficiency gpu_efficiency{0.7, 0.45, 0.45, 0.8, 0.8, 3e-6};
-inline constexpr Efficiency cpu_efficiency{0.9, 0.8, 0.5, 1, 1, 2e-6};
+inline constexpr Efficiency gpu_efficiency{0.76, 0.45, 0.8, 0.8, 3e-6};
+inline constexpr Efficiency cpu_efficiency{0.9, 0.5, 1, 1, 2e-6};
 
 struct Hardware {
     std::string name;
@@ -44,22 +39,16 @@ struct Hardware {
     int64_t memory_bytes = 0;  // for a rank's tensors, and NCCL
     double flops = 0;          // a second, in the run's type
     double memory_bandwidth = 0;
-    Wire link;     // within a host
-    Wire network;  // between hosts
+    Wire link;             // within a host
+    Wire network;          // between hosts
+    int architecture = 0;  // 90 for sm_90
+    int multiprocessors = 0;
 
     const Efficiency& efficiency() const { return backend == Backend::cuda ? gpu_efficiency : cpu_efficiency; }
 
     int launches(const OpInfo& info) const { return backend == Backend::cuda ? info.gpu_launches : 1; }
 
-    // A kernel is bound by its arithmetic or by its bytes, whichever takes longer.
-    double kernel_seconds(const OpInfo& info, int64_t bytes) const {
-        if (bytes == 0) return 0;
-        const Efficiency& reached = efficiency();
-        double seconds = static_cast<double>(bytes) / (memory_bandwidth * reached.memory);
-        if (info.is_product)
-            seconds = std::max(seconds, static_cast<double>(info.flops) / (flops * reached.of_product(info.name)));
-        return launches(info) * reached.launch_seconds + seconds;
-    }
+    double kernel_seconds(const OpInfo& info, int64_t bytes) const;  // in roofline.cpp
 
     // The two wires work at the same time.
     double transfer_seconds(double link_bytes, double network_bytes, double link_hops, double network_hops) const {
@@ -76,6 +65,8 @@ struct GpuModel {
     double memory_bandwidth;  // GB/s, as are the next two
     double link_bandwidth;    // NVLink, or else PCIe
     double network_bandwidth;
+    int architecture;
+    int multiprocessors;
 
     Hardware hardware(DType dtype) const {
         constexpr double held_back = 4;  // GiB: what train leaves free, CUDA's context and the libraries
@@ -85,20 +76,22 @@ struct GpuModel {
                 dtype == DType::bf16 ? cuda::bf16_peak_of(full_name) : fp32_teraflops * 1e12,
                 memory_bandwidth * 1e9,
                 {link_bandwidth * 1e9, 1e-6},
-                {network_bandwidth * 1e9, 5e-6}};
+                {network_bandwidth * 1e9, 5e-6},
+                architecture,
+                multiprocessors};
     }
 };
 
 // Nominal figures. The network is that of the usual host, which for the SXM forms has an adapter for each GPU.
 inline constexpr GpuModel gpu_models[]{
-    {"a100", "NVIDIA A100-SXM4-80GB", 80, 19.5, 2039, 300, 25},
-    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40, 19.5, 1555, 300, 25},
-    {"h100", "NVIDIA H100 80GB HBM3", 79.6, 67, 3350, 450, 50},
-    {"h100-pcie", "NVIDIA H100 PCIe", 79.6, 51, 2000, 64, 12.5},
-    {"h200", "NVIDIA H200", 140.4, 67, 4800, 450, 50},
-    {"b200", "NVIDIA B200", 179, 75, 7700, 900, 50},
-    {"l40s", "NVIDIA L40S", 45, 91.6, 864, 32, 6.25},
-    {"rtx4090", "NVIDIA GeForce RTX 4090", 24, 82.6, 1008, 16, 1.25},
+    {"a100", "NVIDIA A100-SXM4-80GB", 80, 19.5, 2039, 300, 25, 80, 108},
+    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40, 19.5, 1555, 300, 25, 80, 108},
+    {"h100", "NVIDIA H100 80GB HBM3", 79.6, 67, 3350, 450, 50, 90, 132},
+    {"h100-pcie", "NVIDIA H100 PCIe", 79.6, 51, 2000, 64, 12.5, 90, 114},
+    {"h200", "NVIDIA H200", 140.4, 67, 4800, 450, 50, 90, 132},
+    {"b200", "NVIDIA B200", 179, 75, 7700, 900, 50, 100, 148},
+    {"l40s", "NVIDIA L40S", 45, 91.6, 864, 32, 6.25, 89, 142},
+    {"rtx4090", "NVIDIA GeForce RTX 4090", 24, 82.6, 1008, 16, 1.25, 89, 128},
 };
 
 inline constexpr const GpuModel& usual_gpu = gpu_models[2];

@@ -84,6 +84,32 @@ void check_grouped_kernels(Gpu& gpu, const std::vector<int32_t>& counts, int64_t
     compare(float{}, Product::at_b, true, dy, x, summed);
 }
 
+// Every third choice has no slot. The outputs start alike, and so must end alike in their unused rows too.
+void check_fused_gate_up(Gpu& gpu, const std::vector<int32_t>& counts, int64_t inputs, int64_t inner) {
+    std::vector<int32_t> offsets(counts.size() + 1);
+    std::partial_sum(counts.begin(), counts.end(), offsets.begin() + 1);
+    const int64_t used = offsets.back(), rows = used + 70, tokens = used / 2 + 1;
+    std::vector<int32_t> slots(3 * tokens, -1);
+    for (int32_t slot = 0; slot < used; slot++) slots[slot % tokens * 3 + slot / tokens * 2] = used - 1 - slot;
+    const int64_t stacked = std::ssize(counts) * 2 * inner;
+
+    for (const std::string wanted : {"both", "hidden", "gate_up"}) {
+        INFO(wanted, ", ", used, " x ", inputs, " -> ", inner);
+        const auto result_of = [&](void (*kernel)(Gpu&, const ExpertGateUp&)) {
+            const Tensor out = WholeNumbers(rows, 3 * inner, 0).on<Bf16>(gpu);
+            kernel(gpu, {wanted != "gate_up" ? out.slice_columns(0, inner) : Tensor(),
+                         wanted != "hidden" ? out.slice_columns(inner, 2 * inner) : Tensor(),
+                         WholeNumbers(tokens, inputs, tokens).on<Bf16>(gpu),
+                         WholeNumbers(stacked, inputs, stacked).on<Bf16>(gpu),
+                         gpu.upload(offsets, std::ssize(offsets)),
+                         WholeNumbers(tokens, 3, tokens).on<float>(gpu),
+                         {gpu.upload(slots, tokens, 3)}});
+            return gpu.download<Bf16>(out);
+        };
+        CHECK((result_of(cuda::expert_gate_up_fused) == result_of(cuda::expert_gate_up_unfused)));
+    }
+}
+
 int64_t launches_in(const fs::path& log, const std::string& kernel) {
     const std::string text = read_file(log);
     int64_t count = 0;
@@ -107,6 +133,15 @@ TEST_CASE("gpu experts: both kernels are exact on ragged groups, whatever lies i
     }
 }
 
+TEST_CASE("gpu experts: the fused gather and SwiGLU give the bits of three kernels, for any depth and ragged groups") {
+    Gpu gpu(0, {});
+    gpu.take_memory(64 << 20);
+    check_fused_gate_up(gpu, {0, 0}, 8, 8);
+    check_fused_gate_up(gpu, {0, 1, 63, 65, 0, 129, 257, 0}, 16, 24);
+    check_fused_gate_up(gpu, {5, 0, 2}, 128, 128);
+    check_fused_gate_up(gpu, {3, 17}, 328, 200);
+}
+
 TEST_CASE("gpu experts: training in bf16 through Hopper's kernel takes transformers' steps, alone and with --ep") {
     for (const int ranks : {1, 2}) {
         const Scratch scratch;
@@ -115,6 +150,8 @@ TEST_CASE("gpu experts: training in bf16 through Hopper's kernel takes transform
             emulated({"TITANITE_SIMT_LOG=" + (scratch / "log-").string()}));
         CHECK(launches_in(scratch / "log-0", "grouped_matmul_kernel") == 4);  // which the first use compares it with
         CHECK(launches_in(scratch / "log-0", "grouped_matmul_sm90_kernel") > 4);
+        CHECK(launches_in(scratch / "log-0", "invert_slots_kernel") > 1);
+        CHECK(launches_in(scratch / "log-0", "expert_swiglu_kernel") == 1);  // likewise
     }
 }
 
@@ -125,6 +162,9 @@ TEST_CASE("gpu experts: a wrong kernel for Hopper gives way to the other, with a
         check_mentions(succeed(Words{"microbench"} + last_rung, 1, emulated({broken})).errors,
                        {"fall back", "gave a wrong result"});
     }
+    const Words fused = Words{"check"} + on_gpu + words_of("--kernel expert_gate_up --dtype bf16 --threads 1");
+    check_mentions(succeed(fused, 1, emulated({"TITANITE_SIMT_BREAK=Bf16, true>"})).errors,
+                   {"gather and SwiGLU fall back", "gave a wrong result"});
 }
 
 TEST_CASE("gpu experts: a later GPU does not try Hopper's kernel") {

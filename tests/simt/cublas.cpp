@@ -42,6 +42,9 @@ struct Operation {
     bool transpose_b = false;
     bool has_bias = false;
     const void* bias = nullptr;
+    bool fast_accumulation = false;
+    const float* a_scale = nullptr;
+    const float* b_scale = nullptr;
 };
 
 struct Preference {
@@ -99,9 +102,10 @@ struct Attribute {
     }
 };
 
-DType type_of(int32_t type) {
-    require(type == CUDA_R_32F || type == CUDA_R_16BF, "cuBLASLt: data type {} is unsupported", type);
-    return type == CUDA_R_32F ? DType::fp32 : DType::bf16;
+cudaDataType type_of(int32_t type) {
+    require(type == CUDA_R_32F || type == CUDA_R_16BF || type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2,
+            "cuBLASLt: data type {} is unsupported", type);
+    return static_cast<cudaDataType>(type);
 }
 
 bool is_transpose(int32_t operation) {
@@ -124,8 +128,15 @@ void check_handle(cublasLtHandle_t handle) {
 
 ProductShape checked_shape(const Operation& operation, std::array<cublasLtMatrixLayout_t, 4> layouts) {
     const auto matrix = [&](int index) { return inside<Layout>(layouts[index]).matrix; };
-    const ProductShape shape{
-        matrix(0), matrix(1), matrix(2), matrix(3), operation.transpose_a, operation.transpose_b, operation.has_bias};
+    const ProductShape shape{matrix(0),
+                             matrix(1),
+                             matrix(2),
+                             matrix(3),
+                             operation.transpose_a,
+                             operation.transpose_b,
+                             operation.has_bias,
+                             operation.fast_accumulation,
+                             operation.a_scale != nullptr || operation.b_scale != nullptr};
     shape.check();
     require(!operation.has_bias || operation.bias != nullptr,
             "cuBLASLt: the BIAS epilogue has no bias pointer; the heuristic needs it too, for its alignment");
@@ -282,6 +293,15 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t descriptor, c
         case CUBLASLT_MATMUL_DESC_BIAS_POINTER:
             operation.bias = value.as<const void*>("BIAS_POINTER");
             break;
+        case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
+            operation.a_scale = value.as<const float*>("A_SCALE_POINTER");
+            break;
+        case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
+            operation.b_scale = value.as<const float*>("B_SCALE_POINTER");
+            break;
+        case CUBLASLT_MATMUL_DESC_FAST_ACCUM:
+            operation.fast_accumulation = value.as<int8_t>("FAST_ACCUM") != 0;
+            break;
         case CUBLASLT_MATMUL_DESC_EPILOGUE: {
             const auto epilogue = value.as<uint32_t>("EPILOGUE");
             operation.has_bias = epilogue == CUBLASLT_EPILOGUE_BIAS;
@@ -351,7 +371,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     const Operation& operation = inside<Operation>(descriptor);
     const Preference& wanted = inside<Preference>(preference);
     const ProductShape shape = checked_shape(operation, {a, b, c, d});
-    require(shape.d.type == titanite::DType::fp32 ||
+    require(shape.d.type == CUDA_R_32F ||
                 (wanted.reduction_schemes & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
             "cuBLASLt: split-K may keep partial sums in bf16 unless REDUCTION_SCHEME_MASK is COMPUTE_TYPE");
 
@@ -385,7 +405,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                           .b = b,
                           .c = c,
                           .bias = operation.bias,
-                          .d = d};
+                          .d = d,
+                          .a_scale = operation.a_scale,
+                          .b_scale = operation.b_scale};
     const Region workspace_region{workspace, static_cast<int64_t>(workspace_bytes)};
     check_algorithm(inside<const Algorithm>(algorithm), product, workspace_bytes);
     claim_workspace(handle, workspace_region, stream);

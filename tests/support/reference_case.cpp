@@ -136,6 +136,13 @@ void ReferenceCase::check_run(const fs::path& out, bool bf16) const {
                   tolerance.update, bf16);
 }
 
+void ReferenceCase::check_fp8_run(const fs::path& out) const {
+    const std::vector<Json> steps = read_lines(out / "metrics.jsonl");
+    CHECK(steps.size() >= 2);
+    for (size_t i = 0; i < steps.size(); i++)
+        CHECK(std::abs(steps[i]["loss"].get<double>() / expected["steps"].at(i)["loss"].get<double>() - 1) <= 0.03);
+}
+
 void ReferenceCase::check_first_steps(int steps, int ranks, const Words& flags, const Words& environment) const {
     INFO(folder.filename().string(), " on ", ranks, " ranks");
     const Scratch scratch;

@@ -30,6 +30,7 @@ public:
     // Trains, and compares every step and every final weight.
     void check_training(int ranks, const Words& flags = {}, const Words& environment = {}) const;
     void check_run(const fs::path& out, bool bf16) const;  // the comparison alone
+    void check_fp8_run(const fs::path& out) const;         // of its losses, however many steps it took
     double update_tolerance(bool bf16) const;
 
     // Trains only so far, and compares those steps.

@@ -1,7 +1,7 @@
-// The cases of router.h, dispatch.h and balance.h.
+// The cases of router.h, dispatch.h, expert_gate_up.h and balance.h.
 #include "kernels/balance.h"
 #include "kernels/bench/cases/common.h"
-#include "kernels/dispatch.h"
+#include "kernels/expert_gate_up.h"
 #include "kernels/router.h"
 
 namespace titanite::bench {
@@ -83,6 +83,30 @@ void Cases::expert_swiglu(int64_t rows, int64_t k, int64_t width, int64_t ranks)
                                          dhidden, forward(in, dhidden)},
                     sum_of(width));
     });
+}
+
+// Choices beyond the experts' rows have no slot.
+void Cases::expert_gate_up(const std::vector<int64_t>& counts, int64_t k, int64_t inputs, int64_t inner) {
+    const int64_t used = total(counts);
+    const int64_t tokens = divide_up(used, k);
+    const std::string sizes = fmt::format("{} x {} -> {}, {} experts", used, inputs, 2 * inner, counts.size());
+    for (const std::string wanted : {"both", "hidden", "gate_up"}) {
+        declare("expert_gate_up", wanted + ": " + sizes, [=](Operands& in) {
+            Values slots = shuffled(in.random(), tokens * k);
+            for (float& slot : slots) slot = slot < used ? slot : -1;
+            const auto output = [&](int64_t width) { return sorted_output(in, tokens * k, width, 1 + used % k); };
+            Tolerance tolerance = sum_of(inputs);
+            tolerance.bf16_roundings = 4;  // gate and up are rounded before SwiGLU
+            return Call(ExpertGateUp{wanted != "gate_up" ? output(inner) : Tensor(),
+                                     wanted != "hidden" ? output(2 * inner) : Tensor(),
+                                     in.input(tokens, inputs),
+                                     in.input(std::ssize(counts) * 2 * inner, inputs, matrix, 1 / std::sqrt(inputs)),
+                                     offsets_of(in, counts),
+                                     in.input(tokens, k, flat_fp32),
+                                     {in.given(tokens, k, indices, slots), tokens * k - used}},
+                        tolerance);
+        });
+    }
 }
 
 void Cases::balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k) {

@@ -82,15 +82,21 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
         Names run;
         Observer observer(*device, [&](const OpInfo& info) { run.insert(info.name); });
         for (const int tp : {1, static_cast<int>(spec.config.decoder.heads)}) {
-            Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
-            Model model(spec, mesh);
-            Optimizer optimizer(model.parameters(), {});
-            train_on_batch(model, optimizer, plan_batch({sample, sample}, 2, 64), {}, 1, 0);
+            for (const auto& [dtype, fp8] :
+                 {std::pair{DType::fp32, false}, {DType::bf16, false}, {DType::bf16, true}}) {
+                spec.dtype = dtype;
+                spec.tuning.fp8 = fp8;
+                Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
+                Model model(spec, mesh);
+                Optimizer optimizer(model.parameters(), {});
+                train_on_batch(model, optimizer, plan_batch({sample, sample}, 2, 64), {}, 1, 0);
+            }
         }
 
         for (const char* transfer : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "download"})
             run.erase(transfer);
-        CHECK(run == kernels_of(cases_of_model(spec.config, {8, 8}, {std::nullopt})));
+        CHECK(run ==
+              kernels_of(cases_of_model(spec.config, {.tokens = 8, .longest = 8, .fp8_too = true}, {std::nullopt})));
         run_by_any.merge(run);
     }
     CHECK(run_by_any == all_kernels());
@@ -138,14 +144,15 @@ TEST_CASE("microbench: a toy run times every kernel, and its figures agree with 
         REQUIRE(line["status"] == "ok");
         const std::string kernel = line["kernel"];
         timed.insert(kernel);
-        const bool product = kernel.ends_with("matmul") || kernel.starts_with("attention");
+        const bool product =
+            kernel.ends_with("matmul") || kernel.starts_with("attention") || kernel == "expert_gate_up";
         const std::string unit = product ? "tflop_per_s" : "gb_per_s";
         const double work = product ? line["flops"].get<double>() / 1e12 : line["bytes"].get<double>() / 1e9;
         CHECK(work > 0);
         CHECK(line[unit].get<double>() * line["seconds"].get<double>() / work == doctest::Approx(1));
         CHECK(line["share_of_peak"].get<double>() * peaks["peak_" + unit].get<double>() / line[unit].get<double>() ==
               doctest::Approx(1));
-        if (line["part"] == "decoder out") CHECK(line["flops"] == 2 * 8 * 64 * 64);
+        if (line["part"] == "decoder out" && product) CHECK(line["flops"] == 2 * 8 * 64 * 64);
         if (kernel == "gather_rows") CHECK(line["bytes"] == 2 * 8 * 64 * 2 + 8 * 4);  // not the whole table
     }
     CHECK(timed == all_kernels());

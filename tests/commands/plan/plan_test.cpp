@@ -125,10 +125,12 @@ TEST_CASE("plan: a preset's memory, traffic and time are what arithmetic gives")
     CHECK(traffic(report, "fsdp", "reduce_scatter")["bytes"].get<double>() == about(3 * 4 * parameters));
     CHECK(report["cross_host_bytes"].get<double>() == about(3 * 6 * parameters / 2));
 
-    // Where only products take time, they run at the share of the peak that is assumed.
-    const Json ideal = plan(flags + "--tflops 1 --memory-bandwidth 1e9 --link-bandwidth 1e9 --network-bandwidth 1e9");
+    // Where only products take time, a CPU runs them at the share of the peak that is assumed.
+    const Json ideal = plan(
+        flags +
+        "--device cpu --max-memory 80 --tflops 1 --memory-bandwidth 1e9 --link-bandwidth 1e9 --network-bandwidth 1e9");
     const double attention = 12.0 * 16 * 2048 * (2048 * 2049 / 2.0);
-    CHECK(ideal["step_seconds"].get<double>() == about((6 * parameters * 2048 / 0.7 + attention / 0.45) / 1e12));
+    CHECK(ideal["step_seconds"].get<double>() == about((6 * parameters * 2048 / 0.9 + attention / 0.5) / 1e12));
     CHECK(plan(flags + "--tflops 1")["fsdp_hidden"] > 0.75);  // all but the first gather and the last sum
     CHECK(plan(flags + "--network-bandwidth 0.1")["fsdp_hidden"] < 0.01);
 
@@ -142,7 +144,8 @@ TEST_CASE("plan: a pipeline's bubble is the textbook's, and the zero-bubble V ha
     scratch.write("model/config.json", R"({"model_type": "llama", "vocab_size": 8, "hidden_size": 1024,
         "num_hidden_layers": 8, "num_attention_heads": 8, "intermediate_size": 4096, "rms_norm_eps": 1e-5})");
     const auto bubble = [&](const std::string& schedule) {
-        return plan(fmt::format("--model {} --dtype fp32 --pp 4 --batch-size 16 --pp-schedule {}",
+        // The textbook's stages are equal, so the head must have next to nothing to do.
+        return plan(fmt::format("--model {} --labels 1 --dtype fp32 --pp 4 --batch-size 16 --pp-schedule {}",
                                 (scratch / "model").string(), schedule))["bubble"]
             .get<double>();
     };
@@ -204,12 +207,13 @@ TEST_CASE("plan: a dense step has no stray kernel, and each makes one pass over 
     CHECK(bytes["adamw"] == doctest::Approx(30.0 * parameters).epsilon(1e-3));
 }
 
-TEST_CASE("plan: the experts of a layer are 6 launches, however many there are") {
+TEST_CASE("plan: the experts of a layer are 6 matmuls, however many there are") {
     const Json report = plan("--model qwen3-vl-30b-a3b --dtype bf16 --batch-size 1 --max-memory 1000");
-    const auto grouped = std::find_if(report["kernels"].begin(), report["kernels"].end(),
-                                      [](const Json& kernel) { return kernel["kernel"] == "grouped_matmul"; });
-    REQUIRE(grouped != report["kernels"].end());
-    CHECK(grouped->at("launches") == 48 * 6);
+    std::map<std::string, int64_t> launches;
+    for (const Json& kernel : report["kernels"]) launches[kernel["kernel"]] = kernel["launches"];
+    CHECK(launches["expert_gate_up"] == 48 * 2);  // the first of the two lists each sorted row's token
+    CHECK(launches["grouped_matmul"] == 48 * 5);
+    CHECK(launches["dispatch"] == 48 * 2);  // both in backward
 }
 
 TEST_CASE("plan: on H100s, Qwen3-VL hides FSDP's traffic, has a small bubble with zbv, and fits long samples") {
