@@ -40,8 +40,9 @@ class Published(NamedTuple):
     name: str
     config: Json
     flags: Flags
-    tokens_per_gpu: int
+    figure: float  # tokens a second for each GPU, or below 1 an MFU
     skewed: bool = False
+    fp8_gain: float | None = None
 
 
 # LLMQ keeps its optimizer's state in bf16. With ours in fp32, 7B would not fit on one GPU, so memory is left out.
@@ -51,15 +52,18 @@ QWEN3_8B = decoder(4096, 36, 32, 8, 12288, 151936, False)
 QWEN3_MOE = decoder(2048, 48, 32, 4, 6144, 151936, False) | {"head_dim": 128} | experts(128, 8, 768)
 ON_16 = {"ranks": 16, "ep": 16, "seq-len": 4096, "batch-size": 512}
 PUBLISHED = [
-    Published("LLMQ, Qwen2.5 0.5B", LLAMA | decoder(896, 24, 14, 2, 4864, 151936, True), LLMQ, 149_000),
-    Published("LLMQ, Qwen2.5 1.5B", LLAMA | decoder(1536, 28, 12, 2, 8960, 151936, True), LLMQ, 58_900),
+    # A Llama with as many parameters in each layer as the largest GPT-2.
+    Published("llm.c, GPT-2", LLAMA | decoder(1600, 48, 25, 25, 4272, 50304, True), LLMQ, 0.46),
+    Published("LLMQ, Qwen2.5 0.5B", LLAMA | decoder(896, 24, 14, 2, 4864, 151936, True), LLMQ, 149_000, fp8_gain=1.1),
+    Published("LLMQ, Qwen2.5 1.5B", LLAMA | decoder(1536, 28, 12, 2, 8960, 151936, True), LLMQ, 58_900, fp8_gain=1.24),
     Published("LLMQ, Qwen2.5 3B", LLAMA | decoder(2048, 36, 16, 2, 11008, 151936, True), LLMQ, 30_900),
-    Published("LLMQ, Qwen2.5 7B", LLAMA | decoder(3584, 28, 28, 4, 18944, 152064, False), LLMQ, 13_800),
+    Published("LLMQ, Qwen2.5 7B", LLAMA | decoder(3584, 28, 28, 4, 18944, 152064, False), LLMQ, 13_800, fp8_gain=1.36),
     Published(
         "torchtitan, Llama 3 8B",
         LLAMA | decoder(4096, 32, 32, 8, 14336, 128256, False),
-        {"ranks": 8, "seq-len": 8192, "batch-size": 16},
+        {"ranks": 8, "seq-len": 8192, "batch-size": 16, "memory-bandwidth": 2400},
         6_667,
+        fp8_gain=8_532 / 6_667,
     ),
     Published("Megatron Bridge, Qwen3 8B", QWEN3_8B, {"ranks": 8, "seq-len": 4096, "batch-size": 128}, 10_456),
     Published("Megatron Bridge, Qwen3 30B-A3B, balanced", QWEN3_MOE, ON_16, 13_011),
@@ -126,13 +130,18 @@ class Bench:
             print_row(f"`{as_words(flags)}`", f"{usage.ru_utime + usage.ru_stime:.1f}", f"{usage.ru_maxrss / 1024:.0f}")
 
     def published(self) -> None:
-        print_heading("peer and model", "planned with", "published", "estimated", "difference")
+        print_heading("peer and model", "planned with", "published", "estimated", "difference", "FP8's gain")
         for peer in PUBLISHED:
-            report = self.plan({**ON_H100, "model": self.model(peer.config), **peer.flags})
+            flags = {**ON_H100, "model": self.model(peer.config), **peer.flags}
+            report = self.plan(flags)
             seconds = (report["skewed"] if peer.skewed else report)["step_seconds"]
-            estimate = report["tokens"] / seconds / len(report["ranks"])
-            figures = f"{peer.tokens_per_gpu:,}", f"{estimate:,.0f}", f"{estimate / peer.tokens_per_gpu - 1:+.0%}"
-            print_row(peer.name, f"`{as_words(peer.flags)}`", *figures)
+            speed = report["tokens"] / seconds / len(report["ranks"])
+            estimate, form = (report["mfu"], "{:.0%} MFU") if peer.figure < 1 else (speed, "{:,.0f}")
+            figures = form.format(peer.figure), form.format(estimate), f"{estimate / peer.figure - 1:+.0%}"
+            gain = ""
+            if peer.fp8_gain:
+                gain = f"{peer.fp8_gain:.2f}, {seconds / self.plan({**flags, 'fp8': True})['step_seconds']:.2f}"
+            print_row(peer.name, f"`{as_words(peer.flags)}`", *figures, gain)
 
     def placement(self) -> None:
         """The batch divides evenly among 8, 7 or 6 decoder ranks on each host."""

@@ -41,9 +41,10 @@ int judge_case(const Words& words) {
     const std::string &dtype = words[2], &out = words[3];
     const auto dashes = std::find(words.begin() + 4, words.end(), "--");
     if (dashes == words.end()) throw InputError("-- must follow the program");
-    run_command(Words(words.begin() + 4, dashes) + reference.train_words(out) + Words{"--dtype", dtype} +
+    run_command(Words(words.begin() + 4, dashes) + reference.train_words(out) +
+                (dtype == "fp8" ? words_of("--dtype bf16 --fp8") : Words{"--dtype", dtype}) +
                 Words(dashes + 1, words.end()));
-    comparison = [&] { reference.check_run(out, dtype == "bf16"); };
+    comparison = [&] { dtype == "fp8" ? reference.check_fp8_run(out) : reference.check_run(out, dtype == "bf16"); };
     doctest::Context context;
     context.setOption("minimal", true);
     context.setOption("abort-after", 10);
