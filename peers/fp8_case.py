@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/fp8.safetensors: linear layers' forward and backward, as torchao's FP8 training emulates them."""
+"""Writes tests/fixtures/fp8.safetensors: linear layers, forward and backward, as torchao emulates them in FP8."""
 
 import torch
 from safetensors.torch import save_file

@@ -177,6 +177,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.fp8_linear(5, 7, 13, true);
     cases.fp8_linear(33, 48, 16, true);
     cases.fp8_linear(129, 72, 264);
+    cases.fp8_linear(2, 3203, 3);  // more tiles than the emulator has blocks
     for (const auto& [rows, width] : shapes) cases.fp8_swiglu(rows, std::min<int64_t>(width, 200));
     cases.fp8_swiglu(131, 72);
 

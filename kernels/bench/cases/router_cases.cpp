@@ -91,7 +91,7 @@ void Cases::expert_gate_up(const std::vector<int64_t>& counts, int64_t k, int64_
     const int64_t tokens = divide_up(used, k);
     const std::string sizes = fmt::format("{} x {} -> {}, {} experts", used, inputs, 2 * inner, counts.size());
     for (const std::string wanted : {"both", "hidden", "gate_up"}) {
-        declare("expert_gate_up", wanted + ": " + sizes, [=](Operands& in) {
+        declare("expert_gate_up", fmt::format("{}: {}", wanted, sizes), [=](Operands& in) {
             Values slots = shuffled(in.random(), tokens * k);
             for (float& slot : slots) slot = slot < used ? slot : -1;
             const auto output = [&](int64_t width) { return sorted_output(in, tokens * k, width, 1 + used % k); };
