@@ -112,6 +112,13 @@ void run_export(const Options& options) {
         if (!std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return spec.tuning.trains(piece.name); }))
             throw;
     }
+    if (base) {
+        source.carried = read_carried(spec.config, *base);
+    } else if (std::ranges::any_of(manifest.types,
+                                   [&](const auto& type) { return is_carried(spec.config, type.first); })) {
+        log::warning(
+            "the tensors for multi-token prediction are left out; to keep them, pass the run's model as --model");
+    }
     source.first = {base.get(), std::stoull(manifest.fixed.at("--seed"))};
     const Adapter adapter = read_adapter(spec, read);
     if (source.dtype.empty() &&

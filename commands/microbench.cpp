@@ -21,7 +21,7 @@ struct ModelShapes {
 };
 
 std::vector<ModelShapes> read_models(const Options& options) {
-    std::vector<std::string> names{"qwen3-vl-2b", "qwen3-vl-8b", "qwen3-vl-30b-a3b"};
+    std::vector<std::string> names{"qwen3-vl-2b", "qwen3-vl-8b", "qwen3-vl-30b-a3b", "qwen3.5-9b"};
     if (!options.model.empty()) names = {options.model};
     std::vector<ModelShapes> models;
     for (const std::string& name : names) models.push_back({name, shapes_of(name)});

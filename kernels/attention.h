@@ -10,6 +10,8 @@
 
 namespace titanite {
 
+constexpr int64_t largest_gpu_head = 256;
+
 struct Sequences {
     Tensor query_offsets;  // (count + 1) int32: sequence i has the rows from [i] up to [i + 1]
     Tensor key_offsets;    // likewise
@@ -17,6 +19,7 @@ struct Sequences {
     // The offsets are on the device, so the host keeps what it needs to know about them.
     int64_t longest = 0;  // the most keys in any sequence
     int64_t pairs = 0;    // how many (query, key) pairs the mask lets through
+    int64_t window = 0;   // a causal query sees only so many keys, the last that it could; 0 for all
 
     int64_t count() const { return query_offsets.size() - 1; }
 };

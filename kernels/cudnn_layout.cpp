@@ -33,7 +33,8 @@ int64_t CudnnShape::workspace_bound() const {
 
 bool suits_cudnn(const AttentionForward& op) {
     const Sequences& sequences = op.sequences;
-    return op.q.dtype() == DType::bf16 && op.q.rows() > 0 && sequences.count() <= most_sequences &&
+    return op.q.dtype() == DType::bf16 && op.q.rows() > 0 && sequences.window == 0 &&
+           sequences.count() <= most_sequences &&
            sequences.query_offsets.address() == sequences.key_offsets.address() && op.lse.contiguous() &&
            is_aligned(op.lse);
 }

@@ -45,7 +45,7 @@ struct CudnnShape {
 // On Hopper and Blackwell, whose own instructions it uses. Elsewhere it needs far more memory, and has had more faults.
 inline bool prefers_cudnn(int architecture) { return architecture / 10 == 9 || architecture / 10 == 10; }
 
-// Self-attention in bf16, with something to compute.
+// Self-attention in bf16 without a window, with something to compute.
 bool suits_cudnn(const AttentionForward& op);
 
 // The most that a run expects in one call of attention.

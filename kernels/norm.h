@@ -1,7 +1,8 @@
 // RMSNorm and LayerNorm, each fused with the residual add that comes before it.
 //
 // With n = (x - mean) / sqrt(variance + eps) over a row, out = n * weight + bias.
-// RMSNorm is the form without a bias, and takes the mean to be 0.
+// RMSNorm is the form without a bias, and takes the mean to be 0. A zero-centred norm stores its weight less 1,
+// and `offset` gives that back in fp32.
 #pragma once
 
 #include "kernels/op.h"
@@ -15,6 +16,7 @@ struct NormForward {
     Tensor weight;    // (C)
     Tensor bias;      // optional (C)
     float eps;
+    float offset = 0;
 
     OpInfo describe() const {
         EXPECT(out.like(x) && weight.size() == x.columns());
@@ -41,6 +43,7 @@ struct NormBackward {
     Tensor x;        // (T, C), with the residual in it
     Tensor weight;   // (C)
     float eps;
+    float offset = 0;
 
     OpInfo describe() const {
         EXPECT(dx.like(x) && dy.like(x) && weight.size() == x.columns() && dweight.size() == x.columns());

@@ -3,6 +3,8 @@
 // A head of size d is d/2 pairs (j, j + d/2), and pair j turns by position * frequency[j]. A token can have several
 // positions, and each pair follows one of them. That covers plain RoPE (one position), the decoder's M-RoPE (time,
 // row, column) and the ViT's 2-D RoPE (row, column).
+//
+// With partial RoPE, a head has some more columns after those d. They are normalised with the rest, and do not turn.
 #pragma once
 
 #include "kernels/op.h"
@@ -33,10 +35,14 @@ struct RopeForward {
     Tensor k_weight;  // optional (d)
     int64_t query_heads;
     float eps;
+    int64_t unturned = 0;  // columns at the end of each head
+    float offset = 0;      // added to both weights: see norm.h
+
+    int64_t head_size() const { return table.columns() + unturned; }
 
     OpInfo describe() const {
-        EXPECT(out.like(qk) && table.rows() == qk.rows() && qk.columns() % table.columns() == 0);
-        EXPECT(q_weight.like(k_weight) && (!q_weight || q_weight.size() == table.columns()));
+        EXPECT(out.like(qk) && table.rows() == qk.rows() && qk.columns() % head_size() == 0 && unturned % 2 == 0);
+        EXPECT(q_weight.like(k_weight) && (!q_weight || q_weight.size() == head_size()));
         return {"rope", reads(qk, table, q_weight, k_weight), writes(out), 7 * out.size()};
     }
     void cpu() const;
@@ -57,9 +63,13 @@ struct RopeBackward {
     Tensor k_weight;
     int64_t query_heads;
     float eps;
+    int64_t unturned = 0;
+    float offset = 0;
+
+    RopeForward forward() const { return {dqk, qk, table, q_weight, k_weight, query_heads, eps, unturned, offset}; }
 
     OpInfo describe() const {
-        RopeForward{dqk, qk, table, q_weight, k_weight, query_heads, eps}.describe();
+        forward().describe();
         EXPECT(dq_weight.size() == q_weight.size() && dk_weight.size() == k_weight.size());
         return OpInfo{"rope_backward", reads(dqk, qk, table, q_weight, k_weight, dq_weight, dk_weight),
                       writes(dqk, dq_weight, dk_weight), 14 * qk.size()}

@@ -7,15 +7,24 @@ namespace titanite {
 Generator::Generator(Model& model, int64_t capacity) : model_(model) {
     const DecoderConfig& config = model.spec().config.decoder;
     const int64_t width = 2 * config.key_heads * config.head_size;
-    const int64_t bytes = config.layers * capacity * width * size_of(model.spec().dtype);
+    const int64_t attention_layers = std::ranges::count(config.mixers, false, &MixerConfig::delta_net);
+    const int64_t bytes = attention_layers * capacity * width * size_of(model.spec().dtype);
     const Arena& arena = model.device().arena();
     if (bytes > arena.capacity() - arena.used()) {
         throw InputError(
             "the KV cache for {} tokens needs {}, which does not fit; lower --max-new-tokens or --max-pixels", capacity,
             format_bytes(bytes));
     }
-    for (int64_t layer = 0; layer < config.layers; layer++) {
-        cache_.layers.push_back(model.device().empty(model.spec().dtype, capacity, width));
+    Device& device = model.device();
+    for (const MixerConfig& mixer : config.mixers) {
+        GenerationCache::Layer& layer = cache_.layers.emplace_back();
+        if (mixer.delta_net) {
+            const DeltaNetConfig& heads = *config.delta_net;
+            layer.state = device.zeros(DType::fp32, heads.value_heads * heads.key_size, heads.value_size);
+            layer.recent = device.zeros(model.spec().dtype, heads.taps - 1, heads.channels());
+        } else {
+            layer.keys_and_values = device.empty(model.spec().dtype, capacity, width);
+        }
     }
 }
 

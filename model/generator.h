@@ -1,4 +1,5 @@
-// Runs one sequence through the training layers a piece at a time, keeping its keys and values in a KV cache.
+// Runs one sequence through the training layers a piece at a time, keeping what each layer needs of the past:
+// attention's keys and values, or a delta net's state.
 #pragma once
 
 #include "data/sample.h"
@@ -17,7 +18,7 @@ public:
 
 private:
     Model& model_;
-    KvCache cache_;
+    GenerationCache cache_;
     int32_t next_position_ = 0;  // behind the cache's length, since an image takes fewer positions than tokens
 };
 

@@ -33,6 +33,7 @@ void describe_attention(AttentionContext& context, Device& device, const RopeCon
     Sequences& sequences = context.sequences;
     sequences.query_offsets = sequences.key_offsets = device.upload(offsets, std::ssize(lengths) + 1);
     sequences.causal = causal;
+    context.lengths = lengths;
     for (const int64_t length : lengths) {
         sequences.longest = std::max(sequences.longest, length);
         sequences.pairs += causal ? length * (length + 1) / 2 : length * length;
@@ -189,6 +190,16 @@ private:
 };
 
 }  // namespace
+
+Sequences AttentionContext::within(int64_t window) const {
+    Sequences windowed = sequences;
+    if (window == 0 || window >= sequences.longest) return windowed;
+    windowed.window = window;
+    for (const int64_t length : lengths) {
+        if (length > window) windowed.pairs -= (length - window) * (length - window + 1) / 2;
+    }
+    return windowed;
+}
 
 std::vector<std::pair<int, SampleParts>> samples_needed(const ModelConfig& config, const Layout& layout, int rank,
                                                         const BatchPlan& plan, int index) {

@@ -16,9 +16,14 @@ namespace titanite {
 
 class Model;
 
-// The keys and values of the tokens so far, for generating one sequence.
-struct KvCache {
-    std::vector<Tensor> layers;  // each (capacity, 2 Hk d): keys, then values
+// What the layers keep of the tokens so far, for generating one sequence.
+struct GenerationCache {
+    struct Layer {
+        Tensor keys_and_values;  // attention's KV cache: (capacity, 2 Hk d)
+        Tensor state;            // a delta net's: (Hv dk, dv) fp32
+        Tensor recent;           // and the last inputs of its convolution: (taps - 1, C)
+    };
+    std::vector<Layer> layers;
     int64_t length = 0;
 };
 
@@ -28,7 +33,11 @@ struct AttentionContext {
     Split cp;             // all the tokens, cut among the ranks of context parallelism
     Split tp;             // this rank's share of those, cut again by sequence parallelism
     Tensor rope_table;    // cosines and sines, for the share that cp gives it
-    const KvCache* cache = nullptr;
+    const GenerationCache* cache = nullptr;
+    std::vector<int64_t> lengths;  // of the sequences
+
+    // For a layer with a sliding window. One that hides nothing is left out, so that any kernel can serve.
+    Sequences within(int64_t window) const;
 };
 
 struct MicroBatch {

@@ -12,11 +12,23 @@ constexpr double label_share = 0.5;
 constexpr int64_t keys_seen = 1024;
 
 // These are multiply-adds for each token.
+int64_t mixer_cost(const DecoderConfig& config, const MixerConfig& mixer) {
+    if (mixer.delta_net) {
+        const DeltaNetConfig& heads = *config.delta_net;
+        return (heads.channels() + 2 * heads.value_width()) * config.width + 5 * heads.key_size * heads.value_width();
+    }
+    const int64_t heads = (config.gated_attention ? 3 : 2) * config.heads + 2 * config.key_heads;
+    return config.head_size * (heads * config.width + 2 * config.heads * keys_seen);
+}
+
+// Of the average layer.
 double layer_cost(const DecoderConfig& config) {
-    const int64_t attention =
-        2 * config.head_size * ((config.heads + config.key_heads) * config.width + config.heads * keys_seen);
-    const int64_t inner = config.experts ? config.experts->per_token * config.experts->width : config.mlp_width;
-    return static_cast<double>(attention + 3 * config.width * inner);
+    int64_t mixers = 0;
+    for (const MixerConfig& mixer : config.mixers) mixers += mixer_cost(config, mixer);
+    const auto& experts = config.experts;
+    const int64_t inner = experts ? experts->per_token * experts->width + experts->shared_width : config.mlp_width;
+    return static_cast<double>(mixers) / static_cast<double>(config.layers) +
+           static_cast<double>(3 * config.width * inner);
 }
 
 double vision_cost(const VisionConfig& config) {

@@ -38,11 +38,12 @@ struct Piece {
     Extent columns;
 };
 
-// From scratch, an element starts as mean + deviation * (a standard normal number), or evenly within ±bound.
+// From scratch, an element starts as mean + deviation * (a standard normal number), or evenly within mean ± bound.
 struct Init {
     float mean = 0;
     float deviation = 0;
     float bound = 0;
+    bool logarithm = false;  // it starts as the logarithm of that
 };
 
 struct Learning {

@@ -17,7 +17,7 @@ from statistics import mean, median
 from peers.bench_run import OUT, WORK, Run, timed_run, tokens_per_second
 from peers.program import Flags, Json, read_json, run, train_command
 
-WORKLOADS = ("dense", "moe", "wide")
+WORKLOADS = ("dense", "moe", "wide", "hybrid")
 FLAGS = {
     "batch-size": 4,
     "lr": 1e-4,
@@ -38,6 +38,7 @@ MALLOC_SETTINGS = {
 AXES = {"dense": ("fsdp", "tp"), "moe": ("fsdp", "tp", "ep")}
 RANKS_BATCH = 16
 LENGTHS = (512, 1024, 2048, 4096, 8192)
+DELTA_LENGTHS = (4096, 8192, 16384, 40960)
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 Row = dict[str, str]  # by heading
@@ -70,6 +71,11 @@ def check_same_work(ours: list[Json], theirs: list[Json], dtype: str) -> None:
                 sys.exit(f"step {number}: {key} is {our[key]} in one run and {their[key]} in the other")
         if number <= 2 and not abs(our["loss"] / their["loss"] - 1) <= LOSS_TOLERANCE[dtype]:
             sys.exit(f"step {number}: the {dtype} loss is {our['loss']} in one run and {their['loss']} in the other")
+
+
+def write_workload(workload: str, lengths: tuple[int, ...]) -> None:
+    shutil.rmtree(WORK / workload, ignore_errors=True)
+    run([sys.executable, "-m", "peers.bench_workloads", workload, str(WORK / workload), *map(str, lengths)])
 
 
 def flags_for(workload: str, dtype: str, steps: int, options: argparse.Namespace) -> dict[str, object]:
@@ -173,7 +179,27 @@ def on_long_samples(options: argparse.Namespace) -> Iterator[Row]:
         before = arena
 
 
-TABLES = {"peers": beside_peers, "ranks": on_ranks, "lengths": on_long_samples}
+def on_long_delta_net(options: argparse.Namespace) -> Iterator[Row]:
+    """One delta net of hybrid's on one sample. If it is linear, the last two columns stay as they are."""
+    if "hybrid" not in options.workloads:
+        return
+    write_workload("delta", DELTA_LENGTHS)
+    dtype, before = options.dtypes[-1], None
+    for tokens in DELTA_LENGTHS:
+        flags = flags_for("delta", dtype, 1 + options.steps, options) | {"batch-size": 1, "recompute": "none"}
+        steps = train(flags | {"data": WORK / "delta" / f"{tokens}-tokens.jsonl"}, options).steps[1:]
+        arena = steps[0]["ranks"][0]["peak_bytes"]
+        yield {
+            "tokens": f"{steps[0]['tokens']:,}",
+            "dtype": dtype,
+            "tensors MB": f"{arena / 1e6:,.0f}",
+            "kB for each token more": f"{(arena - before[1]) / (tokens - before[0]) / 1e3:.0f}" if before else "",
+            "µs a token": f"{1e6 / tokens_per_second(steps):.0f}",
+        }
+        before = (tokens, arena)
+
+
+TABLES = {"peers": beside_peers, "ranks": on_ranks, "lengths": on_long_samples, "delta": on_long_delta_net}
 
 
 def print_table(rows: Iterator[Row]) -> None:
@@ -209,8 +235,7 @@ def main() -> None:
     print(f"PyTorch {version('torch')}, transformers {version('transformers')}")
     print(f"Rounds: {options.rounds}. Timed steps in each: {options.steps}.", flush=True)
     for workload in options.workloads:
-        shutil.rmtree(WORK / workload, ignore_errors=True)
-        run([sys.executable, "-m", "peers.bench_workloads", workload, str(WORK / workload), *map(str, LENGTHS)])
+        write_workload(workload, LENGTHS)
     for table in options.tables:
         print_table(TABLES[table](options))
 

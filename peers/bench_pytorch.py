@@ -3,6 +3,7 @@
 A step's samples are packed without padding, and logits are computed for supervised tokens only. Attention is sdpa,
 experts are grouped_mm, and AdamW is fused. In bf16 the model is a bf16 copy of float32 masters, which is as fast as
 autocast, and covers the experts too. Tokenizing and decoding images are not timed, as if a loader had cores of its own.
+A delta net would carry its state from one packed sample into the next, so such a model takes them one at a time.
 """
 
 import argparse
@@ -55,15 +56,17 @@ def main() -> None:
 
     experts = "grouped_mm" if "moe" in read_json(folder / "config.json")["model_type"] else "eager"
     model = load_model(folder, {"fp32": torch.float32, "bf16": torch.bfloat16}[flags["dtype"]], experts)
-    transformers.AttentionInterface.register("packed", packed_attention)
-    model.get_decoder().set_attn_implementation("packed")
-    packs = [pack(model, batch) for batch in batches(Encoder(folder).read(Path(flags["data"])), flags)]
+    steps = batches(Encoder(folder).read(Path(flags["data"])), flags)
+    if "linear_attention" not in getattr(model.config, "layer_types", ()):
+        transformers.AttentionInterface.register("packed", packed_attention)
+        model.get_decoder().set_attn_implementation("packed")
+        steps = [[pack(model, batch)] for batch in steps]
 
     trainer = Trainer(model, flags)
     metrics = []
-    for packed in packs:
+    for samples in steps:
         start = time.perf_counter()
-        step = trainer.step([packed])
+        step = trainer.step(samples)
         metrics.append({**step, "seconds": time.perf_counter() - start})
     out.mkdir(parents=True)
     write_lines(out / "metrics.jsonl", metrics)

@@ -49,10 +49,29 @@ WIDE_DECODER = {
     "head_dim": 128,
     "rope_parameters": rope(rope_theta=1e6),
 }
+# Four layers of Qwen3.5-0.8B's 24, three of them delta nets, with a sixth of its vocabulary to match.
+HYBRID_DECODER = {
+    "vocab_size": 41472,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": rope(rope_theta=1e7),
+}
+# One of those delta nets, with next to nothing round it.
+DELTA_NET = HYBRID_DECODER | {"vocab_size": 512, "intermediate_size": 64, "num_hidden_layers": 1}
 WORKLOADS = {
     "dense": Recipe("qwen3_vl", DECODER, TOWER, tied=True),
     "moe": Recipe("qwen3_vl_moe", DECODER | EXPERTS, TOWER),
     "wide": Recipe("qwen3", WIDE_DECODER, tied=True),
+    "hybrid": Recipe("qwen3_5_text", HYBRID_DECODER, tied=True),
+    "delta": Recipe("qwen3_5_text", DELTA_NET, tied=True),
 }
 
 
@@ -89,16 +108,23 @@ def training_flops(recipe: Recipe, sample: Sample) -> int:
     """Of the products in a forward and a backward pass, with causal attention halved and the head on supervised rows.
 
     A weight costs 6 for each row that meets it: a multiplication and an addition in each of y, dx and dw. Attention has
-    two products forwards and four backwards.
+    two products forwards and four backwards, and the delta rule counts as its three products with the state.
     """
     text, tokens = recipe.text, len(sample.labels)
     width, heads_width = text["hidden_size"], text["num_attention_heads"] * text["head_dim"]
     weights = 2 * width * (heads_width + text["num_key_value_heads"] * text["head_dim"])
+    layers, delta_nets, flops = text["num_hidden_layers"], 0, 0
+    if "linear_num_key_heads" in text:
+        delta_nets, key_size, heads = layers - layers // 4, text["linear_key_head_dim"], text["linear_num_value_heads"]
+        keys, values = text["linear_num_key_heads"] * key_size, heads * text["linear_value_head_dim"]
+        flops = delta_nets * 6 * tokens * (width * (2 * keys + 3 * values + 2 * heads) + 3 * key_size * values)
+        weights += width * heads_width  # the gate
+    flops += (layers - delta_nets) * (6 * weights * tokens + 12 * heads_width * tokens**2 // 2)
     if "num_experts" in text:
-        weights += width * (text["num_experts"] + 3 * text["num_experts_per_tok"] * text["moe_intermediate_size"])
+        weights = width * (text["num_experts"] + 3 * text["num_experts_per_tok"] * text["moe_intermediate_size"])
     else:
-        weights += 3 * width * text["intermediate_size"]
-    flops = text["num_hidden_layers"] * (6 * weights * tokens + 12 * heads_width * tokens**2 // 2)
+        weights = 3 * width * text["intermediate_size"]
+    flops += layers * 6 * weights * tokens
     flops += 6 * width * text["vocab_size"] * sample.label_tokens()
     if recipe.vision:
         patches, patch_values = sample.inputs["pixel_values"].shape

@@ -16,7 +16,9 @@ from peers.program import Json, exchange, write_lines
 from peers.reference import Model
 
 FIXTURES = Path("tests/fixtures")
-FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3", "qwen3_moe", "llama")
+FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3", "qwen3_moe", "llama", "qwen2", "mistral", "smollm3")
+FAMILIES_3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+PLAIN_TEXT_FAMILIES = ("llama", "mistral", "smollm3")  # these get Llama's tokenizer, and no chats
 IM_START, IM_END, LLAMA_BOS, LLAMA_EOS = 489, 490, 624, 625
 MARKERS = {"vision_start_token_id": 497, "vision_end_token_id": 498, "image_token_id": 500, "video_token_id": 501}
 PHRASES = (
@@ -32,9 +34,13 @@ class Recipe:
     vision: Json | None = None
     tied: bool = False
     dtype: torch.dtype = torch.bfloat16
-    published_experts: bool = False  # fused, and stored [in, out]
+    published_experts: bool = False  # fused, and for Qwen3-VL stored [in, out]
     longest_answer: int = 25  # in words
     videos_and_tools: bool = False
+
+    def learning_rate(self) -> float:
+        """At the higher one, a delta net's steps are so rough that even transformers' own bf16 run drifts away."""
+        return 0.003 if self.family in FAMILIES_3_5 else 0.01
 
 
 def rope(**extra: object) -> Json:
@@ -42,7 +48,78 @@ def rope(**extra: object) -> Json:
     return {"rope_type": "default", "rope_theta": 300.0, **extra}
 
 
+SMALL_DECODER: Json = {
+    "vocab_size": 640,
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_parameters": rope(),
+}
+# With random weights the delta net's norm meets results near 0, and under a smaller eps rounding would decide the run.
+SMALL_HYBRID: Json = SMALL_DECODER | {
+    "vocab_size": 512,
+    "rms_norm_eps": 1e-2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+
 NAMED_RECIPES = {
+    "qwen2": Recipe(
+        "qwen2", SMALL_DECODER | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, tied=True
+    ),
+    "mistral": Recipe("mistral", SMALL_DECODER | {"head_dim": 8, "sliding_window": 70}, longest_answer=40),
+    "smollm3": Recipe("smollm3", SMALL_DECODER | {"no_rope_layers": [0, 1], "pad_token_id": None}, tied=True),
+    "qwen35-text": Recipe(
+        "qwen3_5_text",
+        text=SMALL_HYBRID
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 256,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": 10,
+            "linear_value_head_dim": 7,
+            "linear_conv_kernel_dim": 3,
+        },
+        tied=True,
+        longest_answer=40,
+    ),
+    "qwen35-moe": Recipe(
+        "qwen3_5_moe",
+        text=SMALL_HYBRID
+        | SMALL_EXPERTS
+        | {
+            "shared_expert_intermediate_size": 10,
+            "rope_parameters": rope(mrope_section=[2, 1, 1], partial_rotary_factor=0.5),
+        },
+        vision={
+            "hidden_size": 16,
+            "num_heads": 2,
+            "depth": 1,
+            "intermediate_size": 24,
+            "patch_size": 4,
+            "num_position_embeddings": 16,
+        },
+        published_experts=True,
+        longest_answer=8,
+        videos_and_tools=True,
+    ),
+    "qwen35-moe-text": Recipe(
+        "qwen3_5_moe_text",
+        SMALL_HYBRID | SMALL_EXPERTS | {"shared_expert_intermediate_size": 6, "linear_num_value_heads": 8},
+        tied=True,
+        longest_answer=40,
+    ),
     "vl-odd": Recipe(
         "qwen3_vl_moe",
         text={
@@ -120,7 +197,7 @@ NAMED_RECIPES = {
 
 
 def random_decoder(random: Random, family: str) -> Json:
-    llama = family == "llama"
+    llama = family in PLAIN_TEXT_FAMILIES
     kv_heads, head_dim = random.randint(1, 3), random.choice([6, 10, 16, 24, 34, 64, 128])
     heads = kv_heads * random.randint(1, 3)
     text: Json = {
@@ -135,7 +212,7 @@ def random_decoder(random: Random, family: str) -> Json:
         "rope_parameters": rope(),
         "pad_token_id": random.choice([None, LLAMA_BOS if llama else IM_START]),
     }
-    if llama and random.random() < 0.7:
+    if family == "llama" and random.random() < 0.7:
         bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
         text["rope_parameters"] = rope(rope_type="llama3", factor=8.0, **bands)
     if "vl" in family:
@@ -150,7 +227,26 @@ def random_decoder(random: Random, family: str) -> Json:
         text["decoder_sparse_step"] = random.randint(1, 2)
         text["mlp_only_layers"] = random.choice([[], [0]])
         text["norm_topk_prob"] = random.random() < 0.5
-    return text
+    if family in ("qwen2", "mistral", "smollm3"):
+        text |= {"use_sliding_window": True, "sliding_window": random.choice([1, 5, 64, 100]), "max_window_layers": 1}
+        text["no_rope_layer_interval"] = random.randint(1, 3)
+    return text | random_delta_net(random) if family in FAMILIES_3_5 else text
+
+
+def random_delta_net(random: Random) -> Json:
+    key_heads = random.randint(1, 3)
+    return {
+        "rms_norm_eps": 1e-2,
+        "full_attention_interval": 2,
+        "head_dim": random.choice([24, 40, 256]),
+        "rope_parameters": rope(mrope_section=[1, 1, 1]),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": key_heads * random.randint(1, 3),
+        "linear_key_head_dim": random.choice([5, 16, 72, 128]),
+        "linear_value_head_dim": random.choice([7, 16, 72, 128]),
+        "linear_conv_kernel_dim": random.randint(2, 5),
+        "shared_expert_intermediate_size": random.randint(3, 40),
+    }
 
 
 def random_tower(random: Random, decoder_layers: int) -> Json:
@@ -169,20 +265,21 @@ def random_tower(random: Random, decoder_layers: int) -> Json:
 
 def random_recipe(random: Random, family: str) -> Recipe:
     text = random_decoder(random, family)
+    has_tower = "vl" in family or family in ("qwen3_5", "qwen3_5_moe")
     return Recipe(
         family,
         text=text,
-        vision=random_tower(random, text["num_hidden_layers"]) if "vl" in family else None,
+        vision=random_tower(random, text["num_hidden_layers"]) if has_tower else None,
         tied=random.random() < 0.5,
         dtype=random.choice([torch.float32, torch.bfloat16]),
-        published_experts=family == "qwen3_vl_moe" and random.random() < 0.5,
+        published_experts=has_tower and "moe" in family and random.random() < 0.5,
         longest_answer=random.choice([5, 30, 150]),
     )
 
 
 def new_model(recipe: Recipe) -> Model:
     """With transformers' own initial weights."""
-    text = recipe.text | {"eos_token_id": LLAMA_EOS if recipe.family == "llama" else IM_END}
+    text = recipe.text | {"eos_token_id": LLAMA_EOS if recipe.family in PLAIN_TEXT_FAMILIES else IM_END}
     if recipe.vision is None:
         config = transformers.AutoConfig.for_model(recipe.family, tie_word_embeddings=recipe.tied, **text)
         return transformers.AutoModelForCausalLM.from_config(config)
@@ -196,8 +293,10 @@ def new_model(recipe: Recipe) -> Model:
 def enlarge_weights(model: Model) -> None:
     """At the usual 0.02 attention is flat and activations are linear, so most mistakes would not show in the loss."""
     for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            torch.nn.init.normal_(weight, 0.0 if name.endswith("bias") else 1.0, 0.25)
+        if name.endswith("A_log"):  # from heads that remember several chunks to those that forget at once
+            weight.data = torch.linspace(-6, 2, len(weight))[torch.randperm(len(weight))]
+        elif weight.ndim == 1:  # about its usual start, which is 0 or 1
+            torch.nn.init.normal_(weight, weight.data[0].item(), 0.25)
         elif "pos_embed" in name:
             torch.nn.init.normal_(weight, 0.0, 0.5)
         else:
@@ -207,8 +306,9 @@ def enlarge_weights(model: Model) -> None:
 
 def save_model(model: Model, recipe: Recipe, folder: Path, most_image_tokens: int) -> None:
     """Writes a whole folder as transformers 5 does, with the tokenizer of an existing case."""
-    model.to(recipe.dtype).save_pretrained(folder)
-    source = FIXTURES / ("llama" if recipe.family == "llama" else "vl-dense") / "model"
+    fused = recipe.published_experts and recipe.family in FAMILIES_3_5  # as transformers has them in memory
+    model.to(recipe.dtype).save_pretrained(folder, save_original_format=not fused)
+    source = FIXTURES / ("llama" if recipe.family in PLAIN_TEXT_FAMILIES else "vl-dense") / "model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     if recipe.vision is None:
         tokenizer.save_pretrained(folder)
@@ -249,7 +349,7 @@ def write_data(random: Random, recipe: Recipe, case: Path, flags: Json) -> None:
         return
     lines: list[Json] = []
     for index in range(flags["steps"] * flags["batch-size"]):
-        if recipe.family == "llama" or index % 7 == 6:
+        if recipe.family in PLAIN_TEXT_FAMILIES or index % 7 == 6:
             lines.append({"text": sentence(random, 2 * recipe.longest_answer)})
             continue
         messages = [{"role": "system", "content": sentence(random, 3)}] if random.random() < 0.3 else []

@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from peers import case_recipes
-from peers.case_recipes import FAMILIES, FIXTURES, NAMED_RECIPES, Recipe
+from peers.case_recipes import FAMILIES, FAMILIES_3_5, FIXTURES, NAMED_RECIPES, Recipe
 from peers.program import Json, read_json
 from peers.reference import Encoder, Model, Sample, greedy, load_model, train
 
 # With the usual eps of 1e-8, AdamW would blow the rounding noise in a gradient of zero up to a whole step.
-FLAGS = {"lr": 0.01, "beta1": 0.9, "beta2": 0.95, "adam-eps": 1e-4, "weight-decay": 0.1, "grad-clip": 0.5}
+FLAGS = {"beta1": 0.9, "beta2": 0.95, "adam-eps": 1e-4, "weight-decay": 0.1, "grad-clip": 0.5}
 FLAGS |= {"batch-size": 8, "steps": 4}
 TIGHTEST = {"loss": 6e-6, "grad_norm": 4e-5, "update": 5e-5}
 NOISE_ALLOWANCE = 10  # times transformers' own difference between float32 and float64
@@ -97,30 +97,31 @@ def write_expected(path: Path, expected: Json) -> None:
 
 def try_case(recipe: Recipe, case: Path, seed: int) -> bool:
     """Fails where rounding alone could change a router's choice, and with it the whole run."""
+    flags = {"lr": recipe.learning_rate(), **FLAGS}
     random = Random(seed)
     torch.manual_seed(seed)
     model = case_recipes.new_model(recipe)
     case_recipes.enlarge_weights(model)
     case_recipes.save_model(model, recipe, case / "model", most_image_tokens=20)
-    case_recipes.write_data(random, recipe, case, FLAGS)
+    case_recipes.write_data(random, recipe, case, flags)
 
     encoder = Encoder(case / "model")
     samples = encoder.read(case / "data.jsonl")
     single, double = load_model(case / "model"), load_model(case / "model", torch.float64)
     router_leads = watch_routers(single)
-    steps = train(single, samples, FLAGS)
+    steps = train(single, samples, flags)
     if min(router_leads, default=math.inf) < 5e-5 or not (answer := find_answer(random, case, encoder)):
         return False
-    noise = errors(load_model(case / "model"), (steps, single), (train(double, samples, FLAGS), double))
+    noise = errors(load_model(case / "model"), (steps, single), (train(double, samples, flags), double))
     print(f"{case.name}: float32 against float64: {', '.join(f'{key} {error:.1e}' for key, error in noise.items())}")
 
     with tempfile.TemporaryDirectory() as scratch:
         single.save_pretrained(scratch)
         shutil.copyfile(Path(scratch) / "model.safetensors", case / "expected.safetensors")
-    if recipe.published_experts:
+    if recipe.published_experts and recipe.family not in FAMILIES_3_5:
         transpose_experts(case / "model/model.safetensors")
         transpose_experts(case / "expected.safetensors")
-    expected = {"flags": FLAGS, "steps": steps, "samples": token_lists(samples), "generate": answer}
+    expected = {"flags": flags, "steps": steps, "samples": token_lists(samples), "generate": answer}
     made_with = {name: version(name) for name in PACKAGES}
     write_expected(case / "expected.json", {**expected, "tolerance": tolerances(noise), "made_with": made_with})
     return True
@@ -154,7 +155,7 @@ def check_case(case: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=NAMED_RECIPES, help="make this named case, and not all of them")
+    parser.add_argument("--only", choices=NAMED_RECIPES, nargs="+", help="make these named cases, and not all of them")
     parser.add_argument("--check", type=Path, nargs="+", metavar="CASE", help="make nothing, and train on these again")
     parser.add_argument("--random", type=int, metavar="N", help="make N cases of random sizes, the families in turn")
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
@@ -165,11 +166,12 @@ def main() -> None:
         passed = [check_case(case) for case in options.check]
         sys.exit(0 if all(passed) else 1)
     if options.random is None:
-        for name in [options.only] if options.only else NAMED_RECIPES:
+        for name in options.only or NAMED_RECIPES:
             make_case(NAMED_RECIPES[name], (options.out or FIXTURES) / name)
         return
     for seed in range(options.seed, options.seed + options.random):
-        family = FAMILIES[seed % len(FAMILIES)]
+        families = FAMILIES + FAMILIES_3_5
+        family = families[seed % len(families)]
         case = (options.out or Path("build/cases")) / f"{seed}-{family}"
         make_case(case_recipes.random_recipe(Random(seed), family), case)
 

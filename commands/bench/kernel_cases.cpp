@@ -16,29 +16,23 @@ public:
         : workload_(workload), tokens_(workload.tokens), attention_(attention) {}
 
     void decoder(const DecoderConfig& config) {
-        const bench::Heads heads{config.heads, config.key_heads, config.head_size};
+        const float offset = config.zero_centred_norms ? 1 : 0;
         part("embedding").embedding(tokens_, std::min(config.vocabulary, workload_.most_outputs), config.width);
-        part("decoder").rope_table(tokens_, heads.size, 3);
-        cases.norm(tokens_, config.width, false, false);
-        cases.norm(tokens_, config.width, false, true);
+        part("decoder").rope_table(tokens_, 2 * std::ssize(config.rope.frequencies), 3);
+        cases.norm(tokens_, config.width, false, false, offset);
+        cases.norm(tokens_, config.width, false, true, offset);
         cases.add(tokens_, config.width, true);
-        linear("decoder qkv", tokens_, config.width, (heads.query + 2 * heads.key) * heads.size);
-        part("decoder").rope(tokens_, heads, config.qk_norm);
-        attention(cut(tokens_, workload_.longest), heads, true);
-        if (workload_.uneven_too) {
-            std::vector<bench::Length> uneven = cut(tokens_ / 2, divide_up(workload_.longest, 16));
-            uneven.push_back({tokens_ - tokens_ / 2});
-            attention(uneven, heads, true);
-        }
-        linear("decoder out", tokens_, heads.query * heads.size, config.width);
+        if (!std::ranges::all_of(config.mixers, &MixerConfig::delta_net)) decoder_attention(config, offset);
+        if (config.delta_net) delta_net(*config.delta_net, config.width);
 
         if (config.experts) experts(*config.experts, config.width);
-        if (config.experts && std::count(config.experts->in_layer.begin(), config.experts->in_layer.end(), false) == 0)
-            return;
-        linear("decoder gate_up", tokens_, config.width, 2 * config.mlp_width);
-        part("decoder").swiglu(tokens_, config.mlp_width);
-        if (workload_.fp8_too) cases.fp8_swiglu(tokens_, config.mlp_width);
-        linear("decoder down", tokens_, config.mlp_width, config.width);
+        if (!config.experts || std::ranges::count(config.experts->in_layer, false) > 0)
+            mlp(config.width, config.mlp_width);
+        if (config.experts && config.experts->shared_width > 0) {
+            mlp(config.width, config.experts->shared_width);
+            linear("shared gate", tokens_, config.width, 1);
+            cases.gate(tokens_, config.width, true);
+        }
     }
 
     void head(const DecoderConfig& config) {
@@ -117,6 +111,46 @@ private:
                 cases.attention({{64}, {9}}, heads, causal, -150);
         }
         cases.treatment.attention.reset();
+    }
+
+    void decoder_attention(const DecoderConfig& config, float norm_offset) {
+        const bench::Heads heads{config.heads, config.key_heads, config.head_size};
+        const int64_t q_width = heads.query * heads.size, gate_width = config.gated_attention ? q_width : 0;
+        linear("decoder qkv", tokens_, config.width, gate_width + q_width + 2 * heads.key * heads.size,
+               config.qkv_bias);
+        if (config.qkv_bias) cases.add_row_sum(tokens_, q_width + 2 * heads.key * heads.size);
+        part("decoder").rope(tokens_, heads, config.qk_norm, heads.size - 2 * std::ssize(config.rope.frequencies),
+                             norm_offset);
+        attention(cut(tokens_, workload_.longest), heads, true);
+        if (workload_.uneven_too) {
+            std::vector<bench::Length> uneven = cut(tokens_ / 2, divide_up(workload_.longest, 16));
+            uneven.push_back({tokens_ - tokens_ / 2});
+            attention(uneven, heads, true);
+        }
+        if (const int64_t window = std::ranges::max(config.mixers, {}, &MixerConfig::window).window; window > 0)
+            cases.attention({{tokens_}}, heads, true, 0, std::min(window, divide_up(tokens_, 2)));
+        if (gate_width > 0) cases.gate(tokens_, gate_width, false);
+        linear("decoder out", tokens_, q_width, config.width);
+    }
+
+    void delta_net(const DeltaNetConfig& config, int64_t width) {
+        const std::vector<int64_t> lengths = bench::cut_lengths(tokens_, workload_.longest);
+        const bench::DeltaHeads heads{config.key_heads, config.value_heads, config.key_size, config.value_size};
+        linear("decoder delta in", tokens_, width, config.value_width() + config.channels() + 2 * heads.value);
+        part("delta net").conv(lengths, config.channels(), config.taps);
+        cases.head_norm(tokens_, 2 * heads.key, heads.key_size, false);
+        cases.delta_gates(tokens_, heads.value);
+        cases.delta_rule(lengths, heads);
+        if (workload_.uneven_too && lengths.size() > 1) cases.delta_rule({tokens_}, heads);
+        cases.head_norm(tokens_, heads.value, heads.value_size, true);
+        linear("decoder delta out", tokens_, config.value_width(), width);
+    }
+
+    void mlp(int64_t width, int64_t inner) {
+        linear("decoder gate_up", tokens_, width, 2 * inner);
+        part("decoder").swiglu(tokens_, inner);
+        if (workload_.fp8_too) cases.fp8_swiglu(tokens_, inner);
+        linear("decoder down", tokens_, inner, width);
     }
 
     void experts(const ExpertsConfig& config, int64_t width) {

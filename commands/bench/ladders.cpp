@@ -22,11 +22,13 @@ std::vector<bench::Ladder> chosen_ladders(const Options& options, const DecoderC
     };
     auto rmsnorm = bench::rmsnorm_cpu_rungs();
     auto attention = bench::attention_cpu_rungs();
+    auto delta = bench::delta_rule_cpu_rungs();
     bench::Rungs<GroupedMatmul> experts, tilings;
     if constexpr (built_with_cuda) {
         if (device.gpu() != nullptr) {
             rmsnorm = bench::rmsnorm_cuda_rungs();
             attention = bench::attention_cuda_rungs();
+            delta = bench::delta_rule_cuda_rungs();
             experts = bench::experts_sm90_rungs();
             tilings = bench::experts_tilings();
         }
@@ -35,9 +37,16 @@ std::vector<bench::Ladder> chosen_ladders(const Options& options, const DecoderC
     std::vector<bench::Ladder> ladders;
     const auto wants = [&](const char* name) { return options.ladder == name || options.ladder == "all"; };
     if (wants("rmsnorm")) ladders.push_back(bench::rmsnorm_ladder(rmsnorm, tokens(8192), config.width));
-    if (wants("attention")) {
+    if (options.ladder == "attention" || (wants("attention") && config.head_size <= bench::widest_head)) {
         const bench::Heads heads{config.heads, config.key_heads, config.head_size};
         ladders.push_back(bench::attention_ladder(attention, tokens(1024), heads, attention_to_try(device)));
+    }
+    const DecoderConfig hybrid = options.model.empty() ? shapes_of("qwen3.5-2b").decoder : config;
+    if (const auto& heads = hybrid.delta_net; heads && wants("delta")) {
+        ladders.push_back(bench::delta_rule_ladder(
+            delta, tokens(1024), {heads->key_heads, heads->value_heads, heads->key_size, heads->value_size}));
+    } else if (options.ladder == "delta") {
+        throw InputError("--ladder delta needs a model that has a delta net, such as qwen3.5-2b");
     }
     const DecoderConfig sparse = options.model.empty() ? shapes_of("qwen3-vl-30b-a3b").decoder : config;
     if (sparse.experts && std::ranges::count(dtypes_to_try(options), DType::bf16) > 0) {

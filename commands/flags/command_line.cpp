@@ -190,7 +190,7 @@ std::string describe_unknown_flag(const std::string& word, const CLI::App& parse
 }  // namespace
 
 CommandLine parse_command_line(int argc, const char* const* argv) {
-    CLI::App app("Trains Qwen3-VL, Qwen3 and Llama, from Hugging Face checkpoints or from scratch.", "titanite");
+    CLI::App app("Trains Qwen, Llama and their relatives, from Hugging Face checkpoints or from scratch.", "titanite");
     app.set_version_flag("--version", describe_version,
                          "Print the version, the commit, the back ends and the libraries");
     app.footer("Each command has its own --help.")->require_subcommand(0, 1);

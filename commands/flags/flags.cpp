@@ -191,7 +191,7 @@ std::vector<Flag> flags_of(Options& options) {
     add("Kernels", {microbench}, {
         {"model", &o.model, "DIR", "Whose shapes to time: a folder or a preset. Default: Qwen3-VL 2B, 8B and 30B-A3B"},
         {"micro-tokens", &o.micro_tokens, "N", "Tokens, and patches. Default: 8192 on a GPU, 128 on a CPU", {1, 1 << 17}},
-        {"ladder", &o.ladder, "", "Time one kernel from its naive form up, an idea at a time", {}, {"rmsnorm", "attention", "experts", "tilings", "all"}},
+        {"ladder", &o.ladder, "", "Time one kernel from its naive form up, an idea at a time", {}, {"rmsnorm", "attention", "delta", "experts", "tilings", "all"}},
     });
     add("Kernels", {check}, {
         {"sizes", &o.sizes, "", "all adds large cases, as auto does on a full-size GPU", {}, {"auto", "small", "all"}},

@@ -61,6 +61,9 @@ std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config
     if (decoder.heads % (d.tp * d.cp) != 0)
         return fmt::format("--tp {} x --cp {} must divide the model's {}", d.tp, d.cp,
                            count_of(decoder.heads, "query head"));
+    if (decoder.delta_net && decoder.delta_net->key_heads % (d.tp * d.cp) != 0)
+        return fmt::format("--tp {} x --cp {} must divide the delta net's {}", d.tp, d.cp,
+                           count_of(decoder.delta_net->key_heads, "key head"));
     if (d.pp * d.chunks > decoder.layers) {
         return fmt::format("--pp {} x --pp-chunks {} needs a layer for each chunk, and the model has {}", d.pp,
                            d.chunks, decoder.layers);

@@ -5,7 +5,9 @@
 #include <cstdlib>
 
 #include "core/files.h"
+#include "kernels/attention.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/delta_rule.h"
 #include "kernels/fp8.h"
 
 namespace titanite {
@@ -48,8 +50,12 @@ std::string why_no_gpu() {
 [[maybe_unused]] void check_head_sizes(const ModelConfig& config) {
     const int64_t largest =
         std::max(config.decoder.head_size, config.vision ? config.vision->width / config.vision->heads : 0);
-    if (largest > Gpu::largest_head)
-        throw InputError("this model has heads of size {}, and a GPU takes up to {}", largest, Gpu::largest_head);
+    if (largest > largest_gpu_head)
+        throw InputError("this model has heads of size {}, and a GPU takes up to {}", largest, largest_gpu_head);
+    if (const auto& heads = config.decoder.delta_net; heads && heads->key_size > largest_gpu_delta_key) {
+        throw InputError("this model's delta net has keys of size {}, and a GPU takes up to {}", heads->key_size,
+                         largest_gpu_delta_key);
+    }
 }
 
 std::unique_ptr<Device> open_gpu([[maybe_unused]] const Options& options, [[maybe_unused]] int place_on_host,

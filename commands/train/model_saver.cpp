@@ -17,6 +17,7 @@ ModelSaver::ModelSaver(const Options& options, const ModelSource& source, const 
         base_ = fs::exists(options.model) ? fs::canonical(source.folder).string() : options.model;
     }
     if (world.rank() != 0) return;
+    if (source.checkpoint) saving_.carried = read_carried(source.spec.config, *source.checkpoint);
     saving_.files = files_for_serving(source.folder, source.spec.config, source.encoder);
     first_context_ = context_length(saving_.files.at("config.json"));
     context_ =
@@ -27,7 +28,9 @@ ModelSaver::ModelSaver(const Options& options, const ModelSource& source, const 
 void ModelSaver::check_room() const {
     if (world_.rank() != 0) return;
     const auto lack_for = [&](const std::string& dtype) {
-        return lack_of_room(options_.out, weight_file_sizes(source_.spec, {{}, saving_.types, dtype}));
+        return lack_of_room(
+            options_.out,
+            weight_file_sizes(source_.spec, {.types = saving_.types, .dtype = dtype, .carried = saving_.carried}));
     };
     const std::string lack = lack_for(saving_.dtype.empty() ? "fp32" : saving_.dtype);
     if (lack.empty()) return;

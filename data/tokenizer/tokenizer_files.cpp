@@ -14,6 +14,9 @@ constexpr std::string_view gpt2_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view qwen_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
                                           R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// Qwen3.5's keeps a combining mark with its letter.
+constexpr std::string_view qwen3_5_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+                                             R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 [[noreturn]] void refuse(const Settings& settings, const std::string& key) {
     const Json value = settings.json().value(key, Json());
@@ -102,12 +105,13 @@ TextSteps read_text_steps(const Settings& file) {
     return steps;
 }
 
-// For two of its classes, transformers keeps only the vocabulary of tokenizer.json and supplies the steps itself.
+// For some of its classes, transformers keeps only the vocabulary of tokenizer.json and supplies the steps itself.
 // SmolLM2 is one such: its file splits off digits first, and transformers does not.
 std::optional<TextSteps> steps_of_class(const Settings& config) {
     const auto name = config.get<std::string>("tokenizer_class", "");
     const bool prefix_space = config.get("add_prefix_space", false);
     if (name.starts_with("Qwen2Tokenizer")) return TextSteps{true, {WordPattern(qwen_pattern)}, prefix_space, {}};
+    if (name.starts_with("Qwen3_5Tokenizer")) return TextSteps{true, {WordPattern(qwen3_5_pattern)}, prefix_space, {}};
     if (name.starts_with("GPT2Tokenizer")) return TextSteps{false, {}, prefix_space, WordPattern(gpt2_pattern)};
     return std::nullopt;
 }

@@ -15,8 +15,9 @@ struct Tolerance {
     double bf16_roundings = 0;  // of values on the way, where the output is bf16
     double least_typical = 1;   // terms of this size can cancel, and leave only their fp32 roundings
     bool exact = false;
-    double fp32_slack = 0;  // a plain number, on top of that for an fp32 output
-    int fp8_steps = 0;      // how far a byte of FP8 may be off; nothing else applies to those
+    double fp32_slack = 0;        // a plain number, on top of that for an fp32 output
+    int fp8_steps = 0;            // how far a byte of FP8 may be off; nothing else applies to those
+    bool fp32_from_bf16 = false;  // bf16_roundings reach the fp32 outputs too
 };
 
 // An operation with its tensors, whatever its type.

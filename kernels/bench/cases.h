@@ -27,6 +27,19 @@ struct Heads {
     int64_t size;
 };
 
+struct DeltaHeads {
+    int64_t key;
+    int64_t value;
+    int64_t key_size;
+    int64_t value_size;
+};
+
+inline std::vector<int64_t> cut_lengths(int64_t tokens, int64_t longest) {
+    std::vector<int64_t> lengths;
+    for (const Length& length : cut(tokens, longest)) lengths.push_back(length.queries);
+    return lengths;
+}
+
 // Each function adds an operation's cases for one size, forward and backward.
 class Cases {
 public:
@@ -44,9 +57,9 @@ public:
     void gelu(int64_t rows, int64_t width, Gelu form, bool in_place, double deviation = 3);
 
     // norm_cases.cpp
-    void norm(int64_t rows, int64_t width, bool bias, bool residual);
+    void norm(int64_t rows, int64_t width, bool bias, bool residual, float offset = 0);
     void rope_table(int64_t rows, int64_t head_size, int64_t axes);
-    void rope(int64_t rows, Heads heads, bool with_norm);
+    void rope(int64_t rows, Heads heads, bool with_norm, int64_t unturned = 0, float offset = 0);
 
     // cross_entropy_cases.cpp
     void cross_entropy(int64_t rows, int64_t ids, bool gradient, double mean = 0);
@@ -77,7 +90,15 @@ public:
     void fp8_swiglu(int64_t rows, int64_t width);
 
     // attention_cases.cpp
-    void attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score = 0);
+    void attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score = 0,
+                   int64_t window = 0);
+
+    // delta_net_cases.cpp
+    void gate(int64_t rows, int64_t width, bool shared);
+    void conv(const std::vector<int64_t>& lengths, int64_t width, int64_t taps);
+    void head_norm(int64_t rows, int64_t heads, int64_t size, bool gated);
+    void delta_gates(int64_t rows, int64_t heads, double deviation = 2);
+    void delta_rule(const std::vector<int64_t>& lengths, DeltaHeads heads, bool carried = false);
 
 private:
     void declare(std::string kernel, std::string sizes, std::function<Call(Operands&)> make) {

@@ -48,7 +48,7 @@ Verdict compare_values(const Operand& operand, const Bytes& bytes, const Expecte
     if (tensor.dtype() == DType::uint8) tolerance = {.exact = true, .fp32_slack = 1.0 * tolerance.fp8_steps};
     const double own = tolerance.exact ? 0 : bf16_rounding * (rounded + (expected.dtype == DType::bf16));
     const double fp32_part = tolerance.exact ? 0 : fp32_rounding * tolerance.fp32_roundings;
-    const double bf16_part = rounded ? bf16_rounding * tolerance.bf16_roundings : 0;
+    const double bf16_part = rounded || tolerance.fp32_from_bf16 ? bf16_rounding * tolerance.bf16_roundings : 0;
 
     Verdict verdict;
     std::vector<float> got(tensor.columns());

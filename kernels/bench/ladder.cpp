@@ -83,6 +83,19 @@ Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, He
     return ladder;
 }
 
+Ladder delta_rule_ladder(const Rungs<DeltaRuleForward>& rungs, int64_t tokens, DeltaHeads heads) {
+    Cases cases;
+    cases.treatment.layouts = {Layout::padded};
+    add_awkward_delta_rule(cases);
+    cases.treatment = {};
+    cases.delta_rule({std::min<int64_t>(tokens, 136)}, heads);
+    cases.delta_rule(cut_lengths(tokens, longest_sequence), heads);
+
+    Ladder ladder{"delta"};
+    for (const auto& rung : rungs) ladder.rungs.push_back(cases_of(rung, cases, "delta_rule"));
+    return ladder;
+}
+
 Ladder experts_ladder(const std::string& name, const Rungs<GroupedMatmul>& rungs, ExpertsSizes sizes,
                       const std::string& result) {
     const auto [experts, rows, inputs, outputs] = sizes;

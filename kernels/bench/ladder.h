@@ -25,6 +25,7 @@ Ladder rmsnorm_ladder(const Rungs<NormForward>& rungs, int64_t tokens, int64_t w
 // It ends in one rung for each of `products`.
 Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, Heads heads,
                         const Implementations& products);
+Ladder delta_rule_ladder(const Rungs<DeltaRuleForward>& rungs, int64_t tokens, DeltaHeads heads);
 
 // A layer's first matmul, with `rows` rows for each expert on average.
 struct ExpertsSizes {

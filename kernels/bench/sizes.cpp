@@ -22,7 +22,8 @@ void add_row_cases(Cases& cases, int64_t rows, int64_t width, int variant) {
     cases.optimizer(rows * width);
     cases.swiglu(rows, width);
     cases.gelu(rows, width, odd ? Gelu::erf : Gelu::tanh, second_pair);
-    cases.norm(rows, width, odd, second_pair);
+    cases.norm(rows, width, odd, second_pair, variant % 4 == 2 ? 1 : 0);
+    cases.gate(rows, width, odd);
     cases.cross_entropy(rows, width, variant % 4 != 2);
     cases.split_cross_entropy(rows, {width, width}, variant % 2, variant % 4 != 2);
     cases.embedding(rows, rows / 2 + 1, width);
@@ -43,6 +44,11 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.gelu(2, 16, Gelu::tanh, false);
     cases.rope_table(2, 16, 3);
     cases.rope(2, {2, 1, 128}, true);
+    cases.rope(2, {2, 1, 32}, true, 16, 1);
+    cases.gate(2, 16, false);
+    cases.conv({5}, 16, 4);
+    cases.head_norm(2, 2, 16, true);
+    cases.delta_rule({3}, {1, 1, 16, 16});
     cases.positions({{2, 2}}, 2, 16);
     cases.router(2, 8, 4, true);
     cases.sort_by_expert(2, 8, 4);
@@ -55,7 +61,43 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     }
 }
 
+void add_awkward_delta_net(Cases& cases) {
+    cases.conv({}, 16, 4);
+    cases.conv({1, 2, 0, 3, 4}, 8, 4);
+    cases.conv({31, 33, 66}, 20, 3);
+    cases.conv({2, 35}, 263, 1);
+    cases.conv({40, 7}, 516, 8);
+    for (const bool gated : {true, false}) {
+        cases.head_norm(0, 2, 16, gated);
+        cases.head_norm(70, 3, 8, gated);
+        for (const int64_t size : {2, 10, 36, 128, 264}) cases.head_norm(3, 3, size, gated);
+    }
+    for (const int64_t rows : {0, 1, 1100}) cases.delta_gates(rows, 3);
+    cases.delta_gates(9, 16, 60);  // exponentials overflow
+    add_awkward_delta_rule(cases);
+    cases.delta_rule({1, 66}, {1, 2, 16, 24}, true);
+}
+
+// Heads of 256, and windows narrower and wider than a tile.
+void add_wide_and_windowed_attention(Cases& cases) {
+    cases.attention({{67}, {3}}, {2, 1, 256}, true);
+    cases.attention({{35}}, {1, 1, 136}, true);
+    cases.attention({{2}, {70}}, {2, 1, 16}, true, 0, 1);
+    cases.attention({{200}, {9}}, {2, 1, 16}, true, 0, 10);
+    cases.attention({{270}}, {1, 1, 16}, true, -150, 70);
+    cases.attention({{1, 130}, {40, 100}}, {2, 1, 32}, true, 0, 33);
+}
+
 }  // namespace
+
+void add_awkward_delta_rule(Cases& cases) {
+    cases.delta_rule({}, {1, 1, 16, 16});
+    cases.delta_rule({1, 0, 2}, {2, 2, 8, 8});
+    cases.delta_rule({63, 65}, {1, 3, 10, 7});
+    cases.delta_rule({5, 192}, {1, 1, 32, 16});
+    cases.delta_rule({70}, {1, 2, 72, 72});
+    cases.delta_rule({66}, {1, 1, 128, 128});
+}
 
 void add_awkward_attention(Cases& cases) {
     cases.attention({}, {2, 1, 16}, true);
@@ -116,7 +158,9 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
         cases.rope(70, {2, 1, 16}, with_norm);
         for (const int64_t size : {10, 32, 64, 72, 80, 126}) cases.rope(5, {3, 2, size}, with_norm);
         cases.rope(3, {32, 4, 128}, with_norm);
+        for (const int64_t unturned : {192, 250, 256}) cases.rope(3, {2, 1, 256}, with_norm, unturned, 1);
     }
+    add_awkward_delta_net(cases);
 
     cases.positions({}, 4, 16);
     cases.positions({{1, 1}}, 1, 7);
@@ -186,6 +230,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
         if (implementation == AttentionKernels::cudnn)
             cases.treatment.layouts.pop_back();  // each compiles for a second
         add_awkward_attention(cases);
+        add_wide_and_windowed_attention(cases);
     }
     add_misaligned_cases(cases, attention);
 }
@@ -202,6 +247,10 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.rope_table(70001, 16, 3);
     cases.rope(1100, {16, 8, 128}, true);
     cases.rope(1100, {16, 16, 72}, false);
+    cases.rope(1100, {8, 2, 256}, true, 192, 1);
+    cases.conv({4500, 1, 700}, 1024, 4);
+    cases.head_norm(4500, 4, 128, true);
+    cases.delta_rule({2051, 1, 700}, {2, 4, 128, 128});
     cases.positions({{64, 56}, {30, 14}}, 48, 1152);
     cases.router(16411, 128, 8, true);
     cases.sort_by_expert(16411, 128, 8);
@@ -219,6 +268,8 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);
+        cases.attention({{1100}, {1}, {700}}, {4, 1, 256}, true);
+        cases.attention({{2051}, {700}}, {4, 2, 128}, true, 0, 512);
         cases.attention({{1200}, {64}, {900}}, {4, 4, 72}, false);
         cases.attention(std::vector<Length>(300, {37}), {4, 4, 64}, false);
         for (const bool causal : {true, false}) cases.attention({{1088}, {192}}, {4, 2, 128}, causal, -150);

@@ -38,7 +38,7 @@ struct Span {
 // One sequence, seen by one query head.
 struct Head {
     Head(const AttentionForward& op, int64_t sequence, int64_t head)
-        : index(head), d(op.head_size()), causal(op.sequences.causal) {
+        : index(head), d(op.head_size()), causal(op.sequences.causal), window(op.sequences.window) {
         const int32_t* q = op.sequences.query_offsets.data<int32_t>() + sequence;
         const int32_t* k = op.sequences.key_offsets.data<int32_t>() + sequence;
         queries = {q[0], q[1] - q[0], head * d};
@@ -47,20 +47,26 @@ struct Head {
 
     float scale() const { return 1 / std::sqrt(static_cast<float>(d)); }
 
-    // How many keys the query at `position` in the sequence sees.
+    // The query at `position` in the sequence sees the keys from the first of these up to the second.
+    int64_t forgotten(int64_t position) const {
+        return window > 0 ? std::max<int64_t>(visible(position) - window, 0) : 0;
+    }
     int64_t visible(int64_t position) const { return causal ? position + 1 + keys.count - queries.count : keys.count; }
 
-    // Hides from each query of a tile the keys after it.
+    // Hides from each query of a tile the keys after it, and those before its window.
     void mask(Rows scores_t, int64_t key_start, int64_t key_count, int64_t query_start) const {
         for (int64_t key = 0; key < key_count && causal; key++) {
             const int64_t blind = key_start + key + 1 - visible(query_start);
             if (blind > 0) std::fill_n(scores_t[key], std::min(blind, tile), minus_infinity);
+            const int64_t past = std::max<int64_t>(blind + window, 0);
+            if (window > 0 && past < tile) std::fill(scores_t[key] + past, scores_t[key] + tile, minus_infinity);
         }
     }
 
     int64_t index;
     int64_t d;
     bool causal;
+    int64_t window;
     Span queries;
     Span keys;
 };
@@ -133,7 +139,8 @@ Vector exp_of(Vector x) { return cpu::fast_exp<Vector, cpu::VectorBits>(x); }
 // The running softmax of a tile of queries. Each new tile of scores may raise a query's maximum; what was summed
 // under the old maximum then shrinks by exp(old - new).
 struct RunningSoftmax {
-    RunningSoftmax() { std::fill_n(tops, tile, minus_infinity); }
+    // Not from -inf, since a window can hide all of the first tile from a query.
+    RunningSoftmax() { std::fill_n(tops, tile, std::numeric_limits<float>::lowest()); }
 
     // Turns the scores of one vector of queries into exp(scale * score - top), and rescales their output so far.
     void add(int64_t query, Rows scores_t, int64_t keys, float scale, Rows out_t, int64_t d) {
@@ -159,10 +166,10 @@ struct RunningSoftmax {
     alignas(64) float totals[tile] = {};  // ℓ
 };
 
-// One tile of queries against all the keys that it sees.
+// One tile of queries against all the keys that it sees. k_words and v start at `first_key`.
 template <class T>
 void forward_tile(const AttentionForward& op, const Head& head, int64_t query_start, Workspace space, Rows k_words,
-                  Rows v) {
+                  Rows v, int64_t first_key) {
     const int64_t d = head.d;
     const Span queries = head.queries.tile_at(query_start);
     const int64_t lanes = queries.lanes();
@@ -171,12 +178,13 @@ void forward_tile(const AttentionForward& op, const Head& head, int64_t query_st
 
     RunningSoftmax softmax;
     const int64_t seen = head.visible(query_start + queries.count - 1);
-    for (int64_t start = 0; start < seen; start += tile) {
+    for (int64_t start = head.forgotten(query_start); start < seen; start += tile) {
         const int64_t keys = std::min(tile, seen - start);
-        cpu::tile_product<T>(p_t, plain(k_words).from_row(start), q_t, keys, lanes, cpu::words_for<T>(d), false);
+        cpu::tile_product<T>(p_t, plain(k_words).from_row(start - first_key), q_t, keys, lanes, cpu::words_for<T>(d),
+                             false);
         head.mask(p_t, start, keys, query_start);
         for (int64_t i = 0; i < lanes; i += vector_lanes) softmax.add(i, p_t, keys, head.scale(), out_t, d);
-        tile_product(out_t, transposed(v.at(start, 0)), p_t, d, lanes, keys, true);
+        tile_product(out_t, transposed(v.at(start - first_key, 0)), p_t, d, lanes, keys, true);
     }
 
     for (int64_t i = 0; i < lanes; i += vector_lanes) {
@@ -214,7 +222,8 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
     }
 
     const int64_t seen = head.visible(query_start + queries.count - 1);
-    for (int64_t start = 0; start < seen; start += tile) {
+    const int64_t first_key = head.forgotten(query_start);
+    for (int64_t start = first_key; start < seen; start += tile) {
         const int64_t keys = std::min(tile, seen - start);
         const int64_t words = cpu::words_for<T>(d);
         cpu::tile_product<T>(p_t, plain(all.k_words).from_row(start), q_t, keys, lanes, words, false);
@@ -229,7 +238,7 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
         }
         tile_product(all.dv.at(start, 0), plain(p_t), dout, keys, space.padded, queries.count, true);
         tile_product(all.dk.at(start, 0), plain(ds_t), q, keys, space.padded, queries.count, true);
-        tile_product(dq_t, transposed(all.k.at(start, 0)), ds_t, d, lanes, keys, start > 0);
+        tile_product(dq_t, transposed(all.k.at(start, 0)), ds_t, d, lanes, keys, start > first_key);
     }
     space.store_t<T>(op.dq, queries, dq_t);
 }
@@ -251,12 +260,13 @@ void AttentionForward::cpu() const {
             const int64_t end = std::min(any.queries.count, first + forward_task_queries);
             if (first >= end) return;
 
-            const Span keys{any.keys.first, any.visible(end - 1), any.keys.column};
+            const int64_t first_key = any.forgotten(first);
+            const Span keys{any.keys.first + first_key, any.visible(end - 1) - first_key, any.keys.column};
             Workspace space(any.d, 2 * keys.count);
             const Rows k_words = space.words<T>(k, keys), values = space.floats<T>(v, keys);
             for (int64_t index = first_head; index < first_head + group; index++) {
                 for (int64_t start = first; start < end; start += tile)
-                    forward_tile<T>(*this, Head(*this, sequence, index), start, space, k_words, values);
+                    forward_tile<T>(*this, Head(*this, sequence, index), start, space, k_words, values, first_key);
             }
         });
     });

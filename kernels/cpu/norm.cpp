@@ -15,7 +15,9 @@ void NormForward::cpu() const {
             const cpu::RowStatistics row = cpu::row_statistics(in, width, eps, bool(bias));
             T* y = out.row<T>(t);
             const T* w = weight.data<T>();
-            const auto scaled = [=](int64_t i) { return (widen(in[i]) - row.mean) * row.scale * widen(w[i]); };
+            const auto scaled = [=, plus = offset](int64_t i) {
+                return (widen(in[i]) - row.mean) * row.scale * (widen(w[i]) + plus);
+            };
             const T* b = bias.data<T>();
             if (b == nullptr) {
 #pragma omp simd
@@ -35,7 +37,8 @@ void NormBackward::cpu() const {
         const float* totals = cpu::parallel_row_sums(x.rows(), width, 2 * width, [&](int64_t t, float* sums) {
             thread_local cpu::Scratch scratch;
             float* row = scratch.get(width);
-            cpu::norm_row_backward(row, sums, dy.row<T>(t), x.row<T>(t), weight.data<T>(), width, eps, bool(dbias));
+            cpu::norm_row_backward(row, sums, dy.row<T>(t), x.row<T>(t), weight.data<T>(), width, eps, bool(dbias),
+                                   offset);
             if (dbias) cpu::add_scaled(sums + width, dy.row<T>(t), 1, width);
             if (dskip) cpu::add_scaled(row, dskip.row<T>(t), 1, width);
             cpu::convert(dx.row<T>(t), row, width);

@@ -20,10 +20,10 @@ RowStatistics row_statistics(const T* x, int64_t width, float eps, bool centred)
 // Writes dx, which may be dy, and adds this row's part to dweight.
 template <class T, class Dx, class Dy>
 void norm_row_backward(Dx* dx, float* dweight, const Dy* dy, const T* x, const T* weight, int64_t width, float eps,
-                       bool centred) {
+                       bool centred, float offset) {
     const RowStatistics row = row_statistics(x, width, eps, centred);
     const auto n = [=](int64_t i) { return (widen(x[i]) - row.mean) * row.scale; };
-    const auto g = [=](int64_t i) { return widen(dy[i]) * widen(weight[i]); };
+    const auto g = [=](int64_t i) { return widen(dy[i]) * (widen(weight[i]) + offset); };
     const float mean_g = centred ? sum(width, g) / width : 0.0F;
     const float mean_gn = sum(width, [=](int64_t i) { return g(i) * n(i); }) / width;
 #pragma omp simd

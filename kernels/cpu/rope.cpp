@@ -7,9 +7,9 @@
 namespace titanite {
 namespace {
 
-// Turns each pair of x forwards (direction 1) or backwards (-1). `out` may be x.
+// Turns each pair of a head of d forwards (direction 1) or backwards (-1). `out` may be x.
 template <class Out, class In>
-void rotate(Out* out, const In* x, const float* table, int64_t half, float direction) {
+void rotate(Out* out, const In* x, const float* table, int64_t half, int64_t d, float direction) {
 #pragma omp simd
     for (int64_t j = 0; j < half; j++) {
         const float a = widen(x[j]);
@@ -19,6 +19,7 @@ void rotate(Out* out, const In* x, const float* table, int64_t half, float direc
         out[j] = narrow<Out>(a * cos - b * sin);
         out[half + j] = narrow<Out>(b * cos + a * sin);
     }
+    cpu::convert(out + 2 * half, x + 2 * half, d - 2 * half);
 }
 
 }  // namespace
@@ -37,7 +38,7 @@ void RopeTable::cpu() const {
 }
 
 void RopeForward::cpu() const {
-    const int64_t d = table.columns();
+    const int64_t d = head_size(), half = table.columns() / 2;
     with_float_type(qk.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(qk.rows(), qk.columns(), [&](int64_t t) {
             thread_local cpu::Scratch scratch;
@@ -47,21 +48,21 @@ void RopeForward::cpu() const {
             T* y = out.row<T>(t);
             for (int64_t head = 0; head * d < qk.columns(); head++, x += d, y += d) {
                 if (!q_weight) {
-                    rotate(y, x, angles, d / 2, 1);
+                    rotate(y, x, angles, half, d, 1);
                     continue;
                 }
                 const T* weight = (head < query_heads ? q_weight : k_weight).data<T>();
                 const float scale = cpu::row_statistics(x, d, eps, false).scale;
 #pragma omp simd
-                for (int64_t i = 0; i < d; i++) normed[i] = widen(x[i]) * scale * widen(weight[i]);
-                rotate(y, normed, angles, d / 2, 1);
+                for (int64_t i = 0; i < d; i++) normed[i] = widen(x[i]) * scale * (widen(weight[i]) + offset);
+                rotate(y, normed, angles, half, d, 1);
             }
         });
     });
 }
 
 void RopeBackward::cpu() const {
-    const int64_t d = table.columns();
+    const int64_t d = forward().head_size(), half = table.columns() / 2;
     with_float_type(qk.dtype(), [&]<class T>(T) {
         // The sums are dq_weight, then dk_weight.
         const float* totals = cpu::parallel_row_sums(qk.rows(), qk.columns(), 2 * d, [&](int64_t t, float* sums) {
@@ -72,13 +73,13 @@ void RopeBackward::cpu() const {
             T* gradient = dqk.row<T>(t);
             for (int64_t head = 0; head * d < qk.columns(); head++, x += d, gradient += d) {
                 if (!q_weight) {
-                    rotate(gradient, gradient, angles, d / 2, -1);
+                    rotate(gradient, gradient, angles, half, d, -1);
                     continue;
                 }
                 const bool is_query = head < query_heads;
-                rotate(dnormed, gradient, angles, d / 2, -1);
+                rotate(dnormed, gradient, angles, half, d, -1);
                 cpu::norm_row_backward(gradient, is_query ? sums : sums + d, dnormed, x,
-                                       (is_query ? q_weight : k_weight).data<T>(), d, eps, false);
+                                       (is_query ? q_weight : k_weight).data<T>(), d, eps, false, offset);
             }
         });
         if (!q_weight) return;

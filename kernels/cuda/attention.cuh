@@ -9,9 +9,10 @@
 
 namespace titanite::cuda {
 
-// As many rows as let two blocks share the shared memory of an A100's multiprocessor in bf16.
+// As many rows as let two blocks share the shared memory of an A100's multiprocessor in bf16. With heads of 256, as
+// many as let one block fit on any GPU.
 template <class T, int d>
-constexpr int step_rows = (d > 80 ? 64 : 128) / sizeof(T);
+constexpr int step_rows = d > 128 && sizeof(T) == 4 ? 8 : (d > 80 ? 64 : 128) / sizeof(T);
 
 // Scores are kept in base 2, since the GPU's exponential is 2^x.
 template <class T>
@@ -27,6 +28,7 @@ struct AttentionInputs {
           key_heads(static_cast<int>(op.key_heads())),
           head_size(static_cast<int>(op.head_size())),
           causal(op.sequences.causal),
+          reach(static_cast<int>(op.sequences.window > 0 ? op.sequences.window : INT32_MAX / 2)),
           scale(1 / std::sqrt(static_cast<float>(head_size))) {}
 
     __device__ int sharing() const { return heads / key_heads; }  // query heads to a key head
@@ -40,6 +42,7 @@ struct AttentionInputs {
     int key_heads;
     int head_size;
     bool causal;
+    int reach;  // the sliding window
     float scale;
 };
 
@@ -52,11 +55,24 @@ struct Sequence {
           first_key(in.key_offsets[index]),
           keys(in.key_offsets[index + 1] - first_key),
           head_size(in.head_size),
-          lead(in.causal ? keys - queries + 1 : keys) {}
+          lead(in.causal ? keys - queries + 1 : keys),
+          reach(in.reach) {}
 
-    // How many keys a query sees, and the first query that sees a key.
+    // A query sees the keys from forgotten() up to visible(), and a key is seen from first_to_see() up to
+    // first_to_forget().
+    __device__ int forgotten(int query) const { return max(query + lead - reach, 0); }
     __device__ int visible(int query) const { return min(query + lead, keys); }
     __device__ int first_to_see(int key) const { return max(key + 1 - lead, 0); }
+    __device__ int first_to_forget(int key) const { return min(key + 1 - lead + reach, queries); }
+    __device__ bool hides(int query, int key) const { return key >= visible(query) || key < query + lead - reach; }
+
+    // Whether all of some consecutive queries see all of some consecutive keys, and whether none sees any.
+    __device__ bool shows_all(int query, int query_count, int key, int key_count) const {
+        return key + key_count <= visible(query) && key >= forgotten(query + query_count - 1);
+    }
+    __device__ bool hides_all(int query, int query_count, int key, int key_count) const {
+        return key >= visible(query + query_count - 1) || key + key_count <= forgotten(query);
+    }
 
     // One head of a tensor that has a row for each query, or for each key.
     template <class T>
@@ -71,9 +87,9 @@ struct Sequence {
     // For scores with a row for each query. Most steps lie wholly inside the mask, and pay only the first test.
     template <int rows, int columns>
     __device__ __forceinline__ void mask(Sums<rows, columns>& scores, int query, int key) const {
-        if (key + columns <= visible(query)) return;
+        if (shows_all(query, rows, key, columns)) return;
         scores.for_each([&](float& score, Spot at) {
-            if (key + at.column >= visible(query + at.row)) score = -INFINITY;
+            if (hides(query + at.row, key + at.column)) score = -INFINITY;
         });
     }
 
@@ -82,7 +98,8 @@ struct Sequence {
     int first_key;
     int keys;
     int head_size;
-    int lead;  // how many keys query 0 sees
+    int lead;  // how many keys query 0 sees, but for the window
+    int reach;
 };
 
 // The tile of queries that a block owns. Late queries see the most keys, so they are started first.
@@ -103,12 +120,13 @@ struct PaddedHeads {};
 // Calls body(PaddedHeads<T, d>{}).
 template <class Body>
 void with_padded_heads(const AttentionForward& op, const Body& body) {
-    EXPECT(op.head_size() <= Gpu::largest_head);
+    EXPECT(op.head_size() <= largest_gpu_head);
     with_float_type(op.q.dtype(), [&]<class T>(T) {
         if (op.head_size() <= 32) return body(PaddedHeads<T, 32>{});
         if (op.head_size() <= 64) return body(PaddedHeads<T, 64>{});
         if (op.head_size() <= 80) return body(PaddedHeads<T, 80>{});
-        body(PaddedHeads<T, 128>{});
+        if (op.head_size() <= 128) return body(PaddedHeads<T, 128>{});
+        body(PaddedHeads<T, 256>{});
     });
 }
 

@@ -12,7 +12,18 @@ namespace {
 using namespace cuda;
 
 constexpr int warp_rows = 16;
-constexpr int block_rows = 4 * warp_rows;
+
+// A warp's registers hold sums for at most 128 columns. With wider heads two warps take the same rows, and each works
+// out all their scores, but only half of their gradient.
+template <int d>
+struct Shares {
+    static constexpr int warps_to_a_row = d > 128 ? 2 : 1;
+    static constexpr int block_rows = 4 / warps_to_a_row * warp_rows;
+    static constexpr int columns = d / warps_to_a_row;
+
+    __device__ static int row() { return warp() / warps_to_a_row * warp_rows; }  // this warp's first, in the tile
+    __device__ static int column() { return warp() % warps_to_a_row * columns; }
+};
 
 // What is known of one query's softmax before any score is.
 struct alignas(8) RowFacts {
@@ -63,13 +74,15 @@ struct Tiles {
         Tile<T, step_rows<T, d>, d> first, second;
     };
 
-    Tile<T, block_rows, d> first, second;  // q and dout, or k and v
-    Streamed streamed[2];                  // the other two
+    Tile<T, Shares<d>::block_rows, d> first, second;  // q and dout, or k and v
+    Streamed streamed[2];                             // the other two
 };
 
 template <class T, int d>
 __global__ void __launch_bounds__(tile_threads, 2)
     attention_backward_queries_kernel(Matrix<T> dq, Matrix<const T> dout, AllRowFacts rows, AttentionInputs<T> in) {
+    using Mine = Shares<d>;
+    constexpr int block_rows = Mine::block_rows;
     constexpr int step_keys = step_rows<T, d>;
     auto& tiles = shared_tiles<Tiles<T, d>>();
     auto& q = tiles.first;
@@ -77,46 +90,50 @@ __global__ void __launch_bounds__(tile_threads, 2)
     const QueryTile tile(in, block_rows);
     const Sequence sequence(in, tile.place.group);
     if (tile.place.first >= sequence.queries) return;
-    const int query = tile.place.first + warp() * warp_rows;  // the warp's first
+    const int query = tile.place.first + Mine::row();  // the warp's first
+    const int first_key = sequence.forgotten(tile.place.first);
     const int key_head = tile.head / in.sharing();
 
-    Sums<warp_rows, d> dq_sums;
+    Sums<warp_rows, Mine::columns> dq_sums;
     const SomeRowFacts ours = rows.from(sequence, tile.head, query);
     const RowFacts facts[]{ours[dq_sums.row(0)], ours[dq_sums.row(1)]};
 
     const auto fetch = [&](int step, int side) {
-        tiles.streamed[side].first.fetch(sequence.by_key(in.k, key_head).from(step * step_keys));
-        tiles.streamed[side].second.fetch(sequence.by_key(in.v, key_head).from(step * step_keys));
+        tiles.streamed[side].first.fetch(sequence.by_key(in.k, key_head).from(first_key + step * step_keys));
+        tiles.streamed[side].second.fetch(sequence.by_key(in.v, key_head).from(first_key + step * step_keys));
     };
     const auto use = [&](int step, int side) {
         const auto& [k, v] = tiles.streamed[side];
-        const int key = step * step_keys;
-        if (query >= sequence.queries || key >= sequence.visible(query + warp_rows - 1)) return;
+        const int key = first_key + step * step_keys;
+        if (query >= sequence.queries || sequence.hides_all(query, warp_rows, key, step_keys)) return;
         Sums<warp_rows, step_keys> s;
         Sums<warp_rows, step_keys> ds;  // at first dp
-        multiply<Product::a_bt>(s, q, k, warp() * warp_rows);
-        multiply<Product::a_bt>(ds, dmixed, v, warp() * warp_rows);
+        multiply<Product::a_bt>(s, q, k, Mine::row());
+        multiply<Product::a_bt>(ds, dmixed, v, Mine::row());
         sequence.mask(s, query, key);
         ds.for_each([&](float& dp, Spot at) {
             const RowFacts& row = facts[at.own_row];
             dp = row.p(s.own(at.own_row, at.own_column) * in.base2_scale()) * (dp - row.expected_dp);
         });
-        multiply(dq_sums, ds, k);
+        multiply(dq_sums, ds, k, Mine::column());
     };
     q.fetch(sequence.by_query(in.q, tile.head).from(tile.place.first));
     dmixed.fetch(sequence.by_query(dout, tile.head).from(tile.place.first));
-    pipeline(static_cast<int>(divide_up(sequence.visible(tile.place.first + block_rows - 1), step_keys)), fetch, use);
+    pipeline(static_cast<int>(divide_up(sequence.visible(tile.place.first + block_rows - 1) - first_key, step_keys)),
+             fetch, use);
 
     dq_sums.for_each([&](float& sum, Spot) { sum *= in.scale; });
-    dq_sums.write(sequence.by_query(dq, tile.head).from(query));
+    dq_sums.write(sequence.by_query(dq, tile.head).from(query, Mine::column()));
 }
 
 // Here the scores are transposed, with a row for each key. The queries of every head that shares this key head stream
-// past, from the first that can see the tile.
+// past, from the first that can see the tile to the last.
 template <class T, int d>
 __global__ void __launch_bounds__(tile_threads, 2)
     attention_backward_keys_kernel(Matrix<T> dk, Matrix<T> dv, Matrix<const T> dout, AllRowFacts rows,
                                    AttentionInputs<T> in) {
+    using Mine = Shares<d>;
+    constexpr int block_rows = Mine::block_rows;
     constexpr int step_queries = step_rows<T, d>;
     auto& tiles = shared_tiles<Tiles<T, d>>();
     auto& k = tiles.first;
@@ -126,15 +143,16 @@ __global__ void __launch_bounds__(tile_threads, 2)
         find_group_tile(in.key_offsets, in.sequences, block_rows, static_cast<int>(blockIdx.x / in.key_heads));
     const Sequence sequence(in, tile.group);
     if (tile.first >= sequence.keys) return;
-    const int key = tile.first + warp() * warp_rows;  // the warp's first
+    const int key = tile.first + Mine::row();  // the warp's first
 
     const int start = sequence.first_to_see(tile.first);
-    const int steps_per_head = static_cast<int>(divide_up(max(sequence.queries - start, 0), step_queries));
+    const int end = sequence.first_to_forget(tile.first + block_rows - 1);
+    const int steps_per_head = static_cast<int>(divide_up(max(end - start, 0), step_queries));
     const auto head_at = [&](int step) { return key_head * in.sharing() + step / steps_per_head; };
     const auto query_at = [&](int step) { return start + step % steps_per_head * step_queries; };
 
-    Sums<warp_rows, d> dk_sums;
-    Sums<warp_rows, d> dv_sums;
+    Sums<warp_rows, Mine::columns> dk_sums;
+    Sums<warp_rows, Mine::columns> dv_sums;
     const auto fetch = [&](int step, int side) {
         tiles.streamed[side].first.fetch(sequence.by_query(in.q, head_at(step)).from(query_at(step)));
         tiles.streamed[side].second.fetch(sequence.by_query(dout, head_at(step)).from(query_at(step)));
@@ -142,18 +160,18 @@ __global__ void __launch_bounds__(tile_threads, 2)
     const auto use = [&](int step, int side) {
         const auto& [q, dmixed] = tiles.streamed[side];
         const int query = query_at(step);
-        if (key >= sequence.visible(query + step_queries - 1)) return;
+        if (sequence.hides_all(query, step_queries, key, warp_rows)) return;
         Sums<warp_rows, step_queries> p;   // at first s
         Sums<warp_rows, step_queries> ds;  // at first dp
         const SomeRowFacts ours = rows.from(sequence, head_at(step), query);
         RowFacts facts[p.own_columns];  // asked for now, to come while the products run
 #pragma unroll
         for (int c = 0; c < p.own_columns; c++) facts[c] = ours[p.column(c)];
-        multiply<Product::a_bt>(p, k, q, warp() * warp_rows);
-        multiply<Product::a_bt>(ds, v, dmixed, warp() * warp_rows);
-        if (key + warp_rows > sequence.visible(query)) {
+        multiply<Product::a_bt>(p, k, q, Mine::row());
+        multiply<Product::a_bt>(ds, v, dmixed, Mine::row());
+        if (!sequence.shows_all(query, step_queries, key, warp_rows)) {
             p.for_each([&](float& score, Spot at) {
-                if (key + at.row >= sequence.visible(query + at.column)) score = -INFINITY;
+                if (sequence.hides(query + at.column, key + at.row)) score = -INFINITY;
             });
         }
         p.for_each([&](float& score, Spot at) {
@@ -161,16 +179,16 @@ __global__ void __launch_bounds__(tile_threads, 2)
             float& dp = ds.own(at.own_row, at.own_column);
             dp = score * (dp - facts[at.own_column].expected_dp);
         });
-        multiply(dv_sums, p, dmixed);
-        multiply(dk_sums, ds, q);
+        multiply(dv_sums, p, dmixed, Mine::column());
+        multiply(dk_sums, ds, q, Mine::column());
     };
     k.fetch(sequence.by_key(in.k, key_head).from(tile.first));
     v.fetch(sequence.by_key(in.v, key_head).from(tile.first));
     pipeline(in.sharing() * steps_per_head, fetch, use);
 
     dk_sums.for_each([&](float& sum, Spot) { sum *= in.scale; });
-    dk_sums.write(sequence.by_key(dk, key_head).from(key));
-    dv_sums.write(sequence.by_key(dv, key_head).from(key));
+    dk_sums.write(sequence.by_key(dk, key_head).from(key, Mine::column()));
+    dv_sums.write(sequence.by_key(dv, key_head).from(key, Mine::column()));
 }
 
 }  // namespace
@@ -186,8 +204,8 @@ void AttentionBackward::cuda(Gpu& gpu) const {
     });
     with_padded_heads(forward, [&]<class T, int d>(PaddedHeads<T, d>) {
         const auto shape = [&](const Tensor& owned, int64_t heads) {
-            return Shape{count_group_tiles(owned.rows(), forward.sequences.count(), block_rows) * heads, tile_threads,
-                         sizeof(Tiles<T, d>)};
+            return Shape{count_group_tiles(owned.rows(), forward.sequences.count(), Shares<d>::block_rows) * heads,
+                         tile_threads, sizeof(Tiles<T, d>)};
         };
         const AttentionInputs<T> inputs(forward);
         launch<attention_backward_queries_kernel<T, d>>(gpu, shape(dq, forward.heads()), dq, dout, rows, inputs);

@@ -16,7 +16,7 @@ constexpr float margin = 8;
 
 template <class T, int d>
 struct Tiles {
-    static constexpr int warp_rows = 64 / sizeof(T);
+    static constexpr int warp_rows = d > 128 ? 16 : 64 / sizeof(T);
     static constexpr int block_rows = 4 * warp_rows;
 
     Tile<T, block_rows, d> q;
@@ -35,21 +35,22 @@ __global__ void __launch_bounds__(tile_threads, 2)
     const Sequence sequence(in, tile.place.group);
     if (tile.place.first >= sequence.queries) return;
     const int query = tile.place.first + warp() * warp_rows;  // the warp's first
+    const int first_key = sequence.forgotten(tile.place.first);
     const int key_head = tile.head / in.sharing();
 
     Sums<warp_rows, d> mixed;
     constexpr int own_rows = mixed.own_rows;
     float top[own_rows];
-    float total[own_rows] = {};  // of this lane's columns only, until the end
-    for (float& value : top) value = -INFINITY;
+    float total[own_rows] = {};               // of this lane's columns only, until the end
+    for (float& value : top) value = -1e30F;  // finite, since a window can hide all of a first step
 
     const auto fetch = [&](int step, int side) {
-        tiles.k[side].fetch(sequence.by_key(in.k, key_head).from(step * step_keys));
-        tiles.v[side].fetch(sequence.by_key(in.v, key_head).from(step * step_keys));
+        tiles.k[side].fetch(sequence.by_key(in.k, key_head).from(first_key + step * step_keys));
+        tiles.v[side].fetch(sequence.by_key(in.v, key_head).from(first_key + step * step_keys));
     };
     const auto use = [&](int step, int side) {
-        const int key = step * step_keys;
-        if (query >= sequence.queries || key >= sequence.visible(query + warp_rows - 1)) return;
+        const int key = first_key + step * step_keys;
+        if (query >= sequence.queries || sequence.hides_all(query, warp_rows, key, step_keys)) return;
         Sums<warp_rows, step_keys> p;
         multiply<Product::a_bt>(p, tiles.q, tiles.k[side], warp() * warp_rows);
         sequence.mask(p, query, key);
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(tile_threads, 2)
 #pragma unroll
             for (int c = 0; c < p.own_columns; c++) largest = fmaxf(largest, p.own(r, c));
             largest = warp_reduce<Max>(largest, p.lanes_in_row) * in.base2_scale();
-            if (largest <= top[r] + margin) continue;  // never in the first step, since every query sees the first key
+            if (largest <= top[r] + margin) continue;
             const float shrink = fast_exp2(top[r] - largest);
             top[r] = largest;
             total[r] *= shrink;
@@ -74,7 +75,8 @@ __global__ void __launch_bounds__(tile_threads, 2)
         multiply(mixed, p, tiles.v[side]);
     };
     tiles.q.fetch(sequence.by_query(in.q, tile.head).from(tile.place.first));
-    pipeline(static_cast<int>(divide_up(sequence.visible(tile.place.first + block_rows - 1), step_keys)), fetch, use);
+    pipeline(static_cast<int>(divide_up(sequence.visible(tile.place.first + block_rows - 1) - first_key, step_keys)),
+             fetch, use);
 
     float inverse[own_rows];
 #pragma unroll

@@ -26,7 +26,7 @@ __device__ float mean_of(const T* x, int64_t width) {
 
 template <class T, int n>
 __global__ void norm_kernel(Matrix<T> out, Matrix<T> x, Matrix<const T> residual, const T* weight, const T* bias,
-                            float eps) {
+                            float eps, float offset) {
     T* in = x[blockIdx.x];
     if (residual) {
         for_my_packs<n>(x.columns, [&](unsigned column) {
@@ -47,7 +47,7 @@ __global__ void norm_kernel(Matrix<T> out, Matrix<T> x, Matrix<const T> residual
         const Pack<n> pack = load<n>(in + column);
         const Pack<n> w = load<n>(weight + column);
         Pack<n> y = bias != nullptr ? load<n>(bias + column) : Pack<n>{};
-        for (int i = 0; i < n; i++) y[i] += (pack[i] - mean) * scale * w[i];
+        for (int i = 0; i < n; i++) y[i] += (pack[i] - mean) * scale * (w[i] + offset);
         store(out[blockIdx.x] + column, y);
     });
 }
@@ -57,7 +57,7 @@ __global__ void norm_kernel(Matrix<T> out, Matrix<T> x, Matrix<const T> residual
 template <class T, int n>
 __global__ void __launch_bounds__(usual_threads, 4)
     norm_backward_kernel(Matrix<T> dx, Matrix<float> parts, Matrix<const T> dy, Matrix<const T> dskip,
-                         Matrix<const T> x, const T* weight, float eps, bool centred, bool parts_fit) {
+                         Matrix<const T> x, const T* weight, float eps, float offset, bool centred, bool parts_fit) {
     const int64_t width = x.columns;
     constexpr int reduce_floats = reduce_bytes / sizeof(float);
     float* sums = parts_fit ? static_cast<float*>(dynamic_shared()) + reduce_floats : parts[blockIdx.x];
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(usual_threads, 4)
             const Pack<n> w = load<n>(weight + column);
             for (int i = 0; i < n; i++) {
                 squares += (in[i] - mean) * (in[i] - mean);
-                sum_g += dout[i] * w[i];
-                sum_gx += dout[i] * w[i] * (in[i] - mean);
+                sum_g += dout[i] * (w[i] + offset);
+                sum_gx += dout[i] * (w[i] + offset) * (in[i] - mean);
             }
         });
         const float share = 1 / static_cast<float>(width);
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(usual_threads, 4)
             for (int i = 0; i < n; i++) {
                 const float normed = (in[i] - mean) * scale;
                 dweight[i] = dout[i] * normed;
-                din[i] += (dout[i] * w[i] - mean_g - normed * mean_gn) * scale;
+                din[i] += (dout[i] * (w[i] + offset) - mean_g - normed * mean_gn) * scale;
             }
             store(dx[row] + column, din);
             add_to_sums(column, dweight);
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(usual_threads, 4)
 void NormForward::cuda(Gpu& gpu) const {
     with_packs(x.columns(), reads(out, x, residual, weight, bias), [&]<class T, int n>(Packs<T, n>) {
         launch<norm_kernel<T, n>>(gpu, {x.rows(), threads_for(x.columns() / n), reduce_bytes}, out, x, residual,
-                                  weight.data<T>(), bias.data<T>(), eps);
+                                  weight.data<T>(), bias.data<T>(), eps, offset);
     });
 }
 
@@ -136,8 +136,8 @@ void NormBackward::cuda(Gpu& gpu) const {
         const int threads = threads_for(width / n);
         const Tensor parts = gpu.scratch(DType::fp32, summing_blocks(gpu, x.rows(), threads, sums), sums);
         const Shape shape{parts.rows(), threads, reduce_bytes + (parts_fit ? 4 * sums : 0)};
-        launch<norm_backward_kernel<T, n>>(gpu, shape, dx, parts, dy, dskip, x, weight.data<T>(), eps, bool(dbias),
-                                           parts_fit);
+        launch<norm_backward_kernel<T, n>>(gpu, shape, dx, parts, dy, dskip, x, weight.data<T>(), eps, offset,
+                                           bool(dbias), parts_fit);
         finish_sums(gpu, parts, dweight, dbias);
     });
 }

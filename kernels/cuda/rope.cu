@@ -1,4 +1,7 @@
 // A team of lanes owns one head of one token, and a lane holds both halves of its pairs. Memory bandwidth is the limit.
+// The columns that do not turn are paired among themselves likewise, with an angle of 0.
+#include <numeric>
+
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/rope.h"
 
@@ -17,24 +20,33 @@ __global__ void rope_table_kernel(Matrix<float> table, Matrix<const int32_t> pos
     sincosf(angle, table[token] + half + pair, table[token] + pair);
 }
 
+// Where a pair lies in its head.
+struct Pair {
+    int first;
+    int gap;  // to the second
+    bool turns;
+};
+
 // n pairs of one head: the first of each, then the second.
 template <int n>
 struct Pairs {
     template <class T>
-    __device__ static Pairs at(const T* first, int half) {
-        return {{load<n>(first), load<n>(first + half)}};
+    __device__ static Pairs at(const T* head, Pair pair) {
+        return {{load<n>(head + pair.first), load<n>(head + pair.first + pair.gap)}};
     }
 
     template <class T>
-    __device__ void store_at(T* first, int half) const {
-        store(first, halves[0]);
-        store(first + half, halves[1]);
+    __device__ void store_at(T* head, Pair pair) const {
+        store(head + pair.first, halves[0]);
+        store(head + pair.first + pair.gap, halves[1]);
     }
 
     __device__ float& operator[](int i) { return halves[i / n][i % n]; }
 
-    // `angles` has the cosines and the sines. Forwards if direction is 1, and backwards if it is -1.
-    __device__ Pairs turned(const Pairs& angles, float direction) const {
+    // By a token's row of the table. Forwards if direction is 1, and backwards if it is -1.
+    __device__ Pairs turned(const float* table, Pair pair, float direction) const {
+        if (!pair.turns) return *this;
+        const Pairs angles = at(table, pair);
         Pairs result;
         for (int i = 0; i < n; i++) {
             const float cos = angles.halves[0][i];
@@ -56,8 +68,10 @@ struct Heads {
     const T* k_weight;
     int query_heads;
     int per_token;
+    int size;
     int lanes;  // in a team
     float eps;
+    float offset;
 };
 
 // The head that this thread's team works on. A team past the last one has no pairs, but still takes part in shuffles.
@@ -65,7 +79,8 @@ template <class T, int n>
 struct Head {
     __device__ Head(const Heads<T>& all, int64_t index)
         : token(index / all.per_token),
-          half(static_cast<int>(all.table.columns / 2)),
+          half(all.size / 2),
+          turning(static_cast<int>(all.table.columns / 2)),
           column(static_cast<int>(index % all.per_token) * 2 * half),
           is_query(column < all.query_heads * 2 * half),
           end(token < all.qk.rows ? half : 0),
@@ -73,13 +88,15 @@ struct Head {
 
     template <class Body>
     __device__ void for_my_pairs(const Body& body) const {
-        for (int pair = lane() % lanes * n; pair < end; pair += lanes * n) body(pair);
+        for (int pair = lane() % lanes * n; pair < end; pair += lanes * n)
+            body(pair < turning ? Pair{pair, turning, true} : Pair{turning + pair, half - turning, false});
     }
 
     __device__ float mean(float my_sum) const { return warp_reduce(my_sum, lanes) / static_cast<float>(2 * half); }
 
     int64_t token;
     int half;
+    int turning;  // pairs
     int column;
     bool is_query;
     int end;
@@ -89,25 +106,24 @@ struct Head {
 template <class T, int n>
 __global__ void rope_kernel(Matrix<T> out, Heads<T> all, float direction) {
     const Head<T, n> head(all, thread_index() / all.lanes);
-    const auto input = [&](int pair) { return Pairs<n>::at(all.qk[head.token] + head.column + pair, head.half); };
+    const auto input = [&](Pair pair) { return Pairs<n>::at(all.qk[head.token] + head.column, pair); };
     const T* weight = head.is_query ? all.q_weight : all.k_weight;
     float scale = 1;
     if (all.q_weight != nullptr) {
         float squares = 0;
-        head.for_my_pairs([&](int pair) {
+        head.for_my_pairs([&](Pair pair) {
             Pairs<n> x = input(pair);
             for (int i = 0; i < 2 * n; i++) squares += x[i] * x[i];
         });
         scale = rsqrtf(head.mean(squares) + all.eps);
     }
-    head.for_my_pairs([&](int pair) {
+    head.for_my_pairs([&](Pair pair) {
         Pairs<n> x = input(pair);
         if (weight != nullptr) {
-            Pairs<n> w = Pairs<n>::at(weight + pair, head.half);
-            for (int i = 0; i < 2 * n; i++) x[i] *= scale * w[i];
+            Pairs<n> w = Pairs<n>::at(weight, pair);
+            for (int i = 0; i < 2 * n; i++) x[i] *= scale * (w[i] + all.offset);
         }
-        x.turned(Pairs<n>::at(all.table[head.token] + pair, head.half), direction)
-            .store_at(out[head.token] + head.column + pair, head.half);
+        x.turned(all.table[head.token], pair, direction).store_at(out[head.token] + head.column, pair);
     });
 }
 
@@ -124,44 +140,44 @@ __global__ void __launch_bounds__(usual_threads)
 
     for (int64_t first = blockIdx.x * teams; first < dqk.rows * all.per_token; first += gridDim.x * teams) {
         const Head<T, n> next(all, first + gridDim.x * teams + team);  // keeps the memory busy during the arithmetic
-        next.for_my_pairs([&](int pair) {
-            for (const int column : {next.column + pair, next.column + next.half + pair}) {
+        next.for_my_pairs([&](Pair pair) {
+            for (const int column : {next.column + pair.first, next.column + pair.first + pair.gap}) {
                 prefetch(all.qk[next.token] + column);
                 prefetch(dqk[next.token] + column);
             }
         });
         const Head<T, n> head(all, first + team);
-        const auto at = [&](const auto* row, int pair) { return Pairs<n>::at(row + pair, head.half); };
-        const auto dnormed = [&](int pair) {
-            return at(dqk[head.token] + head.column, pair).turned(at(all.table[head.token], pair), -1);
+        const auto at = [&](const auto* row, Pair pair) { return Pairs<n>::at(row, pair); };
+        const auto dnormed = [&](Pair pair) {
+            return at(dqk[head.token] + head.column, pair).turned(all.table[head.token], pair, -1);
         };
         const T* weight = head.is_query ? all.q_weight : all.k_weight;
         float squares = 0;
         float sum_gx = 0;
-        head.for_my_pairs([&](int pair) {
+        head.for_my_pairs([&](Pair pair) {
             Pairs<n> x = at(all.qk[head.token] + head.column, pair);
             Pairs<n> dy = dnormed(pair);
             Pairs<n> w = at(weight, pair);
             for (int i = 0; i < 2 * n; i++) {
                 squares += x[i] * x[i];
-                sum_gx += dy[i] * w[i] * x[i];
+                sum_gx += dy[i] * (w[i] + all.offset) * x[i];
             }
         });
         const float scale = rsqrtf(head.mean(squares) + all.eps);
         const float mean_gn = head.mean(sum_gx) * scale;
 
         float* my_sums = sums + team * parts.columns + (head.is_query ? 0 : 2 * head.half);
-        head.for_my_pairs([&](int pair) {
+        head.for_my_pairs([&](Pair pair) {
             Pairs<n> x = at(all.qk[head.token] + head.column, pair);
             Pairs<n> dy = dnormed(pair);
             Pairs<n> w = at(weight, pair);
             Pairs<n> dweight = at(my_sums, pair);
             for (int i = 0; i < 2 * n; i++) {
                 dweight[i] += dy[i] * x[i] * scale;
-                dy[i] = (dy[i] * w[i] - x[i] * scale * mean_gn) * scale;
+                dy[i] = (dy[i] * (w[i] + all.offset) - x[i] * scale * mean_gn) * scale;
             }
-            dweight.store_at(my_sums + pair, head.half);
-            dy.store_at(dqk[head.token] + head.column + pair, head.half);
+            dweight.store_at(my_sums, pair);
+            dy.store_at(dqk[head.token] + head.column, pair);
         });
     }
     __syncthreads();
@@ -175,18 +191,21 @@ __global__ void __launch_bounds__(usual_threads)
 // Calls body(Packs<T, n>{}, heads, a grid with a team for each head).
 template <class Body>
 void with_heads(const RopeForward& op, const Body& body) {
-    const int64_t d = op.table.columns();
-    with_packs(d / 2, reads(op.out, op.qk, op.table, op.q_weight, op.k_weight), [&]<class T, int n>(Packs<T, n> packs) {
-        const Heads<T> heads{op.qk,
-                             op.table,
-                             op.q_weight.data<T>(),
-                             op.k_weight.data<T>(),
-                             static_cast<int>(op.query_heads),
-                             static_cast<int>(op.qk.columns() / d),
-                             team_for(d / 2 / n),
-                             op.eps};
-        body(packs, heads, one_thread_each(op.qk.size() / d * heads.lanes));
-    });
+    const int64_t d = op.head_size();
+    with_packs(std::gcd(d, op.unturned) / 2, reads(op.out, op.qk, op.table, op.q_weight, op.k_weight),
+               [&]<class T, int n>(Packs<T, n> packs) {
+                   const Heads<T> heads{op.qk,
+                                        op.table,
+                                        op.q_weight.data<T>(),
+                                        op.k_weight.data<T>(),
+                                        static_cast<int>(op.query_heads),
+                                        static_cast<int>(op.qk.columns() / d),
+                                        static_cast<int>(d),
+                                        team_for(d / 2 / n),
+                                        op.eps,
+                                        op.offset};
+                   body(packs, heads, one_thread_each(op.qk.size() / d * heads.lanes));
+               });
 }
 
 void turn(Gpu& gpu, const RopeForward& op, float direction) {
@@ -205,16 +224,15 @@ void RopeTable::cuda(Gpu& gpu) const {
 void RopeForward::cuda(Gpu& gpu) const { turn(gpu, *this, 1); }
 
 void RopeBackward::cuda(Gpu& gpu) const {
-    if (!q_weight) return turn(gpu, {dqk, dqk, table}, -1);
-    const int64_t d = table.columns();
-    with_heads({dqk, qk, table, q_weight, k_weight, query_heads, eps},
-               [&]<class T, int n>(Packs<T, n>, const Heads<T>& heads, Shape shape) {
-                   shape.blocks = summing_blocks(gpu, shape.blocks, shape.threads, 2 * d);
-                   shape.shared_bytes = shape.threads / heads.lanes * 2 * d * sizeof(float);
-                   const Tensor parts = gpu.scratch(DType::fp32, shape.blocks, 2 * d);
-                   launch<rope_backward_kernel<T, n>>(gpu, shape, dqk, parts, heads);
-                   finish_sums(gpu, parts, dq_weight, dk_weight);
-               });
+    if (!q_weight) return turn(gpu, {.out = dqk, .qk = dqk, .table = table, .unturned = unturned}, -1);
+    const int64_t d = forward().head_size();
+    with_heads(forward(), [&]<class T, int n>(Packs<T, n>, const Heads<T>& heads, Shape shape) {
+        shape.blocks = summing_blocks(gpu, shape.blocks, shape.threads, 2 * d);
+        shape.shared_bytes = shape.threads / heads.lanes * 2 * d * sizeof(float);
+        const Tensor parts = gpu.scratch(DType::fp32, shape.blocks, 2 * d);
+        launch<rope_backward_kernel<T, n>>(gpu, shape, dqk, parts, heads);
+        finish_sums(gpu, parts, dq_weight, dk_weight);
+    });
 }
 
 }  // namespace titanite

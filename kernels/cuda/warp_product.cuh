@@ -142,11 +142,11 @@ __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, const Tile<T
     }
 }
 
-// sums += a b, where a is itself the result of a product and never leaves the registers.
-template <int rows, int columns, int depth, class T>
+// sums += a b, where a is itself the result of a product and never leaves the registers. Or likewise a bᵀ.
+template <Product product = Product::a_b, int rows, int columns, int depth, class T, int b_rows, int b_columns>
 __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, Sums<rows, depth>& a,
-                                         const Tile<T, depth, columns>& b_tile) {
-    const Operand<true, Tile<T, depth, columns>> b{b_tile, 0};
+                                         const Tile<T, b_rows, b_columns>& b_tile, int column = 0) {
+    const Operand<product == Product::a_b, Tile<T, b_rows, b_columns>> b{b_tile, column};
     if constexpr (std::is_same_v<T, Bf16>) {
         // The tensor cores want each element of a in the very lane where they left it as a sum.
 #pragma unroll

@@ -1,10 +1,12 @@
 #include "model/config/config.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "core/json.h"
+#include "model/config/families.h"
 
 namespace titanite {
 namespace {
@@ -14,21 +16,6 @@ using List = std::vector<int64_t>;
 constexpr int64_t largest_size = 1 << 24;
 constexpr int64_t largest_count = 4096;  // of layers, heads or experts, and of a head's size
 
-// What differs between the families, with the values that transformers gives to missing keys.
-struct Family {
-    std::string_view type;
-    bool vision;
-    bool experts;
-    int64_t head_size;  // 0: width / heads
-    int64_t key_heads;  // 0: as many as query heads
-    double theta;
-};
-constexpr std::array families{
-    Family{"qwen3_vl", true, false, 128, 32, 5e5}, Family{"qwen3_vl_moe", true, true, 0, 16, 5e5},
-    Family{"qwen3", false, false, 128, 32, 1e4},   Family{"qwen3_moe", false, true, 0, 4, 1e4},
-    Family{"llama", false, false, 0, 0, 1e4},
-};
-
 void check_divides(const Settings& settings, const std::string& key, int64_t divisor, const std::string& other,
                    int64_t whole) {
     if (whole % divisor != 0)
@@ -37,12 +24,19 @@ void check_divides(const Settings& settings, const std::string& key, int64_t div
 
 std::optional<ExpertsConfig> read_experts(const Settings& text, const Family& family, int64_t layers) {
     const std::string count_key = text.has("num_local_experts") ? "num_local_experts" : "num_experts";
-    if (!family.experts || text.get<int64_t>(count_key) == 0) return std::nullopt;
+    if (family.moe == Moe::none || (family.moe == Moe::some_layers && text.get<int64_t>(count_key) == 0))
+        return std::nullopt;
     ExpertsConfig experts;
     experts.count = text.count(count_key, largest_count);
     experts.per_token = text.count("num_experts_per_tok", experts.count);
     experts.width = text.count("moe_intermediate_size", largest_size);
-    experts.normalize = family.vision || text.get("norm_topk_prob", false);  // Qwen3-VL ignores the key
+    experts.normalize = family.always_normalizes || text.get("norm_topk_prob", false);
+    experts.may_be_transposed = family.transposes_experts;
+    if (family.moe == Moe::shared_expert) {
+        experts.shared_width = text.count("shared_expert_intermediate_size", largest_size, 512);
+        experts.in_layer.assign(layers, true);
+        return experts;
+    }
     const auto dense = text.get<List>("mlp_only_layers", {});
     const int64_t step = text.count("decoder_sparse_step", largest_count, 1);
     for (int64_t layer = 0; layer < layers; layer++) {
@@ -52,23 +46,18 @@ std::optional<ExpertsConfig> read_experts(const Settings& text, const Family& fa
     return experts;
 }
 
-void refuse_unimplemented(const Settings& text) {
+void refuse_unimplemented(const Settings& text, const Family& family) {
     text.allow_only("hidden_act", {"silu", "swish"});
-    text.allow_only("attention_bias", {false});
+    if (!family.qkv_bias) text.allow_only("attention_bias", {false});
     text.allow_only("mlp_bias", {false});
     text.allow_only("is_causal", {true});
-    // The window has a default, so only a null one turns this switch off.
-    if (text.has("sliding_window") || !text.json().contains("sliding_window"))
-        text.allow_only("use_sliding_window", {false});
-    if (!text.has("layer_types")) return;
-    for (const Json& type : text.json()["layer_types"])
-        Settings({{"layer_types", type}}, text.place("")).allow_only("layer_types", {"full_attention"});
 }
 
 void refuse_unimplemented_in_training(const Settings& text, const Family& family) {
     if (text.get("attention_dropout", 0.0) != 0)
         throw InputError("{}: dropout is not implemented; set it to 0", text.place("attention_dropout"));
-    if (family.experts && text.get("output_router_logits", false) && text.get("router_aux_loss_coef", 1e-3) != 0) {
+    if (family.moe != Moe::none && text.get("output_router_logits", false) &&
+        text.get("router_aux_loss_coef", 1e-3) != 0) {
         throw InputError("{} asks for the router's balancing loss, which is not implemented; set it to false",
                          text.place("output_router_logits"));
     }
@@ -85,7 +74,8 @@ std::vector<int32_t> read_end_tokens(const Settings& settings) {
 }
 
 DecoderConfig read_decoder(const Settings& text, const Family& family) {
-    refuse_unimplemented(text);
+    refuse_unimplemented(text, family);
+    const FamilyDefaults& defaults = family.defaults;
     DecoderConfig config;
     config.vocabulary = text.count("vocab_size", largest_size);
     config.width = text.count("hidden_size", largest_size);
@@ -93,23 +83,30 @@ DecoderConfig read_decoder(const Settings& text, const Family& family) {
     config.heads = text.count("num_attention_heads", largest_count);
     const bool says_null = text.json().contains("num_key_value_heads");
     config.key_heads = text.count("num_key_value_heads", largest_count,
-                                  says_null || family.key_heads == 0 ? config.heads : family.key_heads);
+                                  says_null || defaults.key_heads == 0 ? config.heads : defaults.key_heads);
     check_divides(text, "num_key_value_heads", config.key_heads, "num_attention_heads", config.heads);
-    config.head_size =
-        text.count("head_dim", largest_count, family.head_size > 0 ? family.head_size : config.width / config.heads);
+    config.head_size = text.count("head_dim", largest_count,
+                                  defaults.head_size > 0 ? defaults.head_size : config.width / config.heads);
     if (config.head_size % 2 != 0)
         throw InputError("{} is {}, but RoPE needs an even number", text.place("head_dim"), config.head_size);
-    config.mlp_width = text.count("intermediate_size", largest_size);
+    if (family.moe != Moe::shared_expert) config.mlp_width = text.count("intermediate_size", largest_size);
     config.norm_eps = static_cast<float>(text.positive("rms_norm_eps", 1e-6));
-    config.qk_norm = family.type != "llama";
+    config.zero_centred_norms = family.zero_centred_norms;
+    config.qkv_bias = family.qkv_bias;
+    config.qk_norm = family.qk_norm;
+    config.gated_attention = family.gated_attention;
     config.init_deviation = static_cast<float>(text.get("initializer_range", 0.02));
-    config.rope = decoder_rope(text, config.head_size, family.theta, family.vision);
+    config.rope = decoder_rope(text, config.head_size, family);
+    config.mixers = read_mixers(text, family, config.layers);
+    if (std::ranges::any_of(config.mixers, &MixerConfig::delta_net)) config.delta_net = read_delta_net(text);
     config.experts = read_experts(text, family, config.layers);
     if (text.has("pad_token_id")) {
         const auto id = text.get<int64_t>("pad_token_id");  // as in PyTorch, a negative one counts from the end
         if (id < -config.vocabulary || id >= config.vocabulary)
             throw InputError("{} is {}, which is outside the vocabulary", text.place("pad_token_id"), id);
         config.padding_id = static_cast<int32_t>(id < 0 ? id + config.vocabulary : id);
+    } else if (!text.json().contains("pad_token_id") && defaults.padding_id < config.vocabulary) {
+        config.padding_id = static_cast<int32_t>(defaults.padding_id);
     }
     return config;
 }
@@ -126,7 +123,7 @@ List read_taps(const Settings& vision, int64_t blocks, int64_t layers) {
     return taps;
 }
 
-VisionConfig read_vision(const Settings& top, const DecoderConfig& decoder) {
+VisionConfig read_vision(const Settings& top, const Family& family, const DecoderConfig& decoder) {
     const Settings vision = top.child("vision_config");
     vision.allow_only("in_channels", {3});
     vision.allow_only("hidden_act", {"gelu_pytorch_tanh", "gelu_new", "gelu"});
@@ -148,12 +145,13 @@ VisionConfig read_vision(const Settings& top, const DecoderConfig& decoder) {
     if (config.table_side * config.table_side != positions) {
         throw InputError("{} is {}, and must be a square", vision.place("num_position_embeddings"), positions);
     }
-    config.deepstack_taps = read_taps(vision, config.blocks, decoder.layers);
+    if (family.vision == Vision::deepstack) config.deepstack_taps = read_taps(vision, config.blocks, decoder.layers);
     config.init_deviation = static_cast<float>(vision.get("initializer_range", 0.02));
     config.rope = vision_rope(vision, config.width / config.heads);
-    config.image_token = static_cast<int32_t>(top.get<int64_t>("image_token_id", 151655));
-    config.start_token = static_cast<int32_t>(top.get<int64_t>("vision_start_token_id", 151652));
-    config.end_token = static_cast<int32_t>(top.get<int64_t>("vision_end_token_id", 151653));
+    const int64_t start = family.defaults.vision_start_token;
+    config.image_token = static_cast<int32_t>(top.get<int64_t>("image_token_id", start + 3));
+    config.start_token = static_cast<int32_t>(top.get<int64_t>("vision_start_token_id", start));
+    config.end_token = static_cast<int32_t>(top.get<int64_t>("vision_end_token_id", start + 1));
     return config;
 }
 
@@ -163,20 +161,20 @@ ModelConfig ModelConfig::load(const fs::path& model_folder, bool training) {
     const Settings top(model_folder / "config.json");
     ModelConfig config;
     config.type = top.get<std::string>("model_type");
-    const auto* family =
-        std::find_if(families.begin(), families.end(), [&](const Family& known) { return known.type == config.type; });
-    if (family == families.end()) {
-        throw InputError(
-            "{} is \"{:.80}\", an unknown architecture; titanite has qwen3_vl, qwen3_vl_moe, qwen3, qwen3_moe and "
-            "llama",
-            top.place("model_type"), config.type);
+    const Family* family = find_family(config.type);
+    if (family == nullptr) {
+        std::vector<std::string_view> types;
+        for (const Family& known : families) types.push_back(known.type);
+        throw InputError("{} is \"{:.80}\", an unknown architecture; titanite has {}", top.place("model_type"),
+                         config.type, fmt::join(types, ", "));
     }
     top.allow_only("quantization_config", {});
-    const Settings text = family->vision ? top.child("text_config") : top;
+    const Settings text = family->vision != Vision::none ? top.child("text_config") : top;
     if (training) refuse_unimplemented_in_training(text, *family);
     config.decoder = read_decoder(text, *family);
-    config.decoder.tied = top.get("tie_word_embeddings", false);  // text_config may have one too, which does not count
-    if (family->vision) config.vision = read_vision(top, config.decoder);
+    config.decoder.tied = top.get("tie_word_embeddings", family->defaults.tied);  // text_config's does not count
+    config.has_mtp = family->has_mtp;
+    if (family->vision != Vision::none) config.vision = read_vision(top, *family, config.decoder);
     for (const Settings* settings : {&text, &top}) {
         config.stored_dtype = settings->get("dtype", settings->get("torch_dtype", config.stored_dtype));
     }

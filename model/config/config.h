@@ -8,32 +8,40 @@
 #include <vector>
 
 #include "core/files.h"
+#include "model/config/mixer_config.h"
 #include "model/config/rope_config.h"
 
 namespace titanite {
 
 struct ExpertsConfig {
-    int64_t count = 0;           // num_experts: E
-    int64_t per_token = 0;       // num_experts_per_tok: k, as in top-k
-    int64_t width = 0;           // moe_intermediate_size: I
-    bool normalize = false;      // norm_topk_prob
-    std::vector<bool> in_layer;  // the other layers have a dense MLP
+    int64_t count = 0;               // num_experts: E
+    int64_t per_token = 0;           // num_experts_per_tok: k, as in top-k
+    int64_t width = 0;               // moe_intermediate_size: I
+    bool normalize = false;          // norm_topk_prob
+    std::vector<bool> in_layer;      // the other layers have a dense MLP
+    int64_t shared_width = 0;        // shared_expert_intermediate_size; 0 if there is no such expert
+    bool may_be_transposed = false;  // in a checkpoint: see Family::transposes_experts
 };
 
 struct DecoderConfig {
-    int64_t vocabulary = 0;    // vocab_size: V
-    int64_t width = 0;         // hidden_size: H
-    int64_t layers = 0;        // num_hidden_layers
-    int64_t heads = 0;         // num_attention_heads: Hq
-    int64_t key_heads = 0;     // num_key_value_heads: Hk. Fewer than Hq is grouped-query attention (GQA)
-    int64_t head_size = 0;     // head_dim: d
-    int64_t mlp_width = 0;     // intermediate_size: I
-    float norm_eps = 0;        // rms_norm_eps
-    bool qk_norm = false;      // Qwen3's RMSNorm of each query and key head
-    bool tied = false;         // tie_word_embeddings
-    int32_t padding_id = -1;   // pad_token_id: look-ups give this row of the embedding no gradient
-    float init_deviation = 0;  // initializer_range
+    int64_t vocabulary = 0;           // vocab_size: V
+    int64_t width = 0;                // hidden_size: H
+    int64_t layers = 0;               // num_hidden_layers
+    int64_t heads = 0;                // num_attention_heads: Hq
+    int64_t key_heads = 0;            // num_key_value_heads: Hk. Fewer than Hq is grouped-query attention (GQA)
+    int64_t head_size = 0;            // head_dim: d
+    int64_t mlp_width = 0;            // intermediate_size: I
+    float norm_eps = 0;               // rms_norm_eps
+    bool zero_centred_norms = false;  // Qwen3.5's RMSNorms multiply by 1 + weight
+    bool qkv_bias = false;            // Qwen2's
+    bool qk_norm = false;             // Qwen3's RMSNorm of each query and key head
+    bool gated_attention = false;     // Qwen3.5's: q_proj also makes a gate for attention's result
+    bool tied = false;                // tie_word_embeddings
+    int32_t padding_id = -1;          // pad_token_id: look-ups give this row of the embedding no gradient
+    float init_deviation = 0;         // initializer_range
     RopeConfig rope;
+    std::vector<MixerConfig> mixers;  // for each layer
+    std::optional<DeltaNetConfig> delta_net;
     std::optional<ExpertsConfig> experts;
 };
 
@@ -58,9 +66,10 @@ struct VisionConfig {
 };
 
 struct ModelConfig {
-    std::string type;                 // qwen3_vl, qwen3_vl_moe, qwen3, qwen3_moe or llama
+    std::string type;                 // model_type: see families.h
     std::string stored_dtype;         // as config.json spells it; empty if it does not say
     std::vector<int32_t> end_tokens;  // from generation_config.json, or else from config.json
+    bool has_mtp = false;             // the checkpoint may hold tensors for multi-token prediction
     DecoderConfig decoder;
     std::optional<VisionConfig> vision;
 

@@ -35,9 +35,40 @@ struct Preset {
     Json extras;  // for the decoder's config
 };
 
+// Three layers in four are delta nets.
+Json hybrid_layers(int64_t key_heads, int64_t value_heads, int64_t head_size, const Json& mrope_section) {
+    return {{"full_attention_interval", 4},
+            {"linear_num_key_heads", key_heads},
+            {"linear_num_value_heads", value_heads},
+            {"linear_key_head_dim", head_size},
+            {"linear_value_head_dim", head_size},
+            {"linear_conv_kernel_dim", 4},
+            {"rope_parameters",
+             {{"rope_type", "default"},
+              {"partial_rotary_factor", 0.25},
+              {"mrope_interleaved", true},
+              {"mrope_section", mrope_section}}}};
+}
+
+// The one without an MLP has experts.
+Preset qwen3_5_preset(const std::string& size, const DecoderSize& decoder, int64_t value_heads, VisionSize vision) {
+    vision.taps.clear();
+    Preset preset{"qwen3.5-" + size, "qwen3_5", "Qwen3_5ForConditionalGeneration",
+                  decoder,           vision,    hybrid_layers(16, value_heads, 128, {11, 11, 10})};
+    if (decoder.mlp_width > 0) return preset;
+    preset.type = "qwen3_5_moe";
+    preset.architecture = "Qwen3_5MoeForConditionalGeneration";
+    preset.extras.update({{"num_experts", 256},
+                          {"num_experts_per_tok", 8},
+                          {"moe_intermediate_size", 512},
+                          {"shared_expert_intermediate_size", 512}});
+    return preset;
+}
+
 const std::vector<Preset>& presets() {
     const VisionSize small_vit{1024, 24, 16, 4096, 16, 2304, {5, 11, 17}, 65536, 16777216};
     const VisionSize large_vit{1152, 27, 16, 4304, 16, 2304, {8, 16, 24}, 65536, 16777216};
+    const VisionSize smallest_vit{768, 12, 12, 3072, 16, 2304, {}, 65536, 16777216};
     const VisionSize tiny_vit{64, 2, 4, 256, 7, 16, {0}, 28 * 28, 224 * 224};
     const auto mrope = [](const Json& sections) {
         return Json{
@@ -70,6 +101,12 @@ const std::vector<Preset>& presets() {
          {2048, 48, 32, 4, 128, 6144, 151936, 5e6, false},
          large_vit,
          experts},
+        qwen3_5_preset("0.8b", {1024, 24, 8, 2, 256, 3584, 248320, 1e7, true}, 16, smallest_vit),
+        qwen3_5_preset("2b", {2048, 24, 8, 2, 256, 6144, 248320, 1e7, true}, 16, small_vit),
+        qwen3_5_preset("4b", {2560, 32, 16, 4, 256, 9216, 248320, 1e7, true}, 32, small_vit),
+        qwen3_5_preset("9b", {4096, 32, 16, 4, 256, 12288, 248320, 1e7, false}, 32, large_vit),
+        qwen3_5_preset("27b", {5120, 64, 24, 4, 256, 17408, 248320, 1e7, false}, 48, large_vit),
+        qwen3_5_preset("35b-a3b", {2048, 40, 16, 2, 256, 0, 248320, 1e7, false}, 32, large_vit),
         {"qwen3-1.7b",
          "qwen3",
          "Qwen3ForCausalLM",
@@ -78,6 +115,12 @@ const std::vector<Preset>& presets() {
          Json::object()},
         {"llama-3.2-1b", "llama", "LlamaForCausalLM", {2048, 16, 32, 8, 64, 8192, 128256, 5e5, true}, {}, llama},
         {"tiny-vl", "qwen3_vl", dense, {64, 2, 4, 2, 16, 192, 0, 1e4, false}, tiny_vit, mrope({4, 2, 2})},
+        {"tiny-qwen3.5",
+         "qwen3_5",
+         "Qwen3_5ForConditionalGeneration",
+         {64, 4, 4, 2, 32, 192, 0, 1e4, false},
+         {64, 2, 4, 256, 7, 16, {}, 28 * 28, 224 * 224},
+         hybrid_layers(4, 4, 16, {2, 1, 1})},
         {"tiny-text", "qwen3", "Qwen3ForCausalLM", {128, 4, 4, 2, 32, 384, 0, 1e4, true}, {}, Json::object()},
     };
     return all;
@@ -102,6 +145,7 @@ Json decoder_config(const Preset& preset, const Tokenizer& tokenizer) {
                 {"initializer_range", 0.02},
                 {"max_position_embeddings", 262144},
                 {"rope_theta", size.theta}};
+    if (size.mlp_width == 0) config.erase("intermediate_size");
     config.update(preset.extras);
     config.update(token_ids(tokenizer));
     return config;

@@ -1,4 +1,4 @@
-// Ready-made architectures: the published sizes, and two tiny ones to learn with.
+// Ready-made architectures: the published sizes, and some tiny ones to learn with.
 #pragma once
 
 #include <memory>

@@ -4,17 +4,20 @@
 #include <numbers>
 
 #include "core/json.h"
+#include "model/config/families.h"
 
 namespace titanite {
 namespace {
 
 // Old files have `rope_theta` beside `rope_scaling`; new ones keep it all in `rope_parameters`.
 struct RopeSettings {
-    RopeSettings(const Settings& parent, double default_theta, const std::vector<Json>& types)
+    RopeSettings(const Settings& parent, double default_theta, const std::vector<Json>& types,
+                 bool may_be_partial = false)
         : own(find(parent)),
           theta((own.has("rope_theta") ? own : parent).positive("rope_theta", default_theta)),
           type(own.get<std::string>("rope_type", own.get<std::string>("type", "default"))) {
         own.allow_only(own.has("rope_type") ? "rope_type" : "type", types);
+        if (may_be_partial) return;
         own.allow_only("partial_rotary_factor", {1});
         parent.allow_only("partial_rotary_factor", {1});
     }
@@ -53,19 +56,34 @@ void slow_down_long_waves(std::vector<float>& frequencies, const Settings& rope,
     }
 }
 
+int64_t turning_pairs(const Settings& rope, const Settings& text, int64_t head_size, double default_share) {
+    const std::string key = "partial_rotary_factor";
+    const Settings& holder = rope.has(key) ? rope : text;
+    const double share = holder.positive(key, default_share);
+    const auto columns = static_cast<int64_t>(static_cast<double>(head_size) * std::min(share, 1.0));
+    if (share > 1 || columns == 0 || columns % 2 != 0) {
+        throw InputError("{} is {}, but RoPE needs an even number of a head's {} columns", holder.place(key), share,
+                         head_size);
+    }
+    return columns / 2;
+}
+
 }  // namespace
 
-RopeConfig decoder_rope(const Settings& text, int64_t head_size, double default_theta, bool multimodal) {
-    const RopeSettings rope(text, default_theta, {"default", "llama3"});
-    RopeConfig config{rope.frequencies(head_size / 2), std::vector<int32_t>(head_size / 2)};
+RopeConfig decoder_rope(const Settings& text, int64_t head_size, const Family& family) {
+    const FamilyDefaults& defaults = family.defaults;
+    const RopeSettings rope(text, defaults.theta, {"default", "llama3"}, defaults.rotary_share < 1);
+    const int64_t pairs = turning_pairs(rope.own, text, head_size, defaults.rotary_share);
+    RopeConfig config{rope.frequencies(pairs), std::vector<int32_t>(pairs)};
     if (rope.type == "llama3") slow_down_long_waves(config.frequencies, rope.own, text);
-    if (!multimodal) return config;
+    if (family.vision == Vision::none) return config;
 
     // M-RoPE deals the pairs out to time, row and column in turn, until the last two have had their sections.
-    rope.own.allow_only("mrope_interleaved", {true});
-    const auto sections = rope.own.get<std::vector<int64_t>>("mrope_section", {24, 20, 20});
+    if (family.vision == Vision::deepstack) rope.own.allow_only("mrope_interleaved", {true});  // Qwen3.5 ignores it
+    const auto sections = rope.own.get<std::vector<int64_t>>(
+        "mrope_section", {defaults.mrope_section.begin(), defaults.mrope_section.end()});
     if (sections.size() != 3) throw InputError("{} must have three numbers", rope.own.place("mrope_section"));
-    for (int32_t j = 0; j < head_size / 2; j++) config.axes[j] = j / 3 < sections[j % 3] ? j % 3 : 0;
+    for (int32_t j = 0; j < pairs; j++) config.axes[j] = j / 3 < sections[j % 3] ? j % 3 : 0;
     return config;
 }
 

@@ -7,15 +7,16 @@
 namespace titanite {
 
 class Settings;
+struct Family;
 
-// For each pair of a head's columns.
+// For each pair of a head's columns that turns. With partial RoPE, the columns after those stay as they are.
 struct RopeConfig {
     std::vector<float> frequencies;  // how fast it turns: transformers' inv_freq
     std::vector<int32_t> axes;       // which of the token's positions it follows
 };
 
 // Plain RoPE, or with Llama 3's scaling. A vision model's decoder has M-RoPE, whose positions are time, row and column.
-RopeConfig decoder_rope(const Settings& text, int64_t head_size, double default_theta, bool multimodal);
+RopeConfig decoder_rope(const Settings& text, int64_t head_size, const Family& family);
 
 // The ViT's 2-D RoPE, whose positions are a patch's row and column.
 RopeConfig vision_rope(const Settings& vision, int64_t head_size);

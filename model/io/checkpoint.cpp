@@ -104,7 +104,8 @@ ExpertLayout Checkpoint::expert_layout(const ModelConfig& config) const {
 }
 
 bool transformers_can_transpose(const DecoderConfig& config) {
-    return config.width != config.experts->width && config.width != 2 * config.experts->width;
+    return config.experts->may_be_transposed && config.width != config.experts->width &&
+           config.width != 2 * config.experts->width;
 }
 
 // As the published checkpoints have them, where that is safe.

@@ -40,21 +40,23 @@ Piece as_saved(const ModelSpec& spec, Piece piece) {
 std::vector<SafetensorsFile::Tensors> share_out_tensors(const ModelSpec& spec, const SaveSource& source) {
     std::vector<SafetensorsFile::Tensors> contents(1);
     int64_t bytes_in_file = 0;
-    for (const Piece& piece : all_tensors(spec)) {
-        for (const std::string& name : stored_names(piece, spec.config, source.types)) {
-            const StoredTensor tensor{type_to_save(spec, source, name), stored_shape(as_saved(spec, piece))};
-            if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
-                contents.emplace_back();
-                bytes_in_file = 0;
-            }
-            contents.back()[name] = tensor;
-            bytes_in_file += tensor.bytes();
+    const auto add = [&](const std::string& name, const StoredTensor& tensor) {
+        if (bytes_in_file > 0 && bytes_in_file + tensor.bytes() > source.largest_file) {
+            contents.emplace_back();
+            bytes_in_file = 0;
         }
+        contents.back()[name] = tensor;
+        bytes_in_file += tensor.bytes();
+    };
+    for (const Piece& piece : all_tensors(spec)) {
+        for (const std::string& name : stored_names(piece, spec.config, source.types))
+            add(name, {type_to_save(spec, source, name), stored_shape(as_saved(spec, piece))});
     }
+    for (const auto& [name, tensor] : source.carried) add(name, tensor.stored);
     return contents;
 }
 
-// The output's safetensors files, with their headers written.
+// The output's safetensors files, with their headers and the carried tensors written.
 class WeightFiles {
 public:
     WeightFiles(const ModelSpec& spec, const SaveSource& source, const fs::path& folder)
@@ -71,6 +73,10 @@ public:
                                                      std::move(tensors)));
         }
         if (files_.size() > 1) write_index(folder);
+        for (const auto& [name, tensor] : source.carried) {
+            const SafetensorsFile& file = files_[file_of_.at(name)];
+            file.file().write(file.tensors().at(name).offset, tensor.bytes->data(), tensor.stored.bytes());
+        }
     }
 
     void write(const Chunk& chunk, std::span<const float> values) const {

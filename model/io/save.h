@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "model/io/adapter.h"
+#include "model/io/carried.h"
 #include "model/io/folder.h"
 #include "model/io/weights.h"
 #include "parallel/comm/world.h"
@@ -15,7 +16,8 @@ struct SaveSource {
     TensorTypes types;  // the input's, which are kept with its names
     std::string dtype;  // fp32 or bf16; empty: as the input
     int64_t largest_file = 5'000'000'000;
-    FirstWeights first;  // frozen tensors are copied from here, since the model's may be rounded
+    FirstWeights first;      // frozen tensors are copied from here, since the model's may be rounded
+    CarriedTensors carried;  // only the writing rank needs them
 };
 
 // The sizes of the files of weights, but for their headers.

@@ -2,6 +2,7 @@
 
 #include "core/json.h"
 #include "data/chat/chat_template.h"
+#include "model/config/families.h"
 
 namespace titanite {
 namespace {
@@ -72,7 +73,7 @@ ModelFiles files_for_serving(const fs::path& folder, const ModelConfig& config, 
 int64_t context_length(const std::string& config_file) {
     Json config = Json::parse(config_file);
     if (const Json& stated = text_part(config)[context_key]; stated.is_number()) return stated.get<int64_t>();
-    return config.contains("text_config") ? 128000 : config["model_type"] == "llama" ? 2048 : 32768;  // transformers'
+    return find_family(config["model_type"].get<std::string>())->defaults.context;
 }
 
 // No kind of RoPE that titanite trains depends on this length, so raising it changes no result.

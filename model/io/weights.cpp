@@ -2,10 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <cstring>
 #include <set>
 
 #include "core/random.h"
+#include "model/io/carried.h"
 
 namespace titanite {
 namespace {
@@ -16,9 +18,10 @@ void draw(const Chunk& chunk, uint64_t seed, std::span<float> values) {
     chunk.for_each_run([&](int64_t first, Extent part) {
 #pragma omp parallel for if (part.count > 256)
         for (int64_t i = 0; i < part.count; i++) {
-            values[part.first + i] = init.bound > 0
-                                         ? static_cast<float>((2 * random.uniform(first + i) - 1) * init.bound)
-                                         : init.mean + init.deviation * random.normal(first + i);
+            const float value = init.bound > 0
+                                    ? init.mean + static_cast<float>((2 * random.uniform(first + i) - 1) * init.bound)
+                                    : init.mean + init.deviation * random.normal(first + i);
+            values[part.first + i] = init.logarithm ? std::log(value) : value;
         }
     });
 }
@@ -58,6 +61,7 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
     }
     for (const std::string& name : checkpoint.names()) {
         if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;  // old files store RoPE's table
+        if (is_carried(spec.config, name) && checkpoint.tensor(name).is_float()) continue;
         throw InputError("{}: tensor {} has no place in the model that config.json describes",
                          checkpoint.file_of(name).file().path().string(), name);
     }

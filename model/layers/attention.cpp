@@ -2,29 +2,55 @@
 
 #include <numeric>
 
-#include "kernels/rope.h"
+#include "kernels/gate.h"
+#include "model/layers/norm.h"
 
 namespace titanite {
 
-Tensor Attention::forward(const Pass& pass, Saved& saved, const Tensor& x) const {  // x: (T / cp tp, H)
+Tensor Attention::forward(const Pass& pass, std::any& kept, const Tensor& x) const {  // x: (T / cp tp, H)
     const AttentionContext& context = pass.batch.*context_;
-    saved.qkv = qkv_.forward(pass, context.tp, x);  // (T / cp, (Hq + 2 Hk) d / tp)
-    const Tensor qk = queries_and_keys(saved.qkv);
-    const Tensor rotated = pass.device.empty_like(qk);
-    pass.run(RopeForward{rotated, qk, context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
+    Saved& saved = kept.emplace<Saved>();
+    const Tensor all = qkv_.forward(pass, context.tp, x);
+    saved.gate = all.slice_columns(0, gate_width_);
+    saved.qkv = all.slice_columns(gate_width_, all.columns() - gate_width_);  // (T / cp, (Hq + 2 Hk) d / tp)
+    const Tensor rotated = pass.device.empty_like(queries_and_keys(saved.qkv));
+    pass.run(rope(pass, rotated, saved.qkv));
     saved.mixed = attend(pass, saved, split(rotated, saved.qkv));  // (T / cp, Hq d / tp)
-    return out_.forward(pass, context.tp, saved.mixed);
+    return out_.forward(pass, context.tp, gated(pass, saved));
 }
 
-Tensor Attention::backward(const Pass& pass, const Saved& saved, const Tensor& x, const Tensor& dy) const {
+Tensor Attention::backward(const Pass& pass, const std::any& kept, const Tensor& x, const Tensor& dy) const {
     const AttentionContext& context = pass.batch.*context_;
-    Tensor dmixed = out_.backward(pass, context.tp, saved.mixed, dy);
+    const auto& saved = std::any_cast<const Saved&>(kept);
+    Tensor dmixed = out_.backward(pass, context.tp, gated(pass, saved), dy);
     Arriving all_x = context.tp.all_gather(x);
-    const Tensor dqkv = attend_backward(pass, saved, std::exchange(dmixed, {}));
-    const Tensor dqk = queries_and_keys(dqkv);  // changed in place; v is not rotated, so dv is final
-    pass.run(RopeBackward{dqk, gradient_of(pass, q_norm_), gradient_of(pass, k_norm_), queries_and_keys(saved.qkv),
-                          context.rope_table, weight_of(q_norm_), weight_of(k_norm_), heads_, norm_eps_});
-    return qkv_.backward(pass, context.tp, std::move(all_x), dqkv);
+    const int64_t rows = dmixed.rows(), width = gate_width_ + saved.qkv.columns();
+    const Tensor dall = regrouping_ ? pass.device.zeros(pass.dtype, rows, width) : pass.empty(rows, width);
+    const Tensor dqkv = dall.slice_columns(gate_width_, saved.qkv.columns());
+    if (gate_width_ > 0)
+        pass.run(GateBackward{dmixed, dall.slice_columns(0, gate_width_), dmixed, saved.mixed, saved.gate});
+    attend_backward(pass, saved, dqkv, std::exchange(dmixed, {}));
+    // dq and dk change in place. v is not rotated, so dv is final.
+    const RopeForward turn = rope(pass, queries_and_keys(dqkv), saved.qkv);
+    pass.run(RopeBackward{turn.out, gradient_of(pass, q_norm_), gradient_of(pass, k_norm_), turn.qk, turn.table,
+                          turn.q_weight, turn.k_weight, heads_, norm_eps_, turn.unturned, norm_offset_});
+    return qkv_.backward(pass, context.tp, std::move(all_x), dall);
+}
+
+// In a layer without RoPE, no column turns.
+RopeForward Attention::rope(const Pass& pass, const Tensor& out, const Tensor& qkv) const {
+    const Tensor& angles = (pass.batch.*context_).rope_table;
+    const Tensor table = angles.slice_columns(0, form_.rope ? angles.columns() : 0);
+    return {out,       queries_and_keys(qkv),        table,       weight_of(q_norm_), weight_of(k_norm_), heads_,
+            norm_eps_, head_size_ - table.columns(), norm_offset_};
+}
+
+// Making this again for the backward pass costs less than keeping it.
+Tensor Attention::gated(const Pass& pass, const Saved& saved) const {
+    if (gate_width_ == 0) return saved.mixed;
+    Tensor y = pass.device.empty_like(saved.mixed);
+    pass.run(GateForward{y, saved.mixed, saved.gate});
+    return y;
 }
 
 Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
@@ -34,7 +60,7 @@ Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
 
     const auto& [q, k, v] = heads;  // q: (T, Hq d / cp tp)
     const Tensor lse = pass.device.empty(DType::fp32, q.rows(), q.columns() / head_size_);
-    saved.attention = {pass.device.empty_like(q), lse, q, k, v, context.sequences};
+    saved.attention = {pass.device.empty_like(q), lse, q, k, v, context.within(form_.window)};
     pass.run(saved.attention);
     if (!regrouping_) return saved.attention.out;
 
@@ -43,22 +69,18 @@ Tensor Attention::attend(const Pass& pass, Saved& saved, Heads heads) const {
     return mixed;
 }
 
-// Returns the gradient of q, k and v after RoPE, side by side. Each of the forward's exchanges becomes the other one.
-Tensor Attention::attend_backward(const Pass& pass, const Saved& saved, const Tensor& dmixed) const {
+// Fills dqkv with the gradient of q, k and v after RoPE. Each of the forward's exchanges becomes the other one.
+void Attention::attend_backward(const Pass& pass, const Saved& saved, const Tensor& dqkv, const Tensor& dmixed) const {
     if (!regrouping_) {
-        Tensor dqkv = pass.device.empty_like(saved.qkv);
         const auto [dq, dk, dv] = split(dqkv, dqkv);
-        pass.run(AttentionBackward{dq, dk, dv, dmixed, saved.attention});
-        return dqkv;
+        return pass.run(AttentionBackward{dq, dk, dv, dmixed, saved.attention});
     }
     const Split& cp = (pass.batch.*context_).cp;
     const Tensor dregrouped =
         pass.empty(cp.cuts.total(), (regrouping_->heads + 2 * regrouping_->key_heads) * head_size_);
     const auto [dq, dk, dv] = split_regrouped(dregrouped);
     pass.run(AttentionBackward{dq, dk, dv, regrouping_->output.to_heads(pass, cp, {&dmixed, 1}), saved.attention});
-    Tensor dqkv = pass.device.zeros(pass.dtype, saved.qkv.rows(), saved.qkv.columns());
     regrouping_->inputs.add_to_tokens(pass, cp, dregrouped, split(dqkv, dqkv));
-    return dqkv;
 }
 
 // q and k are columns of the first tensor, and v of the second.
@@ -70,10 +92,10 @@ Attention::Heads Attention::split(const Tensor& qk, const Tensor& qkv, int64_t h
 }
 
 // Appends the new keys and values, and returns the new queries with all the keys and values so far.
-Attention::Heads Attention::extend_cache(const Pass& pass, const KvCache& cache, const Heads& fresh) const {
+Attention::Heads Attention::extend_cache(const Pass& pass, const GenerationCache& cache, const Heads& fresh) const {
     const int64_t count = fresh[1].rows();
     const int64_t width = fresh[1].columns();
-    const Tensor filled = cache.layers[layer_].slice_rows(0, cache.length + count);
+    const Tensor filled = cache.layers[layer_].keys_and_values.slice_rows(0, cache.length + count);
     Heads all{fresh[0], filled.slice_columns(0, width), filled.slice_columns(width, width)};
     for (const int i : {1, 2}) pass.run(Copy{all[i].slice_rows(cache.length, count), fresh[i]});
     return all;
@@ -88,18 +110,40 @@ Extent my_heads(const Scope& scope, int64_t heads, int64_t head_size) {
     return Cuts::even(heads, scope.tp().size())[scope.tp().index()].times(head_size);
 }
 
+// With a bias for each of the pieces' rows, if the family has them.
+Linear projections(const Scope& scope, const DecoderConfig& config, const std::vector<Piece>& pieces, SplitBy split) {
+    if (!config.qkv_bias) return {scope, pieces, split};
+    std::vector<Piece> biases;
+    for (const Piece& piece : pieces)
+        biases.push_back(scope.at(module_of(piece.name)).bias(piece.shape[0]).only_rows(piece.rows));
+    return {scope, pieces, split, &(split == SplitBy::nothing ? scope : scope.split()).zeros(biases)};
+}
+
 std::vector<Piece> key_and_value(const Scope& scope, const DecoderConfig& config) {
     const std::vector<int64_t> shape{config.key_heads * config.head_size, config.width};
     return {(scope / "k_proj").weight(shape), (scope / "v_proj").weight(shape)};
 }
 
+// In the checkpoint, a gated head has its query's rows and then its gate's. Here all the gates come first.
+std::vector<Piece> gate_and_query(const Scope& scope, const DecoderConfig& config) {
+    const int64_t d = config.head_size;
+    const Piece q = (scope / "q_proj").weight({(config.gated_attention ? 2 : 1) * config.heads * d, config.width});
+    if (!config.gated_attention) return {q.only_rows(my_heads(scope, config.heads, d))};
+    const Extent heads = my_heads(scope, config.heads, 1);
+    std::vector<Piece> pieces;
+    for (const int64_t first : {d, int64_t{0}}) {
+        for (int64_t head = heads.first; head < heads.end(); head++)
+            pieces.push_back(q.only_rows({2 * head * d + first, d}));
+    }
+    return pieces;
+}
+
 Linear decoder_qkv(const Scope& scope, const DecoderConfig& config, bool only_q) {
-    const Piece q = (scope / "q_proj").weight({config.heads * config.head_size, config.width});
-    std::vector<Piece> pieces{q.only_rows(my_heads(scope, config.heads, config.head_size))};
+    std::vector<Piece> pieces = gate_and_query(scope, config);
     for (const Piece& piece : key_and_value(scope, config)) {
         if (!only_q) pieces.push_back(piece.only_rows(my_heads(scope, config.key_heads, config.head_size)));
     }
-    return {scope, pieces, SplitBy::outputs};
+    return projections(scope, config, pieces, SplitBy::outputs);
 }
 
 // The checkpoint has all of q, then k, then v, in one tensor.
@@ -120,16 +164,19 @@ Linear vision_qkv(const Scope& scope, const VisionConfig& config) {
 Attention::Attention(const Scope& scope, const DecoderConfig& config, int64_t layer)
     : context_(&MicroBatch::decoder),
       layer_(layer),
+      form_(config.mixers[layer]),
       whole_keys_(config.key_heads % scope.tp().size() != 0),
       heads_(config.heads / scope.tp().size()),
       key_heads_(whole_keys_ ? config.key_heads : config.key_heads / scope.tp().size()),
       head_size_(config.head_size),
+      gate_width_(config.gated_attention ? heads_ * head_size_ : 0),
       qkv_(decoder_qkv(scope, config, whole_keys_)),
       out_(scope / "o_proj", config.width, config.heads * head_size_, my_heads(scope, config.heads, head_size_), false),
-      q_norm_(config.qk_norm ? &(scope / "q_norm").ones(head_size_) : nullptr),
-      k_norm_(config.qk_norm ? &(scope / "k_norm").ones(head_size_) : nullptr),
-      norm_eps_(config.norm_eps) {
-    if (whole_keys_) qkv_.append({scope, key_and_value(scope, config), SplitBy::nothing});
+      q_norm_(config.qk_norm ? &norm_weight(scope / "q_norm", config, head_size_) : nullptr),
+      k_norm_(config.qk_norm ? &norm_weight(scope / "k_norm", config, head_size_) : nullptr),
+      norm_eps_(config.norm_eps),
+      norm_offset_(norm_offset(config)) {
+    if (whole_keys_) qkv_.append(projections(scope, config, key_and_value(scope, config), SplitBy::nothing));
     if (whole_keys_ || scope.mesh().cp().size() > 1) regrouping_ = plan_regrouping(scope, config);
 }
 

@@ -29,7 +29,7 @@ Linear output_layer(const Scope& scope, Block& head, const DecoderConfig& config
 Head::Head(const Scope::Site& site, const Block* source, const ModelConfig& config, const Param* tied_table)
     : Block("lm_head", {source}),
       scope_(site, *this),
-      norm_(Norm::rms(scope_.at(config.decoder_prefix() + ".norm"), config.decoder.width, config.decoder.norm_eps)),
+      norm_(Norm::rms(scope_.at(config.decoder_prefix() + ".norm"), config.decoder)),
       first_id_(share_of(config.decoder.vocabulary, site.tp).first),
       output_(output_layer(scope_, *this, config.decoder, tied_table)) {}
 

@@ -70,13 +70,14 @@ public:
         return block_.use(site_.parameters.borrow(block_.name(), table, whole.only_rows(rows)));
     }
 
-private:
+    // With any other first values.
     const Param& add(std::vector<Piece> pieces, Init init) const {
         const std::string& tensor = pieces[0].name;
         const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor)};
         return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, learning, site_.tower, parts_));
     }
 
+private:
     Site site_;
     Block& block_;
     std::string name_;

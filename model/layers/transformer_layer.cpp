@@ -1,7 +1,10 @@
 #include "model/layers/transformer_layer.h"
 
+#include "model/layers/attention.h"
+#include "model/layers/delta_net.h"
 #include "model/layers/fp8_mlp.h"
 #include "model/layers/image_tokens.h"
+#include "model/layers/shared_expert.h"
 
 namespace titanite {
 namespace {
@@ -9,14 +12,21 @@ namespace {
 struct LayerSaved {
     Tensor x;
     Tensor normed1;
-    Attention::Saved attention;
+    std::any mixer;
     Tensor middle;
     Tensor normed2;
     std::any mlp;
 };
 
+std::unique_ptr<TokenMixer> decoder_mixer(const Scope& layer, const DecoderConfig& config, int64_t index) {
+    if (config.mixers[index].delta_net) return std::make_unique<DeltaNet>(layer / "linear_attn", config, index);
+    return std::make_unique<Attention>(layer / "self_attn", config, index);
+}
+
 std::unique_ptr<FeedForward> decoder_mlp(const Scope& scope, const DecoderConfig& config, int64_t index,
                                          ExpertLayout layout) {
+    if (config.experts && config.experts->shared_width > 0)
+        return std::make_unique<WithSharedExpert>(scope, config.width, *config.experts, layout, index);
     if (config.experts && config.experts->in_layer[index])
         return std::make_unique<Experts>(scope, config.width, *config.experts, layout, index);
     if (Fp8SwigluMlp::suits(scope, config.mlp_width))
@@ -32,9 +42,9 @@ TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, So
       context_(&MicroBatch::decoder),
       width_(config.width),
       scope_(site, *this),
-      norm1_(Norm::rms(scope_ / "input_layernorm", config.width, config.norm_eps)),
-      attention_(scope_ / "self_attn", config, index),
-      norm2_(Norm::rms(scope_ / "post_attention_layernorm", config.width, config.norm_eps)),
+      norm1_(Norm::rms(scope_ / "input_layernorm", config)),
+      mixer_(decoder_mixer(scope_, config, index)),
+      norm2_(Norm::rms(scope_ / "post_attention_layernorm", config)),
       mlp_(decoder_mlp(scope_ / "mlp", config, index, layout)) {}
 
 TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, const Block* source,
@@ -44,18 +54,18 @@ TransformerLayer::TransformerLayer(const Scope::Site& site, std::string name, co
       width_(config.width),
       scope_(site, *this),
       norm1_(Norm::layer(scope_ / "norm1", config.width)),
-      attention_(scope_ / "attn", config),
+      mixer_(std::make_unique<Attention>(scope_ / "attn", config)),
       norm2_(Norm::layer(scope_ / "norm2", config.width)),
       mlp_(std::make_unique<GeluMlp>(scope_ / "mlp", config.width, config.mlp_width, config.width,
                                      config.exact_gelu ? Gelu::erf : Gelu::tanh)) {}
 
 Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs& inputs) const {
-    auto& [x, normed1, attention, middle, normed2, mlp] = saved.emplace<LayerSaved>();  // all kept for backward
+    auto& [x, normed1, mixer, middle, normed2, mlp] = saved.emplace<LayerSaved>();  // all kept for backward
     const Split& tp = (pass.batch.*context_).tp;
     x = inputs[0];  // (T, H)
 
     normed1 = norm1_.forward(pass, x);
-    middle = attention_.forward(pass, attention, normed1);
+    middle = mixer_->forward(pass, mixer, normed1);
     pass.prefetch();
     normed2 = norm2_.add_and_forward(pass, middle, x);  // first middle += x, in the same kernel
     Tensor y = mlp_->forward(pass, tp, mlp, normed2);
@@ -68,14 +78,14 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
 }
 
 Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
-    const auto& [x, normed1, attention, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
+    const auto& [x, normed1, mixer, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
     const Split& tp = (pass.batch.*context_).tp;
 
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
     Tensor dnormed2 = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
     const Tensor dmiddle = norm2_.backward(pass, middle, dnormed2, /*dskip=*/dy);
     dnormed2 = {};  // frees it
-    const Tensor dnormed1 = attention_.backward(pass, attention, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
+    const Tensor dnormed1 = mixer_->backward(pass, mixer, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
     const Tensor dx = norm1_.backward(pass, x, dnormed1, /*dskip=*/dmiddle);
     return {dx, dfeatures};
 }

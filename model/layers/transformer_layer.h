@@ -1,20 +1,21 @@
 // A pre-norm transformer layer. Decoder layers and ViT blocks differ only in the parts that they are given.
 //
-//     middle = x + attention(norm1(x))
+//     middle = x + mixer(norm1(x))          attention, or a delta net
 //     y = middle + mlp(norm2(middle))
 //
 // A sum hands its gradient to both its terms, and a tensor that is used twice gets the sum of two gradients. So, with
 // f' for the backward of f:
 //
 //     dmiddle = dy + norm2'(mlp'(dy))
-//     dx = dmiddle + norm1'(attention'(dmiddle))
+//     dx = dmiddle + norm1'(mixer'(dmiddle))
 //
 // The first few decoder layers have a second input, DeepStack's image features, which they add to y at image tokens.
 #pragma once
 
-#include "model/layers/attention.h"
 #include "model/layers/experts.h"
 #include "model/layers/norm.h"
+#include "model/layers/token_mixer.h"
+#include "model/micro_batch.h"
 
 namespace titanite {
 
@@ -34,7 +35,7 @@ private:
     int64_t width_;
     Scope scope_;
     Norm norm1_;
-    Attention attention_;
+    std::unique_ptr<TokenMixer> mixer_;
     Norm norm2_;
     std::unique_ptr<FeedForward> mlp_;
 };

@@ -82,10 +82,14 @@ TEST_CASE("gpu: flags that cannot be met are refused") {
 
     const Scratch scratch;
     const fs::path wide = scratch.copy(fixture("qwen3/model"), "wide");
-    patch_json(wide / "config.json", R"({"head_dim": 256})");
+    patch_json(wide / "config.json", R"({"head_dim": 512})");
     const Words words = one_token({"--model", wide, "--init", "scratch"});
-    check_refused(words + on_gpu, {"256", "up to 128"}, 1, emulated());
-    check_refused(words, {"--device cpu", "up to 128"}, 1, emulated());
+    check_refused(words + on_gpu, {"512", "up to 256"}, 1, emulated());
+    check_refused(words, {"--device cpu", "up to 256"}, 1, emulated());
+
+    const fs::path hybrid = scratch.copy(fixture("qwen35-text/model"), "hybrid");
+    patch_json(hybrid / "config.json", R"({"linear_key_head_dim": 192})");
+    check_refused(one_token({"--model", hybrid, "--init", "scratch"}) + on_gpu, {"192", "up to 128"}, 1, emulated());
 }
 
 TEST_CASE("gpu: ranks that share one go through the host") {

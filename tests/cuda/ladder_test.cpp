@@ -6,7 +6,7 @@
 namespace titanite::test {
 namespace {
 
-const Words gpu_ladder{"microbench", "--device",  "cuda", "--model", "tiny-text", "--micro-tokens",
+const Words gpu_ladder{"microbench", "--device",  "cuda", "--model", "tiny-qwen3.5", "--micro-tokens",
                        "9",          "--threads", "1",    "--json",  "--ladder"};
 
 }  // namespace
@@ -26,6 +26,8 @@ TEST_CASE("cuda ladder: every rung is right under ASan and UBSan, and its times 
     CHECK(rungs["attention bf16"] == attention + Words{"product (cudnn)"});
     for (const char* ladder : {"rmsnorm fp32", "rmsnorm bf16"})
         CHECK(rungs[ladder] == Words{"thread", "warp", "packs", "block", "product"});
+    for (const char* ladder : {"delta fp32", "delta bf16"})
+        CHECK(rungs[ladder] == Words{"tokens", "registers", "product"});
     CHECK(rungs["experts bf16"] == Words{"mma", "wgmma", "ring", "persistent", "outbox", "product"});
 }
 
@@ -57,6 +59,8 @@ TEST_CASE("cuda ladder: each rung runs its own kernel, and the last the product'
     fails("rmsnorm", "packs", "packed_warp_kernel");
     fails("rmsnorm", "block", "block_per_row_kernel");
     fails("rmsnorm", "product", "norm_kernel");
+    fails("delta", "tokens", "state_in_memory_kernel");
+    fails("delta", "product", "delta_scan_kernel");
     fails("attention", "stored", "stored_scores_kernel");
     fails("attention", "fused", "fused_scores_kernel");
     fails("attention", "online", "online_softmax_kernel");

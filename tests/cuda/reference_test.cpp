@@ -192,6 +192,15 @@ TEST_CASE("gpu reference: generate gives the greedy answer") {
           reference.greedy_answer());
 }
 
+TEST_CASE("gpu reference: Qwen3.5, and a sliding window") {
+    check_start("qwen35-moe-text", 2, words_of("--cp 2 --ep 2 --no-check"), {"TITANITE_SIMT_SEED=1"});
+    check_start("qwen35-text", 1, words_of("--dtype bf16"));
+    check_start("qwen2", 1, words_of("--dtype bf16"));
+    const ReferenceCase reference("qwen35-text");
+    CHECK(succeed(reference.generate_words() + on_gpu + Words{"--dtype", "fp32"}, 1, emulated()).out ==
+          reference.greedy_answer());
+}
+
 TEST_CASE("gpu reference: eval gives the CPU's figures") {
     const Words words = ReferenceCase("qwen3-moe").words("eval") + words_of("--json --batch-size 5 --dtype fp32");
     const Json expected = succeed(words).json_lines()[0],
@@ -218,6 +227,8 @@ TEST_CASE("slow: whole runs in fp32, in layouts of emulated GPUs" * doctest::ski
     for (const char* flags :
          {"--tp 2 --cp 2", "--pp 2 --dp 2 --pp-schedule interleaved", "--pp 4 --pp-schedule gpipe", "--pp 2 --tp 2"})
         check_whole("qwen3", 4, words_of(flags));
+    for (const char* flags : {"--tp 2 --cp 2 --vision-tp 2", "--pp 2 --fsdp 2 --pp-schedule zbv"})
+        check_whole("qwen35-vl", 4, words_of(flags));
     check_whole("vl-moe", 16, words_of("--place embedding=0-15:4 vision=0-15:4 --ep 4"), {"TITANITE_SIMT_GPUS=16"});
 }
 

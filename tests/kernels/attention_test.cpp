@@ -10,6 +10,7 @@ struct Shape {
     int64_t heads, key_heads, d;
     std::vector<int32_t> query_offsets, key_offsets;
     bool causal;
+    int64_t window = 0;
 };
 
 struct PlainAttention {
@@ -46,6 +47,7 @@ struct PlainAttention {
                 for (int64_t head = 0; head < shape.heads; head++) {
                     std::vector<int64_t> keys;
                     for (int64_t key = shape.key_offsets[s]; key < end; key++) {
+                        if (shape.window > 0 && key < end - shape.window) continue;
                         keys.push_back((key * shape.key_heads + head * shape.key_heads / shape.heads) * shape.d);
                     }
                     attend((t * shape.heads + head) * shape.d, keys, shape.d);
@@ -60,13 +62,16 @@ struct PlainAttention {
 
 }  // namespace
 
-TEST_CASE_FIXTURE(KernelTest, "attention: packed, grouped, bidirectional and cached, in both types") {
+TEST_CASE_FIXTURE(KernelTest, "attention: packed, grouped, bidirectional, windowed and cached, in both types") {
     const std::vector<Shape> shapes{
         {4, 2, 16, {0, 1, 65, 129, 270}, {0, 1, 65, 129, 270}, true},
         {1, 1, 72, {0, 4, 100}, {0, 4, 100}, false},
         {3, 1, 6, {0, 1, 71}, {0, 130, 230}, true},  // more keys than queries, as with a KV cache
         {2, 2, 128, {0, 0, 66}, {0, 0, 66}, true},
         {2, 1, 8, {0}, {0}, true},
+        {1, 1, 256, {0, 66}, {0, 66}, true},
+        {2, 1, 8, {0, 3, 400}, {0, 3, 400}, true, 70},  // sliding windows
+        {1, 1, 8, {0, 1, 91}, {0, 130, 230}, true, 5},
     };
     for (const DType dtype : {DType::fp32, DType::bf16}) {
         for (const Shape& shape : shapes) {
@@ -80,7 +85,7 @@ TEST_CASE_FIXTURE(KernelTest, "attention: packed, grouped, bidirectional and cac
                 random(queries, q_width, dtype),
                 kv.slice_columns(0, k_width),
                 kv.slice_columns(k_width, k_width),
-                {indices(shape.query_offsets), indices(shape.key_offsets), shape.causal, keys}};
+                {indices(shape.query_offsets), indices(shape.key_offsets), shape.causal, keys, 0, shape.window}};
             const AttentionBackward backward{output(queries, q_width, dtype), dkv.slice_columns(0, k_width),
                                              dkv.slice_columns(k_width, k_width), random(queries, q_width, dtype),
                                              forward};

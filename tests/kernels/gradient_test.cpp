@@ -92,6 +92,15 @@ TEST_CASE_FIXTURE(KernelTest, "gradient: RoPE, with and without the q/k norm") {
     }
 }
 
+TEST_CASE_FIXTURE(KernelTest, "gradient: partial RoPE, with zero-centred norms") {
+    const RopeForward op{output(3, 36), random(3, 36), random(3, 4), random(18), random(18), 1, 1e-2F, 14, 1};
+    const auto forward = [&] { return run(op), op.out; };
+    const Tensor dy = random(3, 36), dqk = clone(dy), dq_weight = zeros(18), dk_weight = zeros(18);
+    run(RopeBackward{dqk, dq_weight, dk_weight, op.qk, op.table, op.q_weight, op.k_weight, 1, 1e-2F, 14, 1});
+    check_gradient(dqk, op.qk, dy, forward);
+    check_gradient(dq_weight, op.q_weight, dy, forward);
+}
+
 TEST_CASE_FIXTURE(KernelTest, "gradient: attention, over more than one tile") {
     for (const bool causal : {false, true}) {
         CAPTURE(causal);

@@ -67,11 +67,10 @@ TEST_CASE("flops: a step's products are 6 for each weight and token, and attenti
 }
 
 TEST_CASE("memory: the presets have their published sizes, and FSDP divides them") {
-    const std::map<std::string, int64_t> sizes{{"qwen3-vl-2b", 2'127'532'032},
-                                               {"qwen3-vl-4b", 4'437'815'808},
-                                               {"qwen3-vl-8b", 8'767'123'696},
-                                               {"qwen3-vl-30b-a3b", 31'070'754'032},
-                                               {"llama-3.2-1b", 1'235'814'400}};
+    const std::map<std::string, int64_t> sizes{
+        {"qwen3-vl-2b", 2'127'532'032},       {"qwen3-vl-4b", 4'437'815'808}, {"qwen3-vl-8b", 8'767'123'696},
+        {"qwen3-vl-30b-a3b", 31'070'754'032}, {"qwen3.5-0.8b", 852'985'920},  {"qwen3.5-9b", 9'409'813'744},
+        {"qwen3.5-35b-a3b", 35'107'181'936},  {"llama-3.2-1b", 1'235'814'400}};
     const Scratch scratch;
     for (const auto& [name, size] : sizes) {
         succeed({"new", "--model", name, "--out", scratch / name});

@@ -11,13 +11,15 @@ struct Tolerance {
 
 // In bf16, `update` bounds the tensors of each part together. Rounding flips a router's choices, so MoE gets more room.
 constexpr Tolerance bf16_dense{5e-3, 1e-1, 1.2e-1};
+constexpr Tolerance bf16_delta_net{5e-3, 1e-1, 2.5e-1};  // twice the error of transformers' own bf16
 constexpr Tolerance bf16_moe{2e-2, 5e-1, 6e-1};
 
 Tolerance tolerance_of(const ReferenceCase& reference, bool bf16) {
     const Json& own = reference.expected["tolerance"];
     if (!bf16) return {own["loss"], own["grad_norm"], own["update"]};
     const std::string type = read_json(reference.folder / "model/config.json")["model_type"];
-    return type.ends_with("moe") ? bf16_moe : bf16_dense;
+    if (type.find("moe") != std::string::npos) return bf16_moe;
+    return type.starts_with("qwen3_5") ? bf16_delta_net : bf16_dense;
 }
 
 bool asks_for_bf16(const Words& flags) { return std::find(flags.begin(), flags.end(), "bf16") != flags.end(); }

@@ -5,7 +5,9 @@
 
 namespace titanite::test {
 
-inline const Words case_names{"llama", "qwen3", "qwen3-moe", "vl-dense", "vl-moe", "vl-odd"};
+inline const Words case_names{"llama",       "mistral",    "smollm3",        "qwen2",  "qwen3",
+                              "qwen3-moe",   "vl-dense",   "vl-moe",         "vl-odd", "qwen35-vl",
+                              "qwen35-text", "qwen35-moe", "qwen35-moe-text"};
 
 // The distance from the expected weights over the length of the expected update, so 1 for what never learns. It is
 // for each tensor, or for each part of the model: the ViT, the experts, attention, the MLPs and the rest.

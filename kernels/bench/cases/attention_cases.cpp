@@ -4,24 +4,28 @@
 
 namespace titanite::bench {
 
-void Cases::attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score) {
+void Cases::attention(const std::vector<Length>& lengths, Heads heads, bool causal, double mean_score, int64_t window) {
     std::vector<int64_t> queries;
     std::vector<int64_t> keys;
-    Sequences facts{.causal = causal};
+    Sequences facts{.causal = causal, .window = window};
     for (const Length& length : lengths) {
         queries.push_back(length.queries);
         keys.push_back(length.keys);
         facts.longest = std::max(facts.longest, length.keys);
         facts.pairs += length.queries * length.keys - (causal ? length.queries * (length.queries - 1) / 2 : 0);
+        for (int64_t seen = length.keys; window > 0 && seen > std::max(window, length.keys - length.queries); seen--)
+            facts.pairs -= seen - window;
     }
-    if (treatment.attention == AttentionKernels::cudnn && (keys.empty() || keys != queries)) return;  // never its work
+    if (treatment.attention == AttentionKernels::cudnn && (keys.empty() || keys != queries || window > 0))
+        return;  // never its work
     const int64_t q_rows = total(queries);
     const int64_t k_rows = total(keys);
     const int64_t q_width = heads.query * heads.size;
     const int64_t k_width = heads.key * heads.size;
     const std::string sizes = fmt::format("{} in {}, {}/{} x {}{}{}{}", q_rows, lengths.size(), heads.query, heads.key,
                                           heads.size, when(causal, ", causal"), when(k_rows != q_rows, ", more keys"),
-                                          when(mean_score != 0, ", far from 0"));
+                                          when(mean_score != 0, ", far from 0")) +
+                              when(window > 0, ", window");
 
     // Giving every element of q and k this much moves all scores by mean_score.
     const double shift = std::sqrt(std::abs(mean_score) / std::sqrt(heads.size));

@@ -10,19 +10,20 @@ Tensor norm_weight(Operands& in, int64_t width) { return in.input(width, 1, vect
 
 }  // namespace
 
-void Cases::norm(int64_t rows, int64_t width, bool bias, bool residual) {
-    const std::string sizes = shape(rows, width) + when(bias, ", bias") + when(residual, ", residual");
+void Cases::norm(int64_t rows, int64_t width, bool bias, bool residual, float offset) {
+    const std::string sizes =
+        shape(rows, width) + when(bias, ", bias") + when(residual, ", residual") + when(offset != 0, ", zero-centred");
     declare("norm", sizes, [=](Operands& in) {
         return Call(NormForward{in.output(rows, width), in.input(rows, width, {}, 2, 0.5),
                                 residual ? in.input(rows, width) : Tensor(), norm_weight(in, width),
-                                bias ? in.input(width, 1, vector) : Tensor(), eps},
+                                bias ? in.input(width, 1, vector) : Tensor(), eps, offset},
                     {.bf16_roundings = residual ? 4.0 : 0});  // the sum is rounded before it is normalised
     });
     declare("norm_backward", sizes, [=](Operands& in) {
         return Call(NormBackward{in.output(rows, width), in.input(width, 1, vector_fp32),
                                  bias ? in.input(width, 1, vector_fp32) : Tensor(), in.input(rows, width),
                                  residual ? in.input(rows, width) : Tensor(), in.input(rows, width, {}, 2, 0.5),
-                                 norm_weight(in, width), eps},
+                                 norm_weight(in, width), eps, offset},
                     {sum_of(rows).fp32_roundings});
     });
 }
@@ -41,20 +42,23 @@ void Cases::rope_table(int64_t rows, int64_t head_size, int64_t axes) {
     });
 }
 
-void Cases::rope(int64_t rows, Heads heads, bool with_norm) {
+void Cases::rope(int64_t rows, Heads heads, bool with_norm, int64_t unturned, float offset) {
     const int64_t d = heads.size;
     const int64_t width = (heads.query + heads.key) * d;
     const std::string sizes =
-        fmt::format("{} x ({} + {}) x {}{}", rows, heads.query, heads.key, d, when(with_norm, ", norm"));
+        fmt::format("{} x ({} + {}) x {}{}", rows, heads.query, heads.key, d, when(with_norm, ", norm")) +
+        when(unturned > 0, ", partial");
     const auto weight = [=](Operands& in) { return with_norm ? norm_weight(in, d) : Tensor(); };
     declare("rope", sizes, [=](Operands& in) {
-        return Call(RopeForward{in.output(rows, width), in.input(rows, width, {}, 2), in.input(rows, d, flat_fp32, 0.7),
-                                weight(in), weight(in), heads.query, eps});
+        return Call(RopeForward{in.output(rows, width), in.input(rows, width, {}, 2),
+                                in.input(rows, d - unturned, flat_fp32, 0.7), weight(in), weight(in), heads.query, eps,
+                                unturned, offset});
     });
     declare("rope_backward", sizes, [=](Operands& in) {
         const auto gradient = [&] { return with_norm ? in.input(d, 1, vector_fp32) : Tensor(); };
         return Call(RopeBackward{in.input(rows, width), gradient(), gradient(), in.input(rows, width, {}, 2),
-                                 in.input(rows, d, flat_fp32, 0.7), weight(in), weight(in), heads.query, eps},
+                                 in.input(rows, d - unturned, flat_fp32, 0.7), weight(in), weight(in), heads.query, eps,
+                                 unturned, offset},
                     {sum_of(rows * heads.query).fp32_roundings});
     });
 }

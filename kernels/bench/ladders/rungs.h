@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/delta_rule.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
 
@@ -28,6 +29,8 @@ Rungs<NormForward> rmsnorm_cpu_rungs();
 Rungs<NormForward> rmsnorm_cuda_rungs();
 Rungs<AttentionForward> attention_cpu_rungs();
 Rungs<AttentionForward> attention_cuda_rungs();
+Rungs<DeltaRuleForward> delta_rule_cpu_rungs();
+Rungs<DeltaRuleForward> delta_rule_cuda_rungs();
 Rungs<GroupedMatmul> experts_sm90_rungs();  // none unless the GPU is a Hopper, and the build is for it
 Rungs<GroupedMatmul> experts_tilings();     // no ladder, but the candidates among which GroupedMatmul::cuda() chooses
 

@@ -11,7 +11,7 @@
 namespace titanite::test {
 namespace {
 
-const Words toy_ladder{"microbench", "--device", "cpu", "--model", "tiny-text", "--micro-tokens", "70", "--ladder"};
+const Words toy_ladder{"microbench", "--device", "cpu", "--model", "tiny-qwen3.5", "--micro-tokens", "70", "--ladder"};
 
 bench::Measurement measure_first_rung(const bench::Ladder& ladder) {
     const auto device = Device::cpu(1 << 26, omp_get_max_threads());
@@ -35,6 +35,7 @@ TEST_CASE("ladder: every rung is right on the CPU, in both types") {
     }
     for (const std::string dtype : {"fp32", "bf16"}) {
         CHECK(rungs["rmsnorm " + dtype] == Words{"passes", "vectors", "fused", "product"});
+        CHECK(rungs["delta " + dtype] == Words{"tokens", "vectors", "threads", "chunks", "product"});
         CHECK(rungs["attention " + dtype] ==
               Words{"stored", "vectors", "threads", "online", "tiles", "registers", "product"});
     }
@@ -68,10 +69,11 @@ TEST_CASE("ladder: a rung that is wrong only at awkward sizes gets no time") {
 
 TEST_CASE("ladder: --kernel picks rungs, and what no rung can do is refused") {
     const std::string text = succeed(toy_ladder + Words{"rmsnorm", "--kernel", "fused", "--dtype", "bf16"}).out;
-    check_mentions(text, {"rmsnorm on cpu, bf16: 70 x 128", "fused", "GB/s", "1.0x"});
+    check_mentions(text, {"rmsnorm on cpu, bf16: 70 x 64", "fused", "GB/s", "1.0x"});
     CHECK(text.find("vectors") == std::string::npos);
     check_refused(toy_ladder + Words{"rmsnorm", "--kernel", "online"}, {"--kernel online", "passes"});
     check_refused(toy_ladder + Words{"softmax"}, {"--ladder", "rmsnorm, attention"});
+    check_refused(toy_ladder + Words{"delta", "--model", "tiny-text"}, {"needs a model that has a delta net"});
     CHECK_THROWS_AS(bench::attention_ladder({}, 8, {1, 1, 256}, {}), InputError);
 }
 

@@ -61,6 +61,10 @@ TEST_CASE("tokenizer: words are split as the file says, unless transformers' cla
     CHECK(Files("{}", R"({"tokenizer_class": "Qwen2Tokenizer"})").pieces("c  a12") == Pieces{"c", " ", " a", "1", "2"});
     CHECK(Files(R"({"pre_tokenizer": {"add_prefix_space": true}})").pieces("a<|im_end|> a") ==
           Pieces{" a", "<|im_end|>", " a"});
+    // Qwen3.5 keeps a combining mark, whose bytes here are Ì and ģ, with the letter before it.
+    const char* accented = R"({"model": {"vocab": {"qÌ": 264}, "merges": ["q Ì"]}})";
+    CHECK(Files(accented, R"({"tokenizer_class": "Qwen3_5Tokenizer"})").pieces("q\u0301").size() == 2);
+    CHECK(Files(accented, R"({"tokenizer_class": "Qwen2Tokenizer"})").pieces("q\u0301").size() == 3);
     // U+180E is not white space, so it takes the space before it.
     CHECK(Files(digits_then_words).pieces("  \u180e").size() == 5);
 }

@@ -38,6 +38,30 @@ TEST_CASE("config: what transformers ignores or assumes") {
               .decoder.padding_id == 639);
 }
 
+TEST_CASE("config: which layers have a window, RoPE or a delta net") {
+    const auto layers = [](const std::string& name, const std::string& changes) {
+        std::string text;
+        for (const MixerConfig& mixer : changed(name, changes).decoder.mixers)
+            text += mixer.delta_net ? "D " : fmt::format("{}{} ", mixer.window, mixer.rope ? "" : "n");
+        return text;
+    };
+    CHECK(layers("qwen2", R"({"layer_types": null, "num_hidden_layers": 3})") == "0 9 9 ");
+    CHECK(layers("qwen2", R"({"layer_types": null, "use_sliding_window": false})") == "0 0 ");
+    CHECK(layers("mistral", R"({"sliding_window": null})") == "4096 4096 ");  // a patch's null removes the key
+    CHECK(layers("mistral", R"({"layer_types": ["sliding_attention", "full_attention"]})") == "70 0 ");
+    CHECK(layers("smollm3", R"({"layer_types": null, "no_rope_layers": null, "num_hidden_layers": 5})") ==
+          "0 0 0 0n 0 ");
+    CHECK(layers("smollm3", R"({"layer_types": null, "use_sliding_window": true, "sliding_window": 7})") == "7n 0 ");
+    CHECK(layers("qwen35-text", R"({"layer_types": null, "num_hidden_layers": 5})") == "D D D 0 D ");
+
+    const Scratch scratch;
+    Json config = read_json(fixture("mistral/model/config.json"));
+    config["sliding_window"] = nullptr;
+    write_json(scratch / "config.json", config);
+    CHECK(ModelConfig::load(scratch.path(), true).decoder.mixers[0].window == 0);
+    CHECK(changed("smollm3", R"({"tie_word_embeddings": null})").decoder.tied);
+}
+
 TEST_CASE("config: M-RoPE interleaves its sections, and ends with time") {
     const std::vector<int32_t> axes =
         changed("vl-dense", R"({"text_config": {"head_dim": 128, "rope_scaling": {"mrope_section": [24, 20, 20]}}})")
@@ -63,6 +87,14 @@ TEST_CASE("config: whatever would change the arithmetic, or makes no sense, is r
         {"qwen3", R"({"hidden_size": "64"})", "hidden_size must be a whole number"},
         {"qwen3", R"({"vocab_size": null})", "vocab_size is missing"},
         {"qwen3-moe", R"({"output_router_logits": true})", "balancing loss"},
+        {"qwen2", R"({"use_sliding_window": false})", "layer_types is \"sliding_attention\""},
+        {"qwen2", R"({"layer_types": ["full_attention"]})", "num_hidden_layers is 2"},
+        {"qwen2", R"({"layer_types": ["linear_attention", "full_attention"]})", "linear_attention"},
+        {"smollm3", R"({"no_rope_layers": [1]})", "no_rope_layers"},
+        {"qwen35-text", R"({"model_type": "qwen3_next"})", "unknown architecture"},
+        {"qwen35-text", R"({"linear_num_key_heads": 4})", "does not divide linear_num_value_heads"},
+        {"qwen35-text", R"({"rope_parameters": {"partial_rotary_factor": 0.1}})", "partial_rotary_factor"},
+        {"qwen35-text", R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
         {"llama", R"({"mlp_bias": true})", "mlp_bias"},
         {"vl-moe", R"({"text_config": {"num_experts_per_tok": 9}})", "text_config.num_experts_per_tok"},
         {"vl-moe", R"({"vision_config": {"deepstack_visual_indexes": [0, 4]}})", "deepstack_visual_indexes"},
