@@ -4,7 +4,6 @@
 # make quick    runs those that cover most for their time, in under a minute
 # make install  copies the program and its manual under PREFIX, by default /usr/local; `make uninstall` removes them
 # make dist     packs them for any machine with AVX2 and Open MPI; `make test-dist` tries that archive
-# make test-parquet   tries the recipe for converting Parquet (needs the network)
 # make fuzz     runs libFuzzer on each parser; TARGETS='records exif' picks some, and FUZZ_SECONDS says how long
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
@@ -13,6 +12,7 @@
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make parity-tuning   has PEFT load LoRA adapters, and TensorBoard read the events (needs the network)
+# make parity-templates   sets our tokens and labels beside transformers' on TRL's chat templates (needs the network)
 # make bench    times training beside PyTorch and oneDNN, on two ranks, and on long samples (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
@@ -70,5 +70,5 @@ quick:
 clean:
 	rm -rf build titanite
 
-include scripts/compile.mk scripts/install.mk scripts/lint.mk scripts/peers.mk
+include scripts/compile.mk scripts/arrow.mk scripts/install.mk scripts/lint.mk scripts/peers.mk
 include tests/fuzz/fuzz.mk tests/kernels/avx2.mk

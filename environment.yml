@@ -17,6 +17,10 @@ dependencies:
   - libpng
   - libwebp
   - libexif
+  - libtiff
+  - giflib
+  - libarchive
+  - libparquet
   - zlib
   - doctest
   - ffmpeg

@@ -135,7 +135,7 @@ std::string DataSummary::videos_text() const {
 // Plans the first steps as training on one CPU would.
 std::string DataSummary::packing_text() const {
     const int64_t budget = packing_rules(options_, Layout(), Backend::cpu).micro_tokens;
-    SampleOrder order(samples(), options_.seed);
+    Passes order(samples(), options_.seed);
     int64_t steps = 0;
     int64_t tokens = 0;
     int64_t packs = 0;

@@ -19,8 +19,9 @@ namespace {
 
 Sample encode_prompt(const Options& options, const Encoder& encoder) {
     Encoder::Prompt prompt{*options.prompt, {}, options.system, options.raw, options.no_think};
-    for (const std::string& image : options.images) prompt.images.push_back(fs::path(options.media_root) / image);
-    for (const std::string& video : options.videos) prompt.videos.push_back(fs::path(options.media_root) / video);
+    const std::vector<fs::path> roots(options.media_roots.begin(), options.media_roots.end());
+    for (const std::string& image : options.images) prompt.images.push_back(find_under(roots, image));
+    for (const std::string& video : options.videos) prompt.videos.push_back(find_under(roots, video));
     Sample sample = encoder.encode_prompt(prompt);
     for (const std::string& warning : sample.warnings) log::warning(warning);
     return sample;

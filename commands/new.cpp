@@ -4,8 +4,8 @@
 #include "commands/commands.h"
 #include "commands/train/run_folder.h"
 #include "core/log.h"
-#include "data/chat/chat.h"
 #include "data/chat/chat_format.h"
+#include "data/chat/markers.h"
 #include "data/tokenizer/byte_tokenizer.h"
 #include "data/tokenizer/tokenizer.h"
 #include "model/config/config.h"
@@ -31,7 +31,8 @@ void write_folder(const Options& options, const fs::path& folder) {
     }
     write_preset(options.model, Tokenizer(folder), folder);
     const bool vision = ModelConfig::load(folder, false).vision.has_value();
-    if (vision && read_chat_template(folder, true).value_or("").find(marker::image_pad) == std::string::npos) {
+    if (vision &&
+        read_chat_template(folder, true).value_or(TemplateSource{}).text.find(marker::image_pad) == std::string::npos) {
         log::note("the tokenizer has no chat template with a place for images, so the model gets Qwen3-VL's");
         fs::remove(folder / "chat_template.json");
         write_vision_chat_template(folder);

@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include "commands/commands.h"
+#include "commands/setup/data_flags.h"
 #include "commands/setup/model_source.h"
 #include "commands/setup/open_data.h"
 #include "commands/train/run_folder.h"
@@ -78,7 +79,9 @@ std::vector<std::string> write_tokens(const Options& options, const DataFiles& f
 
 void run_prepare(const Options& options) {
     const Encoder encoder = choose_encoder(options);
-    const DataFiles files({options.data.begin(), options.data.end()}, "", true);
+    const DataFiles files({options.data.begin(), options.data.end()}, {.columns = parse_columns(options.columns)},
+                          true);
+    files.check_columns();
     if (const std::vector<fs::path> shards = files.shard_paths(); !shards.empty())
         throw InputError("{}: this is a token shard already; give it to `titanite train` as it is", shards[0].string());
 

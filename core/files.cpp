@@ -37,6 +37,12 @@ File File::create(const fs::path& path, int64_t kept_bytes) {
     return file;
 }
 
+File File::duplicate(fs::path name) const {
+    const int descriptor = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+    if (descriptor < 0) throw InputError("{}: cannot open it: {}", name.string(), last_error());
+    return {std::move(name), descriptor};
+}
+
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 
 File& File::operator=(File&& other) noexcept {

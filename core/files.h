@@ -16,12 +16,15 @@ class File {
 public:
     static File open(const fs::path& path);
     static File create(const fs::path& path, int64_t kept_bytes = 0);  // of what is there
+    static File adopt(fs::path name, int descriptor) { return {std::move(name), descriptor}; }
+    File duplicate(fs::path name) const;
 
     File(File&& other) noexcept;
     File& operator=(File&& other) noexcept;
     ~File();
 
     const fs::path& path() const { return path_; }
+    int descriptor() const { return descriptor_; }
     int64_t size() const;
     int64_t changed_at() const;  // in nanoseconds. Any write moves it, and no program can set it back
     void read(int64_t offset, void* data, int64_t bytes) const;  // all of them, or an error

@@ -5,10 +5,24 @@
 #include "core/error.h"
 
 namespace titanite {
+namespace {
 
-Dataset::Dataset(const std::vector<fs::path>& files_and_folders, const fs::path& media_root,
+// Of 0 to count - 1, of which those that pass come first.
+template <class Test>
+int64_t count_leading(int64_t count, const Test& test) {
+    int64_t passing = 0;
+    while (passing < count) {
+        const int64_t middle = (passing + count) / 2;
+        test(middle) ? passing = middle + 1 : count = middle;
+    }
+    return passing;
+}
+
+}  // namespace
+
+Dataset::Dataset(const std::vector<fs::path>& files_and_folders, const RecordRules& rules,
                  const std::optional<Joining>& joining)
-    : files_(std::make_shared<DataFiles>(files_and_folders, media_root, joining.has_value())) {
+    : files_(std::make_shared<DataFiles>(files_and_folders, rules, joining.has_value())) {
     if (joining) {
         stream_ = std::make_shared<TokenStream>(*files_, *joining);
     } else if (const std::vector<fs::path> shards = files_->shard_paths(); !shards.empty()) {
@@ -29,8 +43,33 @@ Dataset Dataset::holding_out(double share) const {
 Dataset Dataset::held_out() const {
     Dataset held = *this;
     held.is_held_out_ = true;
+    held.parts_.clear();
     held.size_ = split_->held();
     return held;
+}
+
+int64_t Dataset::samples_before(size_t file) const {
+    const int64_t entry = files_->first_entry(file);
+    if (!stream_) return entry;
+    return count_leading(stream_->size(), [&](int64_t sample) { return stream_->first_entry(sample) < entry; });
+}
+
+void Dataset::mix(std::span<const int64_t> ends, std::span<const double> weights) {
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    int64_t first = 0;
+    for (size_t part = 0; part < ends.size(); part++) {
+        const int64_t end = count_leading(size_, [&](int64_t index) { return among_all(index) < ends[part]; });
+        if (end == first) {
+            throw InputError(
+                "--data-weights: entry {} of --data is so small that --seq-len or --eval-split leaves it no sample",
+                part + 1);
+        }
+        parts_.push_back({end - std::exchange(first, end), weights[part] / total});
+    }
+}
+
+SampleOrder Dataset::order(std::optional<uint64_t> shuffle_seed) const {
+    return {parts_.empty() ? std::vector{DataPart{size_}} : parts_, shuffle_seed};
 }
 
 int64_t Dataset::among_all(int64_t index) const {

@@ -5,6 +5,7 @@
 
 #include "data/files/data_files.h"
 #include "data/held_out.h"
+#include "data/sample_order.h"
 #include "data/token_stream.h"
 
 namespace titanite {
@@ -12,8 +13,7 @@ namespace titanite {
 // Threads can share one.
 class Dataset {
 public:
-    // Media paths start from `media_root` or, where that is empty, from each file's folder.
-    Dataset(const std::vector<fs::path>& files_and_folders, const fs::path& media_root,
+    Dataset(const std::vector<fs::path>& files_and_folders, const RecordRules& rules,
             const std::optional<Joining>& joining = {});
 
     // For a rank that opens no file, and knows only how many samples the others have found.
@@ -23,6 +23,12 @@ public:
     Dataset holding_out(double share) const;
     Dataset held_out() const;
 
+    // For --data-weights: each part ends before one of these samples, counted with none held out.
+    int64_t samples_before(size_t file) const;
+    void mix(std::span<const int64_t> ends, std::span<const double> weights);
+    SampleOrder order(std::optional<uint64_t> shuffle_seed) const;
+
+    void check_columns() const { files_->check_columns(); }
     bool is_open() const { return files_ != nullptr; }
     int64_t size() const { return size_; }
     int64_t bytes_indexed() const { return is_open() ? files_->bytes_indexed() : 0; }
@@ -45,6 +51,7 @@ private:
     std::shared_ptr<const DataFiles> files_;
     std::shared_ptr<const TokenStream> stream_;
     int64_t size_ = 0;
+    std::vector<DataPart> parts_;  // none without weights
 };
 
 }  // namespace titanite

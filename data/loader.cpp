@@ -50,7 +50,7 @@ void stop_unless_skippable(const SampleReport& report, const Place& place, bool 
 Loader::Loader(const SampleReader& reader, LoaderOptions options)
     : reader_(reader),
       options_(std::move(options)),
-      order_(reader.dataset().size(), options_.shuffle_seed),
+      order_(reader.dataset().order(options_.shuffle_seed)),
       bytes_read_(reader.dataset().bytes_indexed()),
       noted_(reader.dataset().size()),
       decoding_memory_(decoding_bytes),
@@ -137,8 +137,7 @@ void Loader::resume(int64_t batches_done, const DataPosition& position) {
         skipped.place = reader_.dataset().place(skipped.index);
         bad_.insert(skipped.index);
     }
-    for (int64_t place = 0; place < std::min(place_, reader_.dataset().size()); place++)
-        noted_[order_.at(place)] = true;
+    for (int64_t place = 0; place < std::min(place_, order_.first_pass()); place++) noted_[order_.at(place)] = true;
 }
 
 // --- Taking a batch

@@ -33,6 +33,7 @@ public:
 
     int64_t size() const { return windows_before(starts_.back()) + std::ssize(apart_); }
     Place place(int64_t sample) const;  // where it starts
+    int64_t first_entry(int64_t sample) const { return start_of(sample).entry; }
     uint64_t checksum(int64_t sample) const;
     Record read(int64_t sample) const;
 

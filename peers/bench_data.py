@@ -22,6 +22,7 @@ from peers.bench import processor_fact
 from peers.program import Json, exchange, read_lines, run
 
 RECORDS = (100_000, 1_000_000)
+TABLE_CHATS = 200_000
 WORD_BYTES = (1_000_000, 10_000_000)
 TEXT_BYTES = 8_000_000
 FIRST_STEP_SECONDS = 10
@@ -83,6 +84,14 @@ def chinese() -> str:
 
 def pieces(text: str, length: int) -> Iterator[str]:
     return (text[start : start + length] for start in cycle(range(0, len(text) - length, length)))
+
+
+def made_up_chats(turns: int = 4, length: int = 250) -> Iterator[Json]:
+    text, random = english(), Random(0)
+    while True:
+        starts = [random.randrange(len(text) - length) for _ in range(turns)]
+        said = [text[start : start + length] for start in starts]
+        yield {"messages": [turn for i in range(0, turns, 2) for turn in exchange(said[i], said[i + 1])]}
 
 
 def print_row(*cells: object) -> None:
@@ -147,6 +156,18 @@ class Bench:
                 self.require(step.wall_seconds <= FIRST_STEP_SECONDS, f"{form}: the first step is late")
             self.require(all(b <= LINEAR * a for a, b in zip(*costs, strict=True)), f"{form}: more than linear growth")
 
+    def formats(self) -> None:
+        print_head(f"{TABLE_CHATS:,} chats", "MB", "first step ends, s", "its peak MB")
+        lines = write_records(self.work / "chats.jsonl", islice(made_up_chats(), TABLE_CHATS))
+        peer("parquet", lines, table := self.work / "chats.parquet")
+        run(["gzip", "-1", "--keep", "--force", str(lines)])
+        costs = {}
+        for name, data in {"JSONL": lines, "Parquet": table, "JSONL in gzip": Path(f"{lines}.gz")}.items():
+            step = costs[name] = min(self.first_step(data) for _ in range(self.rounds))
+            print_row(name, f"{data.stat().st_size / 1e6:.0f}", f"{step.wall_seconds:.1f}", f"{step.megabytes:.0f}")
+            self.require(step.wall_seconds <= FIRST_STEP_SECONDS, f"{name}: the first step is late")
+            self.require(step.megabytes < 2 * costs["JSONL"].megabytes, f"{name}: twice the memory of JSON lines")
+
     def enormous_words(self) -> None:
         print_head("one word", *(f"{size // 1_000_000} MB, CPU s" for size in WORD_BYTES), "ratio")
         letters = "".join(filter(str.isalpha, english()))
@@ -168,6 +189,15 @@ class Bench:
             ids = sum(sum(sample["input_ids"][:-1]) for sample in self.samples(self.text_model, data))
             self.require(ids == theirs["checksum"], f"{name}: the tokens differ from transformers'")
             self.compare(name, sum(len(each.encode()) for each in documents) / 1e6, ours, theirs["seconds"])
+
+    def chats(self) -> None:
+        print_head("chats", "titanite 1000s/s", "transformers 1000s/s", "ratio")
+        for turns, length, count in ((2, 120, 40_000), (8, 500, 4000)):
+            data = write_records(self.work / "chats.jsonl", islice(made_up_chats(turns, length), count))
+            ours, theirs = self.inspect_seconds(self.text_model, data), peer("chats", self.tokenizer, data, self.rounds)
+            ids = sum(sum(sample["input_ids"]) for sample in self.samples(self.text_model, data))
+            self.require(ids == theirs["checksum"], "chats: the tokens differ from transformers'")
+            self.compare(f"{turns} turns of {length} characters", count / 1000, ours, theirs["seconds"], least=2)
 
     def images(self) -> None:
         print_head("image", "titanite images/s", "transformers images/s", "ratio")
@@ -209,9 +239,9 @@ class Bench:
             print_row(batch, *cells, f"{both[0] / alone[0]:.2f}")
             self.require(both[0] >= TWO_CORES * alone[0], f"batches of {batch}: a second core gains too little")
 
-    def compare(self, name: str, work: float, ours: float, theirs: float) -> None:
+    def compare(self, name: str, work: float, ours: float, theirs: float, least: float = 1) -> None:
         print_row(name, f"{work / ours:.1f}", f"{work / theirs:.1f}", f"{theirs / ours:.1f}")
-        self.require(ours <= theirs, f"{name}: slower than transformers")
+        self.require(least * ours <= theirs, f"{name}: under {least} times transformers' speed")
 
 
 def peer(*words: object) -> Json:
@@ -220,7 +250,7 @@ def peer(*words: object) -> Json:
 
 
 def main() -> None:
-    parts = ["scaling", "enormous_words", "tokenizing", "images", "cores"]
+    parts = ["scaling", "formats", "enormous_words", "tokenizing", "chats", "images", "cores"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=Path("titanite"))
     parser.add_argument("--tokenizer", type=Path, help="a model's folder. Default: Qwen3's or SmolLM2's, from the hub")

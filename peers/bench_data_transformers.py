@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import datasets
 import numpy as np
 import torch
 import transformers
@@ -38,6 +39,23 @@ def time_text(folder: str, data: str, rounds: str) -> Json:
     return {"seconds": seconds, "checksum": sum(sum(each.ids) for each in backend.encode_batch_fast(texts))}
 
 
+def time_chats(folder: str, data: str, rounds: str) -> Json:
+    """One call for the whole batch, which is quicker than one for each chat. It makes no labels."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chats = [line["messages"] for line in read_lines(Path(data))]
+
+    def encode() -> list[list[int]]:
+        ids: list[list[int]] = tokenizer.apply_chat_template(chats, return_dict=False)
+        return ids
+
+    return {"checksum": sum(map(sum, encode())), "seconds": least_seconds(encode, int(rounds))}
+
+
+def write_parquet(lines: str, table: str) -> Json:
+    datasets.Dataset.from_list(read_lines(Path(lines))).to_parquet(table)
+    return {}
+
+
 def time_image(folder: str, photo: str, *numbers: str) -> Json:
     """Writes the photo too. titanite leaves scaling the colours to the device, so that is turned off here."""
     width, height, max_pixels, count, rounds = map(int, numbers)
@@ -65,7 +83,13 @@ def download_tokenizer() -> Json:
 def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
-    jobs: dict[str, Callable[..., Json]] = {"text": time_text, "image": time_image, "download": download_tokenizer}
+    jobs: dict[str, Callable[..., Json]] = {
+        "text": time_text,
+        "chats": time_chats,
+        "image": time_image,
+        "parquet": write_parquet,
+        "download": download_tokenizer,
+    }
     print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))
 
 

@@ -114,6 +114,28 @@ def orientations(random: np.random.Generator) -> Iterator[tuple[str, bytes]]:
         yield f"{name}.png", png[:-12] + extra + png[-12:]
 
 
+def other_formats(random: np.random.Generator) -> Iterator[tuple[str, bytes]]:
+    rgb, rgba, inks = (picture(random, WIDTH, 2 * HEIGHT, mode) for mode in ("RGB", "RGBA", "CMYK"))
+    modes = {"1": rgb.convert("1"), "grey": rgb.convert("L"), "palette": rgb.quantize(9), "rgb": rgb, "rgba": rgba}
+    for name, image in modes.items():
+        yield f"{name}.bmp", encode(image, "BMP")
+        yield f"{name}.tiff", encode(image, "TIFF", compression="group4" if name == "1" else "tiff_lzw")
+    bottom_up = encode(rgb, "BMP")
+    yield "top-down.bmp", bottom_up[:22] + struct.pack("<i", -rgb.height) + bottom_up[26:]
+    header = struct.pack("<2sI4xIIiiHHI20x3I", b"BM", 0, 66, 40, 6, 5, 1, 16, 3, 0xF800, 0x7E0, 0x1F)
+    yield "565.bmp", header + bytes(range(60, 240, 3))
+    yield "cmyk.tiff", encode(inks, "TIFF")
+    yield "jpeg.tiff", encode(rgb, "TIFF", compression="jpeg")
+    yield "pages.tiff", encode(modes["grey"], "TIFF", save_all=True, append_images=[modes["1"]])
+    for code in (3, 6):
+        tags = {ExifTags.Base.Orientation: code}
+        yield f"exif-{code}.tiff", encode(modes["grey"], "TIFF", tiffinfo=tags, compression="packbits")
+    yield "interlaced.gif", encode(modes["palette"], "GIF", interlace=True)
+    yield "animated.gif", encode(modes["palette"], "GIF", interlace=False, save_all=True, append_images=[modes["1"]])
+    clear = encode(modes["palette"], "GIF", transparency=3)
+    yield "wide-canvas.gif", clear[:6] + struct.pack("<H", WIDTH + 3) + clear[8:]
+
+
 def describe(image: Image.Image) -> dict[str, int]:
     return {"width": image.width, "height": image.height, "crc32": zlib.crc32(image.tobytes())}
 
@@ -134,6 +156,7 @@ def main() -> None:
     random = np.random.default_rng(0)
     files = dict([*pixel_formats(random), *orientations(random)])
     files["photo.jpg"] = encode(picture(random, 72, 136), "JPEG", exif=exif(6))
+    files.update(other_formats(random))
     for name, content in files.items():
         (out / name).write_bytes(content)
     images = {name: load_image(str(out / name)) for name in files}

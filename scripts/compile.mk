@@ -25,7 +25,7 @@ LIBRARIES := $(if $(MPI_HOME),,ompi-c) fmt libpcre2-8 libutf8proc libjpeg libpng
 pkg-config = $(shell pkg-config $(1) $(LIBRARIES) 2>/dev/null)
 NAMED_INCLUDES += $(addprefix -isystem ,$(wildcard build/tomlplusplus/include))  # see scripts/packages
 INCLUDES := -I. $(strip $(NAMED_INCLUDES)) $(CPPFLAGS) $(patsubst -I%,-isystem %,$(call pkg-config,--cflags)) $(CUDA_INCLUDES)
-LINK_LIBRARIES := $(NAMED_PATHS) $(LDFLAGS) $(MPI_LIBRARY) $(call pkg-config,--libs) -ldnnl -ldl $(LDLIBS)
+LINK_LIBRARIES := $(NAMED_PATHS) $(LDFLAGS) $(MPI_LIBRARY) $(call pkg-config,--libs libtiff-4 libarchive) -lgif -ldnnl -ldl $(LDLIBS)
 DEFINES := -DOMPI_SKIP_MPICXX $(if $(CUDA_MISSING),,-DTITANITE_CUDA)
 # fmt 8, which Ubuntu 22.04 has, cannot include its format.h once a string has been formatted.
 OLD_FMT := $(shell pkg-config --max-version=8.99 fmt && echo ' -include fmt/format.h')
@@ -41,14 +41,14 @@ COMPILE := $(CXX) $(LANGUAGE) $(WARNINGS) -fno-math-errno $(filter-out -march=% 
 ROOMS := commands model parallel kernels data core
 ALL_CODE := train.cu $(sort $(shell find $(ROOMS) examples peers scripts tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
 NEEDS_CUDA := kernels/cuda/% scripts/kit/% parallel/comm/nccl.cpp tests/cuda/% tests/cudnn/% tests/simt/%
-SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/%,$(filter %.cpp,$(ALL_CODE)))
+SOURCES := train.cu $(filter-out $(NEEDS_CUDA) tests/fuzz/% data/files/arrow/%,$(filter %.cpp,$(ALL_CODE)))
 LIBRARY_SOURCES := $(filter-out train.cu examples/fashion_mnist.cpp peers/% tests/%,$(SOURCES))
 # Parsing the libraries' headers is most of the work, so the files of each of these folders are compiled as one unit.
 # UNITY=0 compiles every file alone: much slower from clean, but quicker after an edit.
 UNITY := 1
-JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data kernels/bench \
+JOINED := $(if $(filter 1,$(UNITY)),commands model parallel data data/chat data/chat/jinja kernels/bench \
     $(addprefix tests/,commands commands/plan commands/train core cuda data docs kernels model parallel support))
-ALONE := commands/version.cpp parallel/comm/nccl.cpp kernels/bench/ladders/%
+ALONE := commands/version.cpp parallel/comm/nccl.cpp kernels/bench/ladders/% data/files/arrow%
 files_in = $(filter-out $(ALONE) $(addsuffix /%,$(filter $(1)/%,$(JOINED))),$(filter $(1)/%.cpp,$(ALL_CODE)))
 unit_of = $(or $(firstword $(foreach folder,$(JOINED),$(if $(filter $(1),$(call files_in,$(folder))),$(folder)/all.cpp))),$(1))
 units = $(sort $(foreach file,$(1),$(call unit_of,$(file))))

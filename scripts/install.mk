@@ -10,7 +10,7 @@ install: $(if $(and $(SUDO_USER),$(wildcard $(PROGRAM))),,all)
 	scripts/install $(PROGRAM) '$(DESTINATION)'
 
 uninstall:
-	rm -rf '$(DESTINATION)/bin/titanite' '$(DESTINATION)/share/doc/titanite'
+	rm -rf '$(DESTINATION)/bin/titanite' '$(DESTINATION)/lib/titanite' '$(DESTINATION)/share/doc/titanite'
 
 # A program with the CUDA back end does not start without NVIDIA's libraries, so the archive has it only if CUDA=1 asks.
 DIST_CUDA := $(if $(filter-out 0,$(CUDA)),-cuda)

@@ -32,6 +32,6 @@ $(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
 define tidy
 	@echo "lint $*"
 	@! grep . $(addsuffix .warnings,$(filter %.o,$^))
-	@clang-tidy-$(LLVM) --quiet --config-file=.clang-tidy $(if $(filter %/all.cpp,$*),$(BUILD)/)$* -- -x c++ $(1) $(TIDY_FLAGS) > $@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy-$(LLVM) --quiet --config-file=.clang-tidy $(or $(2),$(if $(filter %/all.cpp,$*),$(BUILD)/)$*) -- -x c++ $(1) $(TIDY_FLAGS) > $@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
 endef

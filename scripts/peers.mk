@@ -1,18 +1,13 @@
 # The comparisons and measurements in peers/, and the Python environments that they and their linters run in.
 
-.PHONY: test-parquet test-chakra parity parity-tuning bench bench-data bench-memory bench-checkpoint bench-lora bench-plan
-test-parquet:
-	@scripts/packages build python $(CUDA_PACKAGES)
-	@$(MAKE) --silent $(PROGRAM) build/parquet-venv/installed
-	build/parquet-venv/bin/python -m peers.parquet_recipe --binary $(PROGRAM)
-
+.PHONY: test-chakra parity parity-tuning parity-templates bench bench-data bench-memory bench-checkpoint bench-lora bench-plan
 test-chakra:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) build/chakra-venv/installed
 	build/chakra-venv/bin/python -m peers.read_chakra --binary $(PROGRAM)
 
 PEERS_VENV ?= build/peers-venv
-parity parity-tuning bench-data:
+parity parity-tuning parity-templates bench-data:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
@@ -31,10 +26,9 @@ bench-memory bench-checkpoint bench-lora bench-plan:
 
 $(PEERS_VENV)/installed: peers/requirements.txt
 build/lint-venv/installed: peers/requirements-lint.txt
-build/parquet-venv/installed: peers/requirements-parquet.txt
 build/chakra-venv/installed: peers/requirements-chakra.txt
 build/chakra-venv/installed: PIP_FLAGS := --no-deps
-$(PEERS_VENV)/installed build/lint-venv/installed build/parquet-venv/installed build/chakra-venv/installed:
+$(PEERS_VENV)/installed build/lint-venv/installed build/chakra-venv/installed:
 	python3 -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PIP_FLAGS) --requirement $<
 	@touch $@

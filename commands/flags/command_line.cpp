@@ -128,6 +128,8 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
     const bool uses_result = options.command == Command::eval || options.command == Command::generate;
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
     if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
+    if (given.contains("chat-template") || given.contains("chat-format"))
+        given.insert({"chat-template", "chat-format"});
     std::vector<std::string> names;
     std::ranges::transform(flags, std::back_inserter(names), &Flag::name);
     for (const ConfigEntry& entry : read_config_file(path)) {
@@ -169,6 +171,8 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
     if (options.steps && options.epochs) throw InputError("--steps and --epochs both set the run's length; give one");
     if (options.eval_split && !options.eval_data.empty())
         throw InputError("--eval-data and --eval-split both say what to evaluate on; give one");
+    if (!options.chat_template.empty() && !options.chat_format.empty())
+        throw InputError("--chat-template and --chat-format both replace the model's template; give one");
     if (options.eval_every && !options.evaluates()) throw InputError("--eval-every needs --eval-data or --eval-split");
     return options;
 }

@@ -74,9 +74,14 @@ std::vector<Flag> flags_of(Options& options) {
         {"out", &o.out, "DIR", "The folder to write"},
     });
     add("Data", {train, eval, generate, inspect}, {
-        {"data", &o.data, "FILE", "JSON records, plain text or token shards: files, or folders of them"},
-        {"media-root", &o.media_root, "DIR", "Where media paths start. Default: each data file's folder"},
-        {"chat-format", &o.chat_format, "", "Default: recognised from the template", {}, chat_format_names()},
+        {"data", &o.data, "FILE", "JSON, Parquet, Arrow, CSV, tars, text or token shards: files, folders, or names in the hub cache"},
+        {"data-weights", &o.data_weights, "W", "In training, each --data entry's share of the samples. Default: by their sizes"},
+        {"columns", &o.columns, "KEY=COLUMN", "Read a record's key from another column, as in instruction=question"},
+        {"media-root", &o.media_roots, "DIR", "Where media paths start, tried in turn. Default: each data file's folder"},
+        {"chat-template", &o.chat_template, "FILE", "A Jinja template in place of the model's"},
+        {"chat-format", &o.chat_format, "", "Or one of these", {}, chat_format_names()},
+        {"template-var", &o.template_variables, "KEY=VALUE", "Variables for the template, as in enable_thinking=false"},
+        {"train-on", &o.train_on, "", "Which tokens of a chat are supervised. Default: answers", {}, {"answers", "last-answer", "all"}},
         {"max-tokens", &o.max_tokens, "N", "Cut longer samples. Default: no cut", {2, 1e9}},
         {"seq-len", &o.seq_len, "N", "Join documents, and cut them or token shards to this length", {2, 1e9}},
         {"max-pixels", &o.max_pixels, "N", "Shrink larger images to this area. Default: the model's", positive},
@@ -170,7 +175,8 @@ std::vector<Flag> flags_of(Options& options) {
     add("Shards", {prepare}, {
         {"model", &o.model, "DIR", "The model that will train on them: a folder, or a name in the local hub cache"},
         {"tokenizer", &o.tokenizer, "DIR", "Instead of --model, a folder that needs only a tokenizer"},
-        {"data", &o.data, "FILE", "JSON records with \"text\", or plain text: files, or folders of them"},
+        {"data", &o.data, "FILE", "Records with \"text\", or plain text, in any of the files that train reads"},
+        {"columns", &o.columns, "KEY=COLUMN", "Read the text from another column, as in text=content"},
         {"out", &o.out, "DIR", "The folder to write"},
         {"shard-tokens", &o.shard_tokens, "N", "In each shard", {1, 2e9}},
         {"bad-samples", &o.bad_samples, "", "Whether an unusable record stops the work", {}, {"stop", "skip"}},

@@ -19,8 +19,13 @@ struct Options {
     std::string init = "pretrained";
     std::string tokenizer;
     std::vector<std::string> data;
-    std::string media_root;
+    std::vector<std::string> data_weights;
+    std::vector<std::string> columns;  // KEY=COLUMN
+    std::vector<std::string> media_roots;
     std::string chat_format;
+    std::string chat_template;
+    std::vector<std::string> template_variables;  // KEY=VALUE
+    std::string train_on;
     std::optional<int64_t> max_tokens;
     std::optional<int64_t> seq_len;
     std::optional<int64_t> max_pixels;

@@ -1,6 +1,8 @@
 #include "commands/setup/model_source.h"
 
 #include "commands/setup/choose_tuning.h"
+#include "commands/setup/data_flags.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "model/io/folder.h"
 #include "model/io/weights.h"
@@ -75,7 +77,11 @@ ModelFolder::ModelFolder(const Options& options) {
 Encoder ModelFolder::make_encoder(const Options& options) const {
     const KeptFlags kept = KeptFlags::read(folder);
     EncoderOptions encoder{
-        .chat_format = options.chat_format.empty() ? kept.chat_format : options.chat_format,
+        .chat_format =
+            options.chat_format.empty() && options.chat_template.empty() ? kept.chat_format : options.chat_format,
+        .chat_template = options.chat_template,
+        .template_variables = Json::parse(kept.template_variables),
+        .train_on = parse_train_on(options.train_on),
         .max_tokens = options.max_tokens.value_or(0),
         .vocabulary = spec.config.decoder.vocabulary,
         .images = spec.images,
@@ -88,7 +94,14 @@ Encoder ModelFolder::make_encoder(const Options& options) const {
         encoder.vision_start_token = vision->start_token;
         encoder.vision_end_token = vision->end_token;
     }
-    return {folder, std::move(encoder)};
+    const Json given = parse_template_variables(options.template_variables);
+    encoder.template_variables.update(given);
+    Encoder made(folder, std::move(encoder));
+    for (const auto& [name, value] : given.items()) {
+        if (made.takes_chats() && !made.template_reads(name))
+            log::note(fmt::format("--template-var {} has no effect, since the chat template does not read it", name));
+    }
+    return made;
 }
 
 ModelSource::ModelSource(const Options& options) : ModelFolder(options), encoder(make_encoder(options)) {

@@ -16,8 +16,10 @@ namespace {
 
 // A resume must find these unchanged, since they decide what the weights and the place in the data mean. A flag that is
 // unset or off is not recorded, so one can be added here without shutting out older checkpoints.
-const std::set<std::string> fixed_flags{"batch-size", "chat-format",  "eval-split", "freeze", "init",   "lora-alpha",
-                                        "lora-rank",  "lora-targets", "no-shuffle", "seed",   "seq-len"};
+const std::set<std::string> fixed_flags{"batch-size", "chat-format",  "eval-split",   "freeze",
+                                        "init",       "lora-alpha",   "lora-rank",    "lora-targets",
+                                        "no-shuffle", "seed",         "seq-len",      "chat-template",
+                                        "columns",    "data-weights", "template-var", "train-on"};
 
 // These change the steps to come, which the user may well intend.
 const std::set<std::string> free_flags{"adam-eps",
@@ -171,6 +173,9 @@ Manifest describe_run(Options options, const ModelSource& source, const DataFeed
     spell_out_tuning(source.spec.tuning, options);
     options.video_markers = source.encoder.options().video.nested_markers ? "nested" : "flat";
     if (options.save_dtype == "auto") options.save_dtype.clear();
+    if (options.train_on == "answers") options.train_on.clear();
+    if (!options.chat_template.empty())
+        options.chat_template = mark + Checksum().add(*source.encoder.replaced_template()).text();
     options.micro_tokens = data.micro_tokens();
     for (const Flag& flag : flags_of(options)) {
         const std::string value = fmt::to_string(fmt::join(flag.words(), ","));

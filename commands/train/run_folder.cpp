@@ -54,7 +54,8 @@ bool lies_in(const fs::path& path, const fs::path& place) {
 
 void check_spares_inputs(const Options& options) {
     const fs::path out = options.out;
-    std::vector<fs::path> inputs{options.model, options.media_root};
+    std::vector<fs::path> inputs{options.model, options.chat_template};
+    inputs.insert(inputs.end(), options.media_roots.begin(), options.media_roots.end());
     inputs.insert(inputs.end(), options.data.begin(), options.data.end());
     inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
     std::error_code absent;

@@ -30,7 +30,7 @@ SeenSamples::SeenSamples(const Dataset& dataset, std::optional<uint64_t> shuffle
     is_here_ = std::find(open.begin(), open.end(), 1) - open.begin() == world.rank();
     has_records_ = is_here_ && dataset.shard_paths().size() < dataset.paths().size();
     if (!has_records_) return;
-    SampleOrder order(dataset.size(), shuffle_seed);
+    SampleOrder order = dataset.order(shuffle_seed);
     for (int64_t files = 0;
          std::ssize(media_) < std::min(compared_samples, dataset.size()) && files < compared_files;) {
         const int64_t index = order.at(std::ssize(media_));
@@ -48,9 +48,9 @@ std::string SeenSamples::checksum(const DataPosition& position) const {
     if (!is_here_) return "";
     std::set<int64_t> skipped;
     for (const DataTally::Skipped& each : position.tally.skipped) skipped.insert(each.index);
-    SampleOrder order(dataset_.size(), shuffle_seed_);
+    SampleOrder order = dataset_.order(shuffle_seed_);
     uint64_t sum = 0;
-    for (int64_t place = 0; has_records_ && place < std::min(position.place, dataset_.size()); place++) {
+    for (int64_t place = 0; has_records_ && place < std::min(position.place, order.first_pass()); place++) {
         const int64_t index = order.at(place);
         const std::string_view media = place < std::ssize(media_) ? std::string_view(media_[place]) : "";
         if (!skipped.contains(index)) sum += Random(dataset_.checksum(index), media).bits(index);

@@ -1,272 +1,163 @@
 #include "data/chat/chat.h"
 
 #include <algorithm>
-#include <utility>
+#include <set>
 
-#include "data/tokenizer/unicode.h"
+#include "data/chat/markers.h"
 
 namespace titanite {
 namespace {
 
-constexpr std::string_view think_open = "<think>";
-constexpr std::string_view think_close = "</think>";
+const std::string image_markers = std::string(marker::vision_start) + marker::image_pad + marker::vision_end;
+const std::string video_markers = std::string(marker::vision_start) + marker::video_pad + marker::vision_end;
 
-// A turn's parts, joined. Templates cut and trim this as one string, so each image or video is a byte that
-// UTF-8 never has.
-struct Content {
-    static constexpr char image_byte = '\xff';
+Json with_special_tokens(const Json& variables, const Tokenizer& tokenizer) {
+    Json all = Json::object();
+    for (const auto& [name, id] : tokenizer.named_tokens()) all[name] = tokenizer.decode(id);
+    if (variables.is_object()) all.update(variables);
+    return all;
+}
 
-    std::string text;
-    std::vector<ChatPiece> images;
-};
-
-bool is_newline(int32_t character) { return character == '\n'; }
-bool is_python_space(int32_t character) { return is_space(character) || (character >= 0x1c && character <= 0x1f); }
-std::string_view strip(std::string_view text, CharacterTest test) { return strip_back(strip_front(text, test), test); }
-bool is_blank(std::string_view text) { return strip(text, is_space).empty(); }
-
-class Renderer {
-public:
-    Renderer(const Record& record, const ChatFormat& format) : record_(record), format_(format) {}
-
-    RenderedChat render(ChatEnding ending) {
-        check_tools();
-        const std::vector<Turn>& turns = record_.turns;
-        const bool has_system = !turns.empty() && turns[0].role == Role::system;
-        if (has_system || format_.default_system || !record_.tools.empty())
-            write_system(has_system ? turns.data() : nullptr);
-        const size_t last_question = find_last_question();
-        for (size_t index = has_system ? 1 : 0; index < turns.size(); ++index) {
-            const Turn& turn = turns[index];
-            if (turn.role == Role::assistant) {
-                write_answer(turn, index > last_question, index + 1 == turns.size());
-            } else if (turn.role == Role::tool) {
-                write_tool_result(index);
-            } else if (turn.role == Role::system && format_.drops_later_system) {
-                warn("the chat template leaves out a system turn that is not the first turn");
-            } else {
-                open_turn(turn.role);
-                write_content(turn);
-                close_turn();
-            }
-        }
-        if (ending != ChatEnding::as_given || format_.always_opens_answer) {
-            open_answer(ending != ChatEnding::open_answer_without_thinking);
-        }
-        return std::move(chat_);
+// Whether the template itself wrote `words` at that place.
+bool wrote(const jinja::Text& text, std::span<const TextSource> sources, size_t at, std::string_view words) {
+    for (size_t i = 0; i < words.size(); i++) {
+        if (at + i == text.size() || text.bytes()[at + i] != words[i] || sources[text.origin(at + i)].is_data())
+            return false;
     }
+    return true;
+}
 
-private:
-    // --- Turns
-
-    void write_system(const Turn* turn) {
-        open_turn(Role::system);
-        write(format_.system_preamble);
-        if (turn != nullptr) {
-            write_content(*turn);
-        } else {
-            write(format_.default_system.value_or(""));
-        }
-        if (!record_.tools.empty()) {
-            if (turn != nullptr || format_.default_system) write("\n\n");
-            write(tools_opening);
-            for (const std::string& tool : record_.tools) write("\n" + tool);
-            write(tools_closing);
-        }
-        close_turn();
-    }
-
-    void write_answer(const Turn& turn, bool after_last_question, bool last) {
-        open_turn(Role::assistant);
-        supervised_ = true;
-        bool said_something = !turn.parts.empty();
-        if (format_.thinks) {
-            said_something = write_thinking_answer(turn, after_last_question, last);
-        } else {
-            if (!is_blank(turn.reasoning.value_or(""))) warn("the chat template leaves out \"reasoning_content\"");
-            write_content(turn);
-        }
-        for (const ToolCall& call : turn.tool_calls) {
-            if (std::exchange(said_something, true)) write("\n");
-            const bool as_given = format_.tools == ChatFormat::Tools::qwen3 && call.arguments_text;
-            write(fmt::format("<tool_call>\n{{\"name\": \"{}\", \"arguments\": {}}}\n</tool_call>", call.name,
-                              as_given ? *call.arguments_text : call.arguments));
-        }
-        close_turn();
-    }
-
-    // Returns whether the turn has an answer beside its reasoning.
-    bool write_thinking_answer(const Turn& turn, bool after_last_question, bool last) {
-        const Content content = content_of(turn);
-        std::string_view answer = content.text;
-        std::string_view reasoning = turn.reasoning ? std::string_view(*turn.reasoning) : take_reasoning(answer);
-        if (after_last_question && (last || !reasoning.empty())) {
-            write("<think>\n");
-            reasoning = strip(reasoning, is_newline);
-            if (turn.reasoning) {
-                write(reasoning);
-            } else {
-                write(content, reasoning);
-            }
-            write("\n</think>\n\n");
-            write(content, strip_front(answer, is_newline));
-        } else {
-            if (!is_blank(reasoning))
-                warn("the chat template leaves out the reasoning of answers before the last question");
-            write(content, answer);
-        }
-        return !answer.empty();
-    }
-
-    // Takes a think block off the front of `answer`, and returns what was inside.
-    std::string_view take_reasoning(std::string_view& answer) {
-        const size_t first_close = answer.find(think_close);
-        if (first_close == answer.npos) return answer.substr(0, 0);
-        const size_t last_close = answer.rfind(think_close);
-        const size_t open = answer.rfind(think_open, first_close);
-        if (last_close != first_close || (open != answer.npos && !is_blank(answer.substr(0, open)))) {
-            warn("the chat template leaves out an answer's text before <think>, and between one </think> and another");
-        }
-        const size_t start = open == answer.npos ? 0 : open + think_open.size();
-        const std::string_view reasoning = strip(answer.substr(start, first_close - start), is_newline);
-        answer = strip_front(answer.substr(last_close + think_close.size()), is_newline);
-        return reasoning;
-    }
-
-    // The results of one round of calls share a user turn.
-    void write_tool_result(size_t index) {
-        const std::vector<Turn>& turns = record_.turns;
-        if (index == 0 || turns[index - 1].role != Role::tool) {
-            open_turn(Role::user);
-        } else {
-            write("\n");
-        }
-        write("<tool_response>\n");
-        write_content(turns[index]);
-        write("\n</tool_response>");
-        if (index + 1 == turns.size() || turns[index + 1].role != Role::tool) close_turn();
-    }
-
-    void open_answer(bool may_think) {
-        open_turn(Role::assistant);
-        if (!may_think && (format_.thinks || format_.prompt_opens_think)) {
-            write("<think>\n\n</think>\n\n");
-        } else if (format_.prompt_opens_think) {
-            write("<think>\n");
-        }
-    }
-
-    // The last user turn that is not a tool's result, or else the last turn.
-    size_t find_last_question() {
-        const std::vector<Turn>& turns = record_.turns;
-        for (size_t index = turns.size(); index-- > 0;) {
-            if (turns[index].role != Role::user) continue;
-            const std::string text = content_of(turns[index]).text;
-            if (!text.starts_with("<tool_response>") || !text.ends_with("</tool_response>")) return index;
-        }
-        return turns.size() - 1;
-    }
-
-    void check_tools() const {
-        const auto uses_tools = [](const Turn& turn) { return turn.role == Role::tool || !turn.tool_calls.empty(); };
-        if (format_.tools != ChatFormat::Tools::none) return;
-        if (record_.tools.empty() && std::none_of(record_.turns.begin(), record_.turns.end(), uses_tools)) return;
-        throw InputError(
-            "the chat uses tools, which titanite writes only in Qwen's way, and the model's chat template does not; "
-            "write the calls and results as text, or pass a --chat-format of Qwen's");
-    }
-
-    // --- Content
-
-    Content content_of(const Turn& turn) {
-        Content content;
-        for (const Part& part : turn.parts) {
-            if (part.kind == Part::Kind::text) {
-                check_utf8(part.text);
-                content.text += part.text;
-            } else if (shows_images(turn.role)) {
-                content.text += Content::image_byte;
-                content.images.push_back({.image = part.image, .video = part.video});
-            } else {
-                warn(fmt::format("the chat template leaves out {} in {} turns", part.video ? "videos" : "images",
-                                 role_name(turn.role)));
-            }
-        }
-        return content;
-    }
-
-    bool shows_images(Role role) const {
-        if (format_.images == ChatFormat::Images::none) {
-            throw ChatFormatError(
-                "the chat has an image or a video, but the chat format has no place for one; pass --chat-format "
-                "qwen3-vl");
-        }
-        return format_.images == ChatFormat::Images::in_all_turns || role == Role::user || role == Role::tool;
-    }
-
-    void write_content(const Turn& turn) {
-        const Content content = content_of(turn);
-        write(content, format_.trims ? strip(content.text, is_python_space) : content.text);
-    }
-
-    // `slice` points into the content's text.
-    void write(const Content& content, std::string_view slice) {
-        const std::string_view before(content.text.data(), slice.data() - content.text.data());
-        auto image = content.images.begin() + std::count(before.begin(), before.end(), Content::image_byte);
-        for (size_t at = slice.find(Content::image_byte); at != slice.npos; at = slice.find(Content::image_byte)) {
-            write(slice.substr(0, at));
-            chat_.pieces.push_back(*image++);
-            slice.remove_prefix(at + 1);
-        }
-        write(slice);
-    }
-
-    // --- Pieces
-
-    void open_turn(Role role) {
-        const bool llama = format_.markers == ChatFormat::Markers::llama;
-        write_marker(llama ? marker::llama_start : marker::chatml_start);
-        write(role_name(role));
-        if (llama) write_marker(marker::llama_header_end);
-        write(llama ? "\n\n" : "\n");
-    }
-
-    void close_turn() {
-        write_marker(turn_markers(format_).back());
-        supervised_ = false;
-        if (format_.markers == ChatFormat::Markers::chatml) write("\n");
-    }
-
-    void write_marker(std::string_view marker) {
-        chat_.pieces.push_back({.marker = std::string(marker), .marker_supervised = supervised_});
-    }
-
-    void write(std::string_view text) {
-        ChatPiece& piece = chat_.pieces.back();
-        if (supervised_) piece.supervised_from = std::min(piece.supervised_from, piece.text.size());
-        piece.text += text;
-    }
-
-    void warn(const std::string& warning) {
-        std::vector<std::string>& warnings = chat_.warnings;
-        if (std::find(warnings.begin(), warnings.end(), warning) == warnings.end()) warnings.push_back(warning);
-    }
-
-    const Record& record_;
-    const ChatFormat& format_;
-    RenderedChat chat_;
-    bool supervised_ = false;  // from an answer's content to its closing marker
-};
+// A template that loops over a turn's parts says which it is at. Otherwise it is the next, of that turn if there is
+// one.
+const Part* find_media(std::span<const TextSource> sources, jinja::Origin origin, Part::Kind kind, size_t& next) {
+    const int turn = sources[origin].turn;
+    const auto fits = [&](const TextSource& source) {
+        return source.media != nullptr && source.media->kind == kind &&
+               (turn == TextSource::no_turn || source.turn == turn);
+    };
+    if (fits(sources[origin])) return sources[origin].media;
+    while (next < sources.size() && !fits(sources[next])) next++;
+    if (next == sources.size())
+        throw InputError("the chat template writes a place for an image or a video that the chat lacks");
+    return sources[next++].media;
+}
 
 }  // namespace
 
-RenderedChat render_chat(const Record& record, const ChatFormat& format, ChatEnding ending) {
-    return Renderer(record, format).render(ending);
+ChatTemplate::ChatTemplate(const TemplateSource& source, Tokenizer tokenizer, const Json& variables)
+    : program_(source.text, source.name),
+      tokenizer_(std::move(tokenizer)),
+      variables_(with_special_tokens(variables, tokenizer_)),
+      habits_(probe_template(program_, variables_, tokenizer_)),
+      has_generation_marks_(program_.has_generation_marks()) {
+    std::vector<int32_t>& markers = habits_.markers;
+    for (const char* name : {marker::vision_start, marker::vision_end, marker::image_pad, marker::video_pad}) {
+        if (const auto id = tokenizer_.find(name)) markers.push_back(*id);
+    }
+    std::ranges::copy(tokenizer_.split_tokens(), std::back_inserter(markers));
 }
 
-std::vector<std::string_view> turn_markers(const ChatFormat& format) {
-    if (format.markers == ChatFormat::Markers::chatml) return {marker::chatml_start, marker::chatml_end};
-    return {marker::llama_start, marker::llama_header_end, marker::llama_end};
+std::optional<int32_t> ChatTemplate::end_marker() const {
+    return habits_.frame.end_marker.empty() ? std::nullopt : tokenizer_.find(habits_.frame.end_marker);
+}
+
+RenderedChat ChatTemplate::render(const Record& record, ChatEnding ending, TrainOn train_on) const {
+    Messages messages(record, habits_.shapes, variables_);
+    const bool forbids_thinking = ending == ChatEnding::open_answer_without_thinking;
+    if (forbids_thinking) messages.variables.set(jinja::Text("enable_thinking"), false);
+    jinja::Text text = run_template(program_, messages, ending != ChatEnding::as_given);
+    if (forbids_thinking && text.bytes().ends_with("<think>\n")) text.append("\n</think>\n\n");  // it has no switch
+
+    const std::vector<bool> supervised =
+        ending != ChatEnding::as_given
+            ? std::vector<bool>(text.size())
+            : find_supervised(text, messages.sources, record, habits_.frame, train_on, has_generation_marks_);
+    RenderedChat chat{cut(text, messages.sources, supervised)};
+    chat.warnings = find_losses(record, messages, text, chat.pieces);
+    return chat;
+}
+
+std::vector<ChatPiece> ChatTemplate::cut(const jinja::Text& text, std::span<const TextSource> sources,
+                                         const std::vector<bool>& supervised) const {
+    const std::string_view bytes = text.bytes();
+    std::vector<ChatPiece> pieces(1);
+    size_t start = 0;  // of the last piece's text
+    const auto end_piece = [&](size_t end) {
+        ChatPiece& piece = pieces.back();
+        piece.text = bytes.substr(start, end - start);
+        const auto first = supervised.begin() + start, last = supervised.begin() + end;
+        for (auto from = std::find(first, last, true); from != last; from = std::find(from, last, true)) {
+            const auto to = std::find(from, last, false);
+            piece.supervised.push_back({from - first, to - from});
+            from = to;
+        }
+    };
+    size_t next_media = 0;
+    for (size_t at = 0; at < bytes.size(); at = std::max(at + 1, start)) {
+        if (sources[text.origin(at)].is_data()) continue;
+        const std::optional<int32_t> token = tokenizer_.added_token_at(bytes.substr(at));
+        if (!token || std::ranges::count(habits_.markers, *token) == 0) continue;
+        const std::string name = tokenizer_.decode(*token);
+        if (!wrote(text, sources, at, name)) continue;
+        if (name == marker::image_pad || name == marker::video_pad) {
+            throw ChatFormatError("the chat template writes {} without {} and {} round it; pass --chat-format qwen3-vl",
+                                  name, marker::vision_start, marker::vision_end);
+        }
+        end_piece(at);
+        ChatPiece& piece = pieces.emplace_back(ChatPiece{token});
+        const bool is_image = wrote(text, sources, at, image_markers);
+        if (is_image || wrote(text, sources, at, video_markers)) {
+            piece.media =
+                find_media(sources, text.origin(at), is_image ? Part::Kind::image : Part::Kind::video, next_media);
+            start = at + (is_image ? image_markers : video_markers).size();
+        } else {
+            start = at + name.size();
+            piece.marker_supervised = std::count(supervised.begin() + at, supervised.begin() + start, true) > 0;
+        }
+    }
+    end_piece(bytes.size());
+    return pieces;
+}
+
+// The tokens are transformers' whatever the template leaves out, but the user should hear of it.
+std::vector<std::string> ChatTemplate::find_losses(const Record& record, const Messages& messages,
+                                                   const jinja::Text& text, std::span<const ChatPiece> pieces) const {
+    const std::vector<int64_t> shown = messages.count_shown(text);
+    std::set<const Part*> shown_media;
+    for (const ChatPiece& piece : pieces) {
+        if (piece.media != nullptr) shown_media.insert(piece.media);
+    }
+    std::vector<std::string> warnings;
+    for (size_t i = 0; i < shown.size(); i++) {
+        const TextSource& source = messages.sources[i];
+        if (source.media != nullptr ? shown_media.contains(source.media) : shown[i] >= source.letters) continue;
+        const Turn* turn = source.turn == TextSource::no_turn ? nullptr : &record.turns[source.turn];
+        std::string lost;
+        if (source.media != nullptr) {
+            const char* noun = source.media->video ? "video" : "image";
+            if (turn->role == Role::user)
+                throw ChatFormatError("the chat template has no place for a question's {}; pass --chat-format qwen3-vl",
+                                      noun);
+            lost = fmt::format("{}s in {} turns", noun, role_name(turn->role));
+        } else if (source.kind == TextSource::Kind::field) {
+            if (source.key == "reasoning" || source.key == "thinking") {  // other names for reasoning_content
+                if (turn->fields.contains("reasoning_content")) continue;
+                if (!program_.mentions(source.key))
+                    throw InputError(R"(the chat template does not read "{}"; write it under "reasoning_content")",
+                                     source.key);
+            }
+            lost = fmt::format("\"{}\"", source.key);
+        } else if (source.kind != TextSource::Kind::content) {
+            lost = "tool calls, or their arguments";
+        } else if (shown[i] > 0 && turn->role == Role::assistant) {
+            lost = "a part of an answer, such as the reasoning of one before the last question";
+        } else {
+            lost = fmt::format("{} {} turn's text", shown[i] > 0 ? "a part of one" : "one", role_name(turn->role));
+        }
+        lost.insert(0, "the chat template leaves out ");
+        if (std::ranges::count(warnings, lost) == 0) warnings.push_back(std::move(lost));
+    }
+    return warnings;
 }
 
 }  // namespace titanite

@@ -1,56 +1,60 @@
-// Writes a chat out as the model's template would. Markers and images stay apart from the text, so nothing that a
-// turn says can pass for one, and the labels follow from the turns.
+// Writes a chat out by the model's own template. The result is cut at the markers and images that the template wrote,
+// so nothing that a turn says can pass for one.
 #pragma once
 
-#include <string>
-#include <vector>
-
+#include "core/extent.h"
 #include "data/chat/chat_format.h"
-#include "data/chat/record.h"
+#include "data/chat/template_probe.h"
 
 namespace titanite {
 
-namespace marker {
-constexpr const char* chatml_start = "<|im_start|>";
-constexpr const char* chatml_end = "<|im_end|>";
-constexpr const char* llama_start = "<|start_header_id|>";
-constexpr const char* llama_header_end = "<|end_header_id|>";
-constexpr const char* llama_end = "<|eot_id|>";
-constexpr const char* vision_start = "<|vision_start|>";
-constexpr const char* vision_end = "<|vision_end|>";
-constexpr const char* image_pad = "<|image_pad|>";
-constexpr const char* video_pad = "<|video_pad|>";
-}  // namespace marker
+// No chat can be rendered for this model, so skipping the sample would not help.
+class ChatFormatError : public SetupError {
+public:
+    using SetupError::SetupError;
+};
 
-// A marker, an image or a video, and the text up to the next one.
+// A marker, or an image or a video with the markers round it, and then the text up to the next.
+// The first piece has only text.
 struct ChatPiece {
-    std::string marker;
-    Media image;
-    std::shared_ptr<const VideoSource> video;
+    std::optional<int32_t> marker;
     bool marker_supervised = false;
+    const Part* media = nullptr;  // in the record
     std::string text;
-    size_t supervised_from = std::string::npos;  // a place in `text`
+    std::vector<Extent> supervised;  // in `text`
 };
 
 struct RenderedChat {
     std::vector<ChatPiece> pieces;
-    std::vector<std::string> warnings;  // what the format left out
+    std::vector<std::string> warnings;  // what the template left out
 };
 
 enum class ChatEnding { as_given, open_answer, open_answer_without_thinking };
 
-RenderedChat render_chat(const Record& record, const ChatFormat& format, ChatEnding ending);
+// Threads can share one.
+class ChatTemplate {
+public:
+    // `variables` is an object, to which the tokenizer adds its special tokens. A template that cannot be read, or
+    // cannot write a plain chat, is an InputError.
+    ChatTemplate(const TemplateSource& source, Tokenizer tokenizer, const Json& variables);
 
-// The markers that a format puts round turns. The last ends a turn.
-std::vector<std::string_view> turn_markers(const ChatFormat& format);
+    RenderedChat render(const Record& record, ChatEnding ending, TrainOn train_on = TrainOn::answers) const;
 
-// How Qwen's system turn lists the tools.
-constexpr std::string_view tools_opening =
-    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
-    "You are provided with function signatures within <tools></tools> XML tags:\n<tools>";
-constexpr std::string_view tools_closing =
-    "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
-    "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n"
-    "</tool_call>";
+    std::span<const int32_t> markers() const { return habits_.markers; }  // in a turn's text, these stay text
+    std::optional<int32_t> end_marker() const;
+    bool reads(std::string_view variable) const { return program_.mentions(variable); }
+
+private:
+    std::vector<ChatPiece> cut(const jinja::Text& text, std::span<const TextSource> sources,
+                               const std::vector<bool>& supervised) const;
+    std::vector<std::string> find_losses(const Record& record, const Messages& messages, const jinja::Text& text,
+                                         std::span<const ChatPiece> pieces) const;
+
+    jinja::Template program_;
+    Tokenizer tokenizer_;
+    Json variables_;
+    TemplateHabits habits_;
+    bool has_generation_marks_;
+};
 
 }  // namespace titanite

@@ -1,192 +1,190 @@
 #include "data/chat/chat_format.h"
 
-#include <fmt/chrono.h>
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <array>
 
 #include "core/json.h"
-#include "data/chat/chat.h"
-#include "data/chat/chat_outline.h"
-#include "data/files/json_text.h"
+#include "data/chat/jinja/limits.h"
+#include "data/chat/markers.h"
+#include "data/files/text_file.h"
 
 namespace titanite {
 namespace {
 
-using Markers = ChatFormat::Markers;
-using Images = ChatFormat::Images;
-using Tools = ChatFormat::Tools;
+// A turn's parts, joined.
+constexpr const char* content_macro = R"({%- macro content_of(turn) -%}
+    {%- if turn.content is string -%}
+        {{- turn.content -}}
+    {%- elif turn.content -%}
+        {%- for part in turn.content -%}
+            {%- if part.type == 'text' -%}
+                {{- part.text -}}
+            {%- elif turn.role not in roles_with_images -%}
+            {%- elif part.type in ('video', 'video_url') -%}
+                {{- '<|vision_start|><|video_pad|><|vision_end|>' -}}
+            {%- else -%}
+                {{- '<|vision_start|><|image_pad|><|vision_end|>' -}}
+            {%- endif -%}
+        {%- endfor -%}
+    {%- endif -%}
+{%- endmacro -%}
+)";
 
-constexpr size_t longest_template = 1 << 18;
-constexpr std::string_view llama_dates = "Cutting Knowledge Date: December 2023\nToday Date: ";
+constexpr const char* llama_turns =
+    R"({%- if tools or messages | selectattr('tool_calls') | list or messages | selectattr('role', 'eq', 'tool') | list -%}
+    {{- raise_exception("this format has no tools; use the model's own template, or write them as text") -}}
+{%- endif -%}
+{{- bos_token -}}
+{%- if preamble and messages[0].role != 'system' -%}
+    {{- '<|start_header_id|>system<|end_header_id|>\n\n' + preamble + '<|eot_id|>' -}}
+{%- endif -%}
+{%- for turn in messages -%}
+    {{- '<|start_header_id|>' + turn.role + '<|end_header_id|>\n\n' -}}
+    {{- preamble if loop.first and turn.role == 'system' else '' -}}
+    {{- content_of(turn) | trim + '<|eot_id|>' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' -}}
+{%- endif -%}
+)";
 
-std::string llama_preamble(std::string_view today) { return fmt::format("{}{}\n\n", llama_dates, today); }
+constexpr const char* chatml_turns = R"({%- set has_system = messages[0].role == 'system' -%}
+{%- if has_system or tools -%}
+    {{- '<|im_start|>system\n' + (content_of(messages[0]) if has_system else '') -}}
+    {%- if tools -%}
+        {{- ('\n\n' if has_system else '') + '# Tools\n\nYou may call one or more functions to assist with the user query.\n\n' -}}
+        {{- 'You are provided with function signatures within <tools></tools> XML tags:\n<tools>' -}}
+        {%- for tool in tools -%}
+            {{- '\n' }}{{ tool | tojson -}}
+        {%- endfor -%}
+        {{- '\n</tools>\n\nFor each function call, return a json object with function name and arguments within ' -}}
+        {{- '<tool_call></tool_call> XML tags:\n<tool_call>\n' -}}
+        {{- '{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>' -}}
+    {%- endif -%}
+    {{- '<|im_end|>\n' -}}
+{%- endif -%}
+{%- set last = namespace(question=messages | length - 1) -%}
+{%- for turn in messages -%}
+    {%- set text = content_of(turn) -%}
+    {%- if turn.role == 'user' and not (text.startswith('<tool_response>') and text.endswith('</tool_response>')) -%}
+        {%- set last.question = loop.index0 -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- for turn in messages -%}
+    {%- set text = content_of(turn) -%}
+    {%- if turn.role == 'assistant' -%}
+        {{- '<|im_start|>assistant\n' -}}
+        {%- set reasoning = '' -%}
+        {%- if thinks and turn.reasoning_content is string -%}
+            {%- set reasoning = turn.reasoning_content -%}
+        {%- elif thinks and '</think>' in text -%}
+            {%- set reasoning = text.split('</think>')[0].split('<think>')[-1].strip('\n') -%}
+            {%- set text = text.split('</think>')[-1].lstrip('\n') -%}
+        {%- endif -%}
+        {%- if thinks and loop.index0 > last.question and (loop.last or reasoning) -%}
+            {{- '<think>\n' + reasoning.strip('\n') + '\n</think>\n\n' + text.lstrip('\n') -}}
+        {%- else -%}
+            {{- text -}}
+        {%- endif -%}
+        {%- for entry in turn.tool_calls or [] -%}
+            {%- set call = entry.function or entry -%}
+            {{- ('\n' if text or not loop.first else '') + '<tool_call>\n{"name": "' + call.name + '", "arguments": ' -}}
+            {{- call.arguments if call.arguments is string else call.arguments | tojson -}}
+            {{- '}\n</tool_call>' -}}
+        {%- endfor -%}
+        {{- '<|im_end|>\n' -}}
+    {%- elif turn.role == 'tool' -%}
+        {{- '<|im_start|>user' if loop.first or loop.previtem.role != 'tool' else '' -}}
+        {{- '\n<tool_response>\n' + text + '\n</tool_response>' -}}
+        {{- '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' else '' -}}
+    {%- elif turn.role != 'system' or not (loop.first or drops_later_system) -%}
+        {{- '<|im_start|>' + turn.role + '\n' + text + '<|im_end|>\n' -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<|im_start|>assistant\n' -}}
+    {%- if thinks and enable_thinking is defined and not enable_thinking -%}
+        {{- '<think>\n\n</think>\n\n' -}}
+    {%- elif prompt_opens_think -%}
+        {{- '<think>\n' -}}
+    {%- endif -%}
+{%- endif -%}
+)";
 
-std::vector<std::pair<std::string, ChatFormat>> named_formats() {
-    return {
-        {"qwen3-vl", {.images = Images::in_user_turns, .tools = Tools::qwen3, .drops_later_system = true}},
-        {"qwen3-vl-thinking",
-         {.images = Images::in_all_turns, .tools = Tools::qwen3, .thinks = true, .prompt_opens_think = true}},
-        {"qwen3", {.tools = Tools::qwen3, .thinks = true}},
-        {"qwen3-thinking", {.tools = Tools::qwen3, .thinks = true, .prompt_opens_think = true}},
-        {"chatml", {.tools = Tools::qwen3}},
-        {"llama3", {.markers = Markers::llama, .bos = true, .trims = true}},
-        {"llama3.1",
-         {.markers = Markers::llama,
-          .bos = true,
-          .trims = true,
-          .default_system = "",
-          .system_preamble = llama_preamble("26 Jul 2024")}},
-    };
-}
+// A format is one of the two templates above, after some variables have been set. The others are undefined, so false.
+struct NamedFormat {
+    std::string_view name;
+    const char* turns;
+    std::vector<const char*> settings;
+};
 
-// --- Finding the template
+constexpr const char* images_anywhere = "roles_with_images = ['system', 'user', 'assistant', 'tool']";
+const std::array<NamedFormat, 7> named_formats{{
+    {"qwen3-vl", chatml_turns, {"roles_with_images = ['user', 'tool']", "drops_later_system = true"}},
+    {"qwen3-vl-thinking", chatml_turns, {images_anywhere, "thinks = true", "prompt_opens_think = true"}},
+    {"qwen3", chatml_turns, {"thinks = true"}},
+    {"qwen3-thinking", chatml_turns, {"thinks = true", "prompt_opens_think = true"}},
+    {"chatml", chatml_turns},
+    {"llama3", llama_turns},
+    {"llama3.1", llama_turns, {R"(preamble = 'Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\n')"}},
+}};
 
 // "chat_template" is a string, or a list of named ones.
-std::optional<std::string> template_in(const fs::path& file) {
+std::optional<TemplateSource> template_in(const fs::path& file, const std::string& name) {
     if (!fs::exists(file)) return std::nullopt;
     const Settings settings(file);
     if (!settings.has("chat_template")) return std::nullopt;
     const Json& templates = settings.json()["chat_template"];
-    if (!templates.is_array()) return settings.get<std::string>("chat_template");
-    for (const Json& entry : templates) {
+    if (!templates.is_array() && name == "default")
+        return TemplateSource{settings.get<std::string>("chat_template"), settings.place("chat_template")};
+    for (const Json& entry : templates.is_array() ? templates : Json::array()) {
         const Settings named(entry, settings.place("chat_template[]."));
-        if (named.get<std::string>("name") == "default") return named.get<std::string>("template");
+        if (named.get<std::string>("name") == name)
+            return TemplateSource{named.get<std::string>("template"), settings.place("chat_template " + name)};
     }
     return std::nullopt;
-}
-
-// --- Recognising it
-
-bool has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
-
-bool asks(const TemplateOutline& outline, std::string_view part) {
-    return std::any_of(outline.conditions.begin(), outline.conditions.end(),
-                       [&](const std::string& test) { return has(test, part); });
-}
-
-// Returns whether there were any.
-bool remove_all(std::string& text, std::string_view part) {
-    const size_t before = text.size();
-    for (size_t at = text.find(part); at != text.npos; at = text.find(part, at)) text.erase(at, part.size());
-    return text.size() != before;
-}
-
-// Cuts out of `output` the first stretch of fixed text that follows `opening` and ends at `closing`.
-std::optional<std::string> take_fixed_text(std::string& output, std::string_view opening, std::string_view closing) {
-    for (size_t at = output.find(opening); at != output.npos; at = output.find(opening, at + 1)) {
-        const size_t start = at + opening.size();
-        const size_t end = output.find(closing, start);
-        if (end == output.npos) break;
-        std::string text = output.substr(start, end - start);
-        if (text.empty() || text.find(TemplateOutline::value) != text.npos) continue;
-        output.erase(start, text.size());
-        return text;
-    }
-    return std::nullopt;
-}
-
-// Either the template filters system turns out, or it has a branch for each role but none for a later system turn.
-bool drops_later_system(const TemplateOutline& outline) {
-    bool user = false;
-    bool assistant = false;
-    bool later_system = false;
-    for (const std::string& test : outline.conditions) {
-        if (has(test, "!= 'system'") && (has(test, " or ") || has(test, " if "))) return true;
-        user |= has(test, "'user'");
-        assistant |= has(test, "'assistant'");
-        const bool about_first = has(test, " 0 ") || has(test, "first");
-        later_system |= has(test, "'system'") && (!about_first || has(test, " not "));
-    }
-    return later_system ? outline.names.contains("continue") : user && assistant;
-}
-
-// Each of these takes the text that it accounts for out of the outline's output, where \1 is a value from the chat.
-
-void recognise_chatml(TemplateOutline& outline, ChatFormat& format) {
-    std::string& output = outline.output;
-    if (asks(outline, "system"))
-        format.default_system = take_fixed_text(output, "<|im_start|>system\n", marker::chatml_end);
-    // Qwen3 compares each answer's place with the last question's, and splits a think block off its content.
-    const bool compares_places = asks(outline, "index0 >") || asks(outline, "< loop . index0");
-    format.thinks = compares_places && outline.names.contains("split") && !format.trims &&
-                    remove_all(output, "<think>\n\1\n</think>\n\n");
-    if (outline.names.contains("enable_thinking")) remove_all(output, "<think>\n\n</think>\n\n");
-    format.prompt_opens_think = output.ends_with("<|im_start|>assistant\n<think>\n");
-    if (format.prompt_opens_think) output.resize(output.rfind("<think>"));
-
-    if (remove_all(output, "<|vision_start|><|image_pad|><|vision_end|>")) {
-        format.images = format.drops_later_system ? Images::in_user_turns : Images::in_all_turns;
-        remove_all(output, "<|vision_start|><|video_pad|><|vision_end|>");
-    }
-    if (has(outline.strings, tools_opening) && has(outline.strings, tools_closing)) {
-        format.tools = asks(outline, "arguments is string") ? Tools::qwen3 : Tools::qwen2;
-    }
-    for (const char* role : {"\1", "system", "user", "assistant"})
-        remove_all(output, fmt::format("<|im_start|>{}\n", role));
-    remove_all(output, "<|im_end|>\n");
-}
-
-void recognise_llama(TemplateOutline& outline, ChatFormat& format) {
-    std::string& output = outline.output;
-    format.markers = Markers::llama;
-    format.always_opens_answer =
-        !outline.names.contains("add_generation_prompt") && output.ends_with("assistant<|end_header_id|>\n\n");
-    format.bos |= remove_all(output, "<|begin_of_text|>");
-    if (std::optional<std::string> today = take_fixed_text(output, llama_dates, "\n\n")) {
-        if (outline.names.contains("strftime_now"))
-            today = fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)));
-        format.system_preamble = llama_preamble(*today);
-        format.default_system = "";
-        remove_all(output, llama_preamble(""));
-    }
-    for (const char* role : {"\1", "system", "user", "assistant"}) {
-        remove_all(output, fmt::format("<|start_header_id|>{}<|end_header_id|>\n\n", role));
-    }
-    remove_all(output, marker::llama_end);
 }
 
 }  // namespace
 
 std::vector<std::string> chat_format_names() {
     std::vector<std::string> names;
-    for (const auto& entry : named_formats()) names.push_back(entry.first);
+    for (const NamedFormat& format : named_formats) names.emplace_back(format.name);
     return names;
 }
 
-ChatFormat named_chat_format(std::string_view name) {
-    for (const auto& entry : named_formats()) {
-        if (entry.first == name) return entry.second;
+TemplateSource named_chat_format(std::string_view name, const Tokenizer& tokenizer) {
+    const auto* format = std::ranges::find(named_formats, name, &NamedFormat::name);
+    if (format == named_formats.end()) throw InputError("there is no such format");
+    const bool llama = format->turns == llama_turns;
+    for (const char* token : llama ? std::vector{"<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"}
+                                   : std::vector{marker::chatml_start, marker::chatml_end}) {
+        if (!tokenizer.find(token)) throw InputError("it needs {}, which the tokenizer lacks", token);
     }
-    throw ChatFormatError("there is no such format");
+    if (llama && !tokenizer.bos()) throw InputError("it needs a bos_token, which the tokenizer lacks");
+    std::string text;
+    for (const char* setting : format->settings) text += fmt::format("{{%- set {} -%}}\n", setting);
+    return {text + content_macro + format->turns, fmt::format("--chat-format {}", name)};
 }
 
-std::optional<std::string> read_chat_template(const fs::path& model_folder, bool vision) {
-    const auto processor_template = [&] { return template_in(model_folder / "chat_template.json"); };
+TemplateSource read_template_file(const fs::path& file) {
+    File opened = File::open(file);
+    if (std::cmp_greater(opened.size(), jinja::longest_template))
+        throw InputError("{}: over {} MiB, so not a chat template", file.string(), jinja::longest_template >> 20);
+    const Encoding encoding = Encoding::of(opened);
+    const TextFile text(std::move(opened), encoding);
+    return {text.read(0, text.size()), file.string()};
+}
+
+std::optional<TemplateSource> read_chat_template(const fs::path& model_folder, bool vision, const std::string& name) {
+    const auto processor_template = [&] { return template_in(model_folder / "chat_template.json", name); };
     if (auto found = vision ? processor_template() : std::nullopt) return found;
-    if (const fs::path file = model_folder / "chat_template.jinja"; fs::exists(file)) return read_file(file);
-    if (auto found = template_in(model_folder / "tokenizer_config.json")) return found;
+    const fs::path usual = model_folder / "chat_template.jinja";
+    const fs::path file = name == "default" ? usual : model_folder / "additional_chat_templates" / (name + ".jinja");
+    if (fs::exists(file)) return read_template_file(file);
+    if (fs::exists(usual)) return std::nullopt;
+    if (auto found = template_in(model_folder / "tokenizer_config.json", name)) return found;
     return processor_template();
-}
-
-ChatFormat recognise_chat_format(std::string_view chat_template, std::string_view eos_token) {
-    if (chat_template.size() > longest_template)
-        throw ChatFormatError("it is over {} KiB long", longest_template >> 10);
-    TemplateOutline outline = outline_template(chat_template, eos_token);
-    ChatFormat format{.bos = outline.names.contains("bos_token"),
-                      .trims = outline.names.contains("trim"),
-                      .drops_later_system = drops_later_system(outline)};
-    std::string& output = outline.output;
-    if (has(output, marker::chatml_start) && has(output, marker::chatml_end)) {
-        recognise_chatml(outline, format);
-    } else if (has(output, marker::llama_start) && has(output, marker::llama_end)) {
-        recognise_llama(outline, format);
-    } else {
-        throw ChatFormatError("it marks turns neither as ChatML nor as Llama 3 does");
-    }
-    std::erase(output, TemplateOutline::value);
-    if (!output.empty()) throw ChatFormatError("it writes {}, which no known format has there", excerpt(output));
-    return format;
 }
 
 }  // namespace titanite

@@ -55,17 +55,8 @@ Encoder::Encoder(const fs::path& model_folder, EncoderOptions options)
         videos_ = VideoProcessor::load(model_folder, *options_.images, options_.video);
         plain_in_documents_ = ids_of(tokenizer_, {marker::image_pad, marker::video_pad});
     }
-    if (options_.chat_format.empty()) {
-        choose_format(model_folder);
-        return;
-    }
-    try {
-        use_format(named_chat_format(options_.chat_format));
-        overrides_template_ = !is_format_of(model_folder);
-    } catch (const ChatFormatError& error) {
-        throw ChatFormatError("--chat-format {}: {}; the formats are {}", excerpt(options_.chat_format), error.what(),
-                              fmt::join(chat_format_names(), ", "));
-    }
+    std::ranges::copy(tokenizer_.split_tokens(), std::back_inserter(plain_in_documents_));
+    choose_template(model_folder);
 }
 
 void Encoder::check_vision_tokens(const fs::path& model_folder) const {
@@ -81,50 +72,44 @@ void Encoder::check_vision_tokens(const fs::path& model_folder) const {
     check("vision_end_token_id", options_.vision_end_token, marker::vision_end);
 }
 
-// Documents need no format, so its lack becomes an error only when a chat comes.
-void Encoder::choose_format(const fs::path& model_folder) {
-    const std::optional<std::string> chat_template = read_chat_template(model_folder, options_.images.has_value());
-    has_template_ = chat_template.has_value();
-    if (!chat_template) {
-        why_no_format_ = fmt::format("{} has no chat template", model_folder.string());
-        return;
-    }
+// Documents need no template, so a fault in the model's own becomes an error only when a chat comes.
+void Encoder::choose_template(const fs::path& model_folder) {
+    const auto replace_by = [&](const TemplateSource& source) {
+        template_.emplace(source, tokenizer_, options_.template_variables);
+        replacement_ = source.text;
+    };
     try {
-        use_format(recognise_chat_format(*chat_template, tokenizer_.decode(tokenizer_.eos().value_or(no_token))));
-    } catch (const ChatFormatError& error) {
-        why_no_format_ = fmt::format("no chat format fits the template of {}: {}", model_folder.string(), error.what());
+        if (!options_.chat_template.empty()) return replace_by(read_template_file(options_.chat_template));
+        if (!options_.chat_format.empty()) return replace_by(named_chat_format(options_.chat_format, tokenizer_));
+    } catch (const InputError& error) {
+        if (!options_.chat_template.empty()) throw ChatFormatError("--chat-template: {}", error.what());
+        throw ChatFormatError("--chat-format {}: {}; the formats are {}", excerpt(options_.chat_format), error.what(),
+                              fmt::join(chat_format_names(), ", "));
     }
-}
-
-bool Encoder::is_format_of(const fs::path& model_folder) const {
+    const bool vision = options_.images.has_value();
+    const std::optional<TemplateSource> source = read_chat_template(model_folder, vision);
+    has_template_ = source.has_value();
+    why_no_template_ = fmt::format("{} has no chat template", model_folder.string());
+    if (!source) return;
     try {
-        const std::string text = read_chat_template(model_folder, options_.images.has_value()).value_or("");
-        return recognise_chat_format(text, tokenizer_.decode(tokenizer_.eos().value_or(no_token))) == format_;
-    } catch (const InputError&) {
-        return false;
+        if (const auto for_tools = read_chat_template(model_folder, vision, "tool_use"))
+            tool_template_.emplace(*for_tools, tokenizer_, options_.template_variables);
+        template_.emplace(*source, tokenizer_, options_.template_variables);
+    } catch (const InputError& error) {
+        why_no_template_ =
+            fmt::format("the chat template of {} cannot be used: {}", model_folder.string(), error.what());
     }
 }
 
-void Encoder::use_format(const ChatFormat& format) {
-    std::vector<std::string_view> markers = turn_markers(format);
-    for (const std::string_view marker : markers) {
-        if (!tokenizer_.find(marker)) throw ChatFormatError("it needs {}, which the tokenizer lacks", marker);
-    }
-    if (format.bos && !tokenizer_.bos()) throw ChatFormatError("it needs a bos_token, which the tokenizer lacks");
-    markers.insert(markers.end(), {marker::vision_start, marker::vision_end, marker::image_pad, marker::video_pad});
-    plain_in_turns_ = ids_of(tokenizer_, markers);
-    format_ = format;
-}
-
-const ChatFormat& Encoder::format() const {
-    if (format_) return *format_;
-    throw ChatFormatError("{}; pass --chat-format with one of {}", why_no_format_,
+const ChatTemplate& Encoder::template_for(const Record& record) const {
+    if (template_) return tool_template_ && !record.tools.empty() ? *tool_template_ : *template_;
+    throw ChatFormatError("{}; pass --chat-template FILE, or --chat-format with one of {}", why_no_template_,
                           fmt::join(chat_format_names(), ", "));
 }
 
 std::vector<int32_t> Encoder::stop_tokens() const {
     std::vector<int32_t> ids;
-    if (format_) ids = ids_of(tokenizer_, {turn_markers(*format_).back()});
+    if (template_ && template_->end_marker()) ids.push_back(*template_->end_marker());
     if (const auto eos = tokenizer_.eos(); eos && (ids.empty() || ids[0] != *eos)) ids.push_back(*eos);
     ids.insert(ids.end(), options_.end_tokens.begin(), options_.end_tokens.end());
     return ids;
@@ -137,6 +122,8 @@ Sample Encoder::encode(const Record& record) const {
     Sample sample{.warnings = record.warnings};
     if (record.text) {
         sample = encode_document(record);
+    } else if (record.completion) {
+        sample = encode_completion(record);
     } else if (record.tokens.empty()) {
         sample = encode_chat(record, ChatEnding::as_given);
     } else {
@@ -177,11 +164,27 @@ Sample Encoder::encode_document(const Record& record) const {
         throw SetupError("the tokenizer has no token to end a text with; name an eos_token in tokenizer_config.json");
     }
     Sample sample{.warnings = record.warnings};
-    if (record.starts_document) add_tokens(tokenizer_.before_document(), true, sample);
-    add_tokens(encode_text(*record.text, plain_in_documents_, sample), true, sample);
+    // A text that has its BOS or its EOS already does not get a second.
+    const int32_t eos = tokenizer_.eos() ? *tokenizer_.eos() : options_.end_tokens[0];
+    const std::vector<int32_t>&before = tokenizer_.before_document(), &after = tokenizer_.after_document();
+    std::vector<int32_t> ids = encode_text(*record.text, plain_in_documents_, sample);
+    if (record.ends_document && !ids.empty() && ids.back() == eos) ids.pop_back();
+    if (record.starts_document && std::ranges::mismatch(before, ids).in1 != before.end())
+        add_tokens(before, true, sample);
+    add_tokens(ids, true, sample);
     if (!record.ends_document) return sample;
-    add_tokens(tokenizer_.after_document(), true, sample);
-    add_token(tokenizer_.eos() ? *tokenizer_.eos() : options_.end_tokens[0], true, sample);
+    add_tokens(after, true, sample);
+    if (after.empty() || after.back() != eos) add_token(eos, true, sample);
+    return sample;
+}
+
+// As in TRL, the completion starts at the first token that the prompt alone would not have.
+Sample Encoder::encode_completion(const Record& record) const {
+    Sample sample = encode_document({.text = record.prompt + *record.completion, .warnings = record.warnings});
+    if (options_.train_on == TrainOn::all) return sample;
+    const Sample prompt = encode_document({.text = record.prompt, .ends_document = false});
+    const auto end = std::ranges::mismatch(sample.input_ids, prompt.input_ids).in1;
+    std::fill_n(sample.labels.begin(), end - sample.input_ids.begin(), no_label);
     return sample;
 }
 
@@ -190,58 +193,72 @@ Sample Encoder::encode_plain_prompt(const Prompt& prompt) const {
         throw InputError("plain text has no system turn; leave it out, or use a chat with --chat-format");
     if (!prompt.images.empty() || !prompt.videos.empty()) check_takes_images();
     Sample sample;
-    add_tokens(tokenizer_.before_document(), false, sample);
+    const std::vector<int32_t> ids = encode_text(prompt.text, plain_in_documents_, sample);
+    const std::vector<int32_t>& before = tokenizer_.before_document();
+    if (std::ranges::mismatch(before, ids).in1 != before.end()) add_tokens(before, false, sample);
     for (const fs::path& image : prompt.images) add_image(image, sample);
     for (const fs::path& video : prompt.videos) add_video(open_video(video_in(video), sample), false, sample);
-    add_tokens(encode_text(prompt.text, plain_in_documents_, sample), false, sample);
+    add_tokens(ids, false, sample);
     if (sample.input_ids.empty()) throw InputError("the prompt is empty; give some text to continue");
     return sample;
 }
 
 Sample Encoder::encode_chat(const Record& record, ChatEnding ending) const {
     if (std::any_of(record.turns.begin(), record.turns.end(), has_image)) check_takes_images();
-    const RenderedChat chat = render_chat(record, format(), ending);
+    const ChatTemplate& chat_template = template_for(record);
+    const RenderedChat chat = chat_template.render(record, ending, options_.train_on);
     Sample sample{.warnings = record.warnings};
     sample.warnings.insert(sample.warnings.end(), chat.warnings.begin(), chat.warnings.end());
-    if (format().bos) add_token(*tokenizer_.bos(), false, sample);
     std::shared_ptr<const Video> video;
     const bool flat = !options_.video.nested_markers;
     for (auto piece = chat.pieces.begin(); piece != chat.pieces.end(); ++piece) {
-        if (piece->video) {
+        if (video) {
             add_video(video, flat, sample);
-        } else if (piece->marker.empty()) {
-            add_image(piece->image, sample);
-        } else {
-            add_token(opening_token(*piece), piece->marker_supervised, sample);
+        } else if (piece->media != nullptr) {
+            add_image(piece->media->image, sample);
+        } else if (piece->marker) {
+            add_token(*piece->marker, piece->marker_supervised, sample);
         }
-        const bool last = piece + 1 == chat.pieces.end();
-        video = !last && piece[1].video ? open_video(piece[1].video, sample) : nullptr;
+        const ChatPiece* next = piece + 1 == chat.pieces.end() ? nullptr : &piece[1];
+        video = next && next->media && next->media->video ? open_video(next->media->video, sample) : nullptr;
         // With no marker between them, a video's first time can share a token with the text before it.
-        add_text(*piece, video && flat ? video->timestamp(0) : "", last ? no_token : opening_token(piece[1]), sample);
+        add_text(*piece, video && flat ? video->timestamp(0) : "", next != nullptr ? *next->marker : no_token,
+                 chat_template.markers(), sample);
     }
+    if (sample.input_ids.empty()) throw InputError("the chat template writes nothing for this chat");
     return sample;
 }
 
-int32_t Encoder::opening_token(const ChatPiece& piece) const {
-    return piece.marker.empty() ? options_.vision_start_token : *tokenizer_.find(piece.marker);
-}
-
 // Markers end words, so encoding the text between them gives the same tokens as encoding the whole chat.
-// `tail` follows the piece's text, and is never supervised.
-void Encoder::add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, Sample& sample) const {
-    const int32_t last_token = sample.input_ids.back();
-    const std::string text = piece.text + tail;
-    const auto ids = encode_text(tokenizer_.between(last_token, text, next_token), plain_in_turns_, sample);
-
-    // The header's tokens are those that it has on its own too. One that reaches into the answer is supervised.
-    const auto token_at = [&](size_t place) {
-        if (place >= text.size()) return ids.end();
-        const auto before =
-            tokenizer_.encode(tokenizer_.between(last_token, text.substr(0, place), no_token), plain_in_turns_);
-        return std::mismatch(ids.begin(), ids.end(), before.begin(), before.end()).first;
+// A token is supervised if any of its bytes is. `tail` follows the piece's text, and never is.
+void Encoder::add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token,
+                       std::span<const int32_t> plain, Sample& sample) const {
+    const std::string whole = piece.text + tail;
+    const std::string_view text =
+        tokenizer_.between(sample.input_ids.empty() ? no_token : sample.input_ids.back(), whole, next_token);
+    const std::vector<int32_t> ids = encode_text(text, plain, sample);
+    const auto bytes_of = [&](const std::vector<int32_t>& tokens) {
+        int64_t bytes = 0;
+        for (const int32_t id : tokens) bytes += std::ssize(tokenizer_.decode(id));
+        return bytes;
     };
-    const auto first = token_at(piece.supervised_from), end = token_at(piece.text.size());
-    for (auto id = ids.begin(); id != ids.end(); ++id) add_token(*id, id >= first && id < end, sample);
+    // Normalising can change the text's length, and then a place has to be found by encoding up to it.
+    const bool keeps_places = piece.supervised.empty() || bytes_of(ids) == std::ssize(text);
+    const auto among_tokens = [&](int64_t place) {
+        place = std::clamp<int64_t>(place - (text.data() - whole.data()), 0, std::ssize(text));
+        while (place > 0 && place < std::ssize(text) && (text[place] & 0xc0) == 0x80) place--;
+        return keeps_places ? place : bytes_of(tokenizer_.encode(text.substr(0, place), plain));
+    };
+    auto id = ids.begin();
+    int64_t at = 0;
+    for (const Extent& range : piece.supervised) {
+        const int64_t first = among_tokens(range.first), end = among_tokens(range.end());
+        for (; id != ids.end() && at < end && first < end; ++id) {
+            at += std::ssize(tokenizer_.decode(*id));
+            add_token(*id, at > first, sample);
+        }
+    }
+    for (; id != ids.end(); ++id) add_token(*id, false, sample);
 }
 
 std::vector<int32_t> Encoder::encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/chat/chat.h"
-#include "data/chat/chat_format.h"
+#include "data/chat/markers.h"
 #include "data/chat/record.h"
 #include "data/media/image_processor.h"
 #include "data/media/video_processor.h"
@@ -16,7 +16,10 @@
 namespace titanite {
 
 struct EncoderOptions {
-    std::string chat_format;               // empty: recognise it from the template
+    std::string chat_format;  // either of these replaces the model's template
+    fs::path chat_template;
+    Json template_variables;
+    TrainOn train_on = TrainOn::answers;
     int64_t max_tokens = 0;                // 0: no cut
     int64_t vocabulary = 0;                // the embedding's rows
     std::optional<ImageProcessor> images;  // absent for a text model
@@ -46,9 +49,10 @@ public:
 
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const EncoderOptions& options() const { return options_; }
-    bool takes_chats() const { return has_template_ && format_; }
-    bool overrides_template() const { return overrides_template_; }          // by --chat-format
-    const std::optional<VideoProcessor>& videos() const { return videos_; }  // absent for a text model
+    bool takes_chats() const { return template_.has_value(); }
+    bool template_reads(std::string_view variable) const { return template_ && template_->reads(variable); }
+    const std::optional<std::string>& replaced_template() const { return replacement_; }  // by the options
+    const std::optional<VideoProcessor>& videos() const { return videos_; }               // absent for a text model
 
     // A bad sample is an InputError that gives the cause, but not the place.
     Sample encode(const Record& record) const;
@@ -64,16 +68,15 @@ public:
 
 private:
     void check_vision_tokens(const fs::path& model_folder) const;
-    void choose_format(const fs::path& model_folder);
-    bool is_format_of(const fs::path& model_folder) const;
-    const ChatFormat& format() const;
-    void use_format(const ChatFormat& format);
+    void choose_template(const fs::path& model_folder);
+    const ChatTemplate& template_for(const Record& record) const;
     void check_takes_images() const;
-    int32_t opening_token(const ChatPiece& piece) const;
 
+    Sample encode_completion(const Record& record) const;
     Sample encode_plain_prompt(const Prompt& prompt) const;
     Sample encode_chat(const Record& record, ChatEnding ending) const;
-    void add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, Sample& sample) const;
+    void add_text(const ChatPiece& piece, const std::string& tail, int32_t next_token, std::span<const int32_t> plain,
+                  Sample& sample) const;
     std::vector<int32_t> encode_text(std::string_view text, std::span<const int32_t> plain, Sample& sample) const;
     void add_image(const Media& source, Sample& sample) const;
     std::shared_ptr<const Video> open_video(std::shared_ptr<const VideoSource> source, Sample& sample) const;
@@ -85,11 +88,11 @@ private:
     EncoderOptions options_;
     std::optional<VideoProcessor> videos_;
     bool has_template_ = true;
-    bool overrides_template_ = false;
-    std::optional<ChatFormat> format_;
-    std::string why_no_format_;
-    std::vector<int32_t> plain_in_turns_;      // the tokens that give a chat its structure
-    std::vector<int32_t> plain_in_documents_;  // the tokens that stand for pixels
+    std::optional<std::string> replacement_;
+    std::optional<ChatTemplate> template_;
+    std::optional<ChatTemplate> tool_template_;  // for chats with tools, if the model has a second
+    std::string why_no_template_;
+    std::vector<int32_t> plain_in_documents_;  // the added tokens that stay text, such as those for pixels
 };
 
 }  // namespace titanite

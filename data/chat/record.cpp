@@ -6,47 +6,12 @@
 
 #include "data/chat/record_content.h"
 #include "data/chat/record_fields.h"
-#include "data/files/json_text.h"
+#include "data/chat/record_tools.h"
 
 namespace titanite {
 namespace {
 
 using namespace record_fields;
-
-// --- Tools
-
-// ms-swift and LLaMA-Factory keep tools and calls as JSON inside strings.
-Json unwrap(const Json& value, std::string_view what) {
-    if (!value.is_string()) return value;
-    try {
-        return parse_json(value.get_ref<const std::string&>());
-    } catch (const InputError& error) {
-        throw InputError("{} must hold JSON, but is {}", what, error.what());
-    }
-}
-
-Json as_list(const Json& value) { return value.is_array() ? value : Json::array({value}); }
-
-std::vector<std::string> read_tools(const Json& tools) {
-    std::vector<std::string> descriptions;
-    for (const Json& entry : as_list(unwrap(tools, "\"tools\""))) {
-        Json tool = unwrap(entry, "a tool");
-        // Those two trainers put a bare description into this wrapper. transformers writes a list as it is.
-        if (!object_of(tool, "a tool").contains("type") && (tools.is_string() || entry.is_string()))
-            tool = {{"type", "function"}, {"function", tool.value("function", tool)}};
-        descriptions.push_back(python_json(tool));
-    }
-    return descriptions;
-}
-
-ToolCall read_tool_call(const Json& entry) {
-    const Json* function = field(object_of(entry, "a tool call"), "function");
-    const Json& call = function != nullptr ? object_of(*function, "\"function\"") : entry;
-    const Json& arguments = required(call, {"arguments"}, "a tool call");
-    ToolCall result{text_of(required(call, {"name"}, "a tool call"), "a tool's name"), python_json(arguments)};
-    if (arguments.is_string()) result.arguments_text = arguments.get<std::string>();
-    return result;
-}
 
 // --- Turns
 
@@ -54,31 +19,42 @@ Role read_role(const std::string& name) {
     if (name == "system" || name == "developer") return Role::system;
     if (name == "user" || name == "human") return Role::user;
     if (name == "assistant" || name == "gpt") return Role::assistant;
-    if (name == "tool" || name == "tool_response" || name == "observation") return Role::tool;
+    if (name == "tool" || name == "tool_response" || name == "observation" || name == "ipython") return Role::tool;
     throw InputError("unknown role {}; the roles are system, user (or human), assistant (or gpt) and tool",
                      excerpt(name));
 }
 
-void read_answer_fields(const Json& message, Turn& turn) {
-    if (const Json* reasoning = field(message, "reasoning_content"))
-        turn.reasoning = text_of(*reasoning, "\"reasoning_content\"");
-    if (const Json* calls = filled_field(message, "tool_calls")) {
-        for (const Json& call : as_list(unwrap(*calls, "\"tool_calls\"")))
-            turn.tool_calls.push_back(read_tool_call(call));
+// Any key that is not about the content or the loss goes to the template, as it does in transformers.
+Json fields_of(const Json& message) {
+    Json fields;
+    for (const auto& [key, value] : message.items()) {
+        const bool is_read = key == "role" || key == "from" || key == "content" || key == "value" ||
+                             std::ranges::count(weight_keys, key) > 0;
+        if (is_read || value.is_null()) continue;
+        if (key == "reasoning_content") text_of(value, "\"reasoning_content\"");
+        if (key != "tool_calls") {
+            fields[key] = value;
+        } else if (filled_field(message, "tool_calls") != nullptr) {
+            fields[key] = read_tool_calls(value, "\"tool_calls\"");
+        }
     }
+    return fields;
 }
 
 // Calls that are messages of their own belong to the answer before them, unless a think block opens a new one.
-void add_calls(Json calls, std::vector<Turn>& turns) {
+void add_calls(Json calls, bool supervised, std::vector<Turn>& turns) {
     constexpr std::string_view think_end = "</think>";
     const std::string text = calls.is_string() ? calls.get<std::string>() : "";
     if (const size_t end = text.find(think_end); text.starts_with("<think>") && end != text.npos) {
-        turns.push_back({Role::assistant, {{.text = text.substr(0, end + think_end.size())}}});
+        turns.push_back({Role::assistant, {{.text = text.substr(0, end + think_end.size())}}, {}, supervised});
         calls = text.substr(end + think_end.size());
     }
-    if (turns.empty() || turns.back().role != Role::assistant) turns.push_back({Role::assistant});
-    for (const Json& call : as_list(unwrap(calls, "a tool call")))
-        turns.back().tool_calls.push_back(read_tool_call(call));
+    if (turns.empty() || turns.back().role != Role::assistant)
+        turns.push_back({.role = Role::assistant, .supervised = supervised});
+    if (turns.back().supervised != supervised)
+        throw InputError("this call is part of the answer before it, so give both the same \"loss\"");
+    for (Json& call : read_tool_calls(calls, "a tool call"))
+        turns.back().fields["tool_calls"].push_back(std::move(call));
 }
 
 void add_message(const Json& message, ContentReader& contents, std::vector<Turn>& turns) {
@@ -86,17 +62,25 @@ void add_message(const Json& message, ContentReader& contents, std::vector<Turn>
     refuse_media_lists(message, "make it a part of the content, or list it in the record and put a marker here");
     refuse_keys(message, {"tools"}, "move it from the message to the record");
     refuse_keys(message, {"function_call"}, "write it under \"tool_calls\"");
-    refuse_keys(message, {"thinking", "reasoning"}, "write it under \"reasoning_content\"");
     const bool is_call = role == "function_call" || role == "tool_call";
-    refuse_weights(message, is_call || read_role(role) == Role::assistant);
-    if (is_call || read_role(role) != Role::assistant)
-        refuse_keys(message, {"tool_calls", "reasoning_content"}, "only an assistant turn can have it");
+    const bool is_answer = is_call || read_role(role) == Role::assistant;
+    const bool supervised = is_answer && is_weighted(message);
+    refuse_weights(message, supervised);
+    if (is_call || !is_answer) {
+        refuse_keys(message, {"tool_calls", "reasoning_content", "reasoning", "thinking"},
+                    "only an assistant turn can have it");
+    }
+    if (is_call) return add_calls(required(message, {"content", "value"}, "it"), supervised, turns);
 
-    if (is_call) return add_calls(required(message, {"content", "value"}, "it"), turns);
-    Turn& turn = turns.emplace_back(Turn{read_role(role)});
-    if (turn.role == Role::assistant) read_answer_fields(message, turn);
-    if (turn.tool_calls.empty() || any_field(message, {"content", "value"}) != nullptr)
-        turn.parts = contents.read(required(message, {"content", "value"}, "it"), turn.role);
+    Turn& turn = turns.emplace_back(
+        Turn{.role = read_role(role), .supervised = supervised || !is_answer, .fields = fields_of(message)});
+    if (turn.fields.contains("tool_calls") && any_field(message, {"content", "value"}) == nullptr) {
+        turn.content = message.contains("content") ? Turn::Content::null : Turn::Content::absent;
+        return;
+    }
+    const Json& content = required(message, {"content", "value"}, "it");
+    turn.content = content.is_array() ? Turn::Content::parts : Turn::Content::string;
+    turn.parts = contents.read(content, turn.role, supervised);
 }
 
 Json message_of(const char* role, const Json& content) { return {{"role", role}, {"content", content}}; }
@@ -129,7 +113,7 @@ std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentRe
         const Json& first = messages[0];
         const Json* first_role = any_field(first, {"role", "from"});
         if (first_role == nullptr || (*first_role != "system" && *first_role != "developer")) {
-            turns.push_back({Role::system, contents.read(*system, Role::system)});
+            turns.push_back({Role::system, contents.read(*system, Role::system, false)});
         } else if (required(first, {"content", "value"}, "message 1") != *system) {
             throw InputError("\"system\" differs from the first message, which is a system turn too; remove one");
         }
@@ -173,20 +157,24 @@ bool is_rendering(const Json* text, const Record& record) {
     return at != std::string::npos;
 }
 
-Record read_chat(const Json& object, const Json& messages, const fs::path& media_folder) {
+Record read_chat(const Json& object, const Json& messages, const RecordRules& rules) {
     refuse_keys(object, {"functions"}, "write it under \"tools\"");
-    refuse_keys(object, {"objects", "chat_template_kwargs"}, "write what it stands for into the messages");
+    refuse_keys(object, {"objects"}, "write what it stands for into the messages");
     for (const char* key : {"label", "kto_tag"}) {
         if (object.value(key, Json()) == false) refuse_keys(object, {key}, "remove answers that are marked as bad");
     }
 
     Record record;
     if (const Json* tools = filled_field(object, "tools")) record.tools = read_tools(*tools);
+    if (const Json* variables = filled_field(object, "chat_template_kwargs"))
+        record.variables = object_of(unwrap(*variables, "\"chat_template_kwargs\""), "\"chat_template_kwargs\"");
     // The rule that the record was written for is the first that uses up its lists.
     for (const MarkerRule rule : {MarkerRule::in_questions, MarkerRule::image_for_video, MarkerRule::everywhere}) {
-        ContentReader contents(object, media_folder, rule);
+        ContentReader contents(object, rules, rule);
         record.turns = read_turns(object, messages, contents);
         if (contents.has_unused_media() && rule != MarkerRule::everywhere) continue;
+        const auto question = std::ranges::find(record.turns, Role::user, &Turn::role);
+        if (question != record.turns.end()) contents.put_unmarked_media(question->parts);
         contents.check_markers_match();
         record.stray_marker = contents.stray_marker();
         break;
@@ -202,15 +190,63 @@ Record read_chat(const Json& object, const Json& messages, const fs::path& media
     return record;
 }
 
-Record read_messages(const Json& object, const Json& messages, const fs::path& media_folder) {
+// ms-swift's record for pre-training.
+bool is_lone_answer(const Record& record) {
+    const Turn& turn = record.turns[0];
+    return record.turns.size() == 1 && turn.role == Role::assistant && turn.supervised && record.tools.is_null() &&
+           !turn.fields.contains("tool_calls") && !turn.fields.contains("reasoning_content") &&
+           !chat_has(record, Part::Kind::image) && !chat_has(record, Part::Kind::video);
+}
+
+Record read_messages(const Json& object, const Json& messages, const RecordRules& rules) {
     refuse_keys(object, {"history"}, "put its turns before the other messages");
-    Record record = read_chat(object, list_of(messages, "the chat"), media_folder);
+    Record record = read_chat(object, list_of(messages, "the chat"), rules);
     constexpr const char* why = "only its messages are read";
     warn_of_unread(object, {"instruction", "query", "input", "output", "response", "completion"}, why, record);
     if (!is_rendering(field(object, "text"), record)) warn_of_unread(object, {"text"}, why, record);
     if (!chat_has(record, Part::Kind::image)) warn_of_unread(object, {"image_url"}, why, record);
     if (!chat_has(record, Part::Kind::video)) warn_of_unread(object, {"video_url"}, why, record);
-    return record;
+    if (!is_lone_answer(record)) return record;
+    Record document{.text = "", .warnings = record.warnings};
+    for (const Part& part : record.turns[0].parts) *document.text += part.text;
+    return document;
+}
+
+// A call that follows an answer or another call adds no turn.
+size_t count_turns(const Json& messages) {
+    size_t turns = 0;
+    bool in_answer = false;
+    for (const Json& message : messages) {
+        const Json* role = any_field(message, {"role", "from"});
+        const bool is_call = role != nullptr && (*role == "function_call" || *role == "tool_call");
+        turns += role == nullptr ? 2 : is_call && in_answer ? 0 : 1;
+        in_answer = role == nullptr || is_call || *role == "assistant" || *role == "gpt";
+    }
+    return turns;
+}
+
+// As in TRL, two strings are joined with no template, unless something else in the record needs one.
+Record read_completion(const Json& object, const Json& prompt, const Json& completion, const RecordRules& rules) {
+    refuse_keys(object, {"history"}, "put its turns before those of \"prompt\"");
+    const auto has = [&](const char* key) { return filled_field(object, key) != nullptr; };
+    const bool is_chat =
+        prompt.is_array() || completion.is_array() ||
+        std::ranges::any_of(std::array{"system", "system_prompt", "tools", "images", "image", "videos", "video"}, has);
+    const auto turns_of = [](const Json& side, const char* role, const char* key) {
+        return side.is_array() ? side : Json::array({message_of(role, text_of(side, key))});
+    };
+    Json messages = turns_of(prompt, "user", "\"prompt\"");
+    const Json answers = turns_of(completion, "assistant", "\"completion\"");
+    if (messages.empty() || answers.empty())
+        throw InputError("the prompt or the completion has no turn; remove the record");
+    messages.insert(messages.end(), answers.begin(), answers.end());
+    Record record = read_chat(object, messages, is_chat ? rules : RecordRules{});
+    record.prompt_turns = record.turns.size() - std::min(count_turns(answers), record.turns.size());
+    warn_of_unread(object, {"input", "output", "response", "image_url", "video_url"},
+                   "only its prompt and completion are read", record);
+    if (is_chat) return record;
+    return {
+        .prompt = prompt.get<std::string>(), .completion = completion.get<std::string>(), .warnings = record.warnings};
 }
 
 Record read_document(const Json& object, const Json& text) {
@@ -259,7 +295,9 @@ InputError unknown_form(const Json& value) {
     for (auto item = value.begin(); value.is_object() && item != value.end() && found.size() < 100; ++item)
         found += (found.empty() ? "" : ", ") + excerpt(item.key());
     return InputError(
-        R"(found {}, but a record is an object with "messages", "conversations", "instruction" and "output", or "text")",
+        R"(found {}, but a record is an object with "messages", "conversations", "instruction" and "output", )"
+        R"("prompt" and "completion", or "text". To read those from other keys, pass --columns, as in )"
+        "--columns instruction=question output=answer",
         found.empty() ? "no keys" : found);
 }
 
@@ -270,20 +308,46 @@ const char* role_name(Role role) {
     return names[static_cast<size_t>(role)];
 }
 
-Record parse_record(std::string_view json, const fs::path& media_folder, int64_t first_line) {
-    const Json object = parse_json(json, first_line);
+bool is_record_key(std::string_view key) {
+    constexpr std::array keys{"messages",   "conversations", "conversation", "instruction",   "query",
+                              "input",      "output",        "response",     "history",       "prompt",
+                              "completion", "text",          "system",       "system_prompt", "images",
+                              "image",      "videos",        "video",        "tools",         "chat_template_kwargs"};
+    return std::ranges::count(keys, key) > 0;
+}
+
+void rename_columns(Json& record, const RecordRules& rules) {
+    if (!record.is_object() || rules.columns.empty()) return;
+    Json renamed = Json::object();
+    for (const auto& [key, column] : rules.columns) {
+        if (column.empty() || record.contains(column)) renamed[key] = column.empty() ? Json() : record[column];
+    }
+    for (const auto& [key, column] : rules.columns) record.erase(column);
+    record.update(renamed);
+}
+
+Record read_record(Json object, const RecordRules& rules) {
     if (!object.is_object()) throw unknown_form(object);
+    for (const char* key : {"messages", "conversations", "conversation", "history", "images", "videos"}) {
+        const Json* cell = field(object, key);  // a table may hold a list as JSON in a string
+        const std::string_view text = cell != nullptr && cell->is_string() ? text_of(*cell, key) : std::string_view();
+        if (text.starts_with('[') && text.ends_with(']')) object[key] = unwrap(*cell, excerpt(key));
+    }
+    drop_padding_nulls(object);
     refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
-                "preferences cannot be trained on, so keep only the wanted chat, under \"messages\"");
+                "preferences cannot be trained on, so keep only the wanted chat, as with --columns messages=chosen "
+                "rejected=");
     refuse_weights(object);
 
     const Json* text = field(object, "text");
     const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
-    if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, media_folder);
+    if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, rules);
     const auto has = [&](const char* key) { return field(object, key) != nullptr; };
-    const bool asks = has("instruction") || has("query") || has("input");
+    const bool asks = has("instruction") || has("query") || (has("input") && !has("completion"));
     const bool answers = filled_field(object, "output") != nullptr || filled_field(object, "response") != nullptr;
-    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), media_folder);
+    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), rules);
+    if (text == nullptr && has("prompt") && has("completion"))
+        return read_completion(object, object["prompt"], object["completion"], rules);
     if (text == nullptr) {
         if (messages != nullptr) throw InputError("the chat is empty; remove the record");
         throw unknown_form(object);

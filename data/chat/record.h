@@ -1,4 +1,4 @@
-// One record of a data file, whatever its spelling there: a document, a chat, or tokens.
+// One record of a data file, whatever its spelling there: a document, a chat, a prompt with its completion, or tokens.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/json.h"
 #include "data/media/media.h"
 
 namespace titanite {
@@ -21,17 +22,14 @@ struct Part {
     std::shared_ptr<const VideoSource> video;
 };
 
-struct ToolCall {
-    std::string name;
-    std::string arguments;                      // as JSON
-    std::optional<std::string> arguments_text;  // where the record gave them as a string
-};
-
 struct Turn {
+    enum class Content { string, parts, null, absent };  // as it was written. Only calls go without
+
     Role role = Role::user;
     std::vector<Part> parts;
-    std::optional<std::string> reasoning;
-    std::vector<ToolCall> tool_calls;
+    Content content = Content::string;
+    bool supervised = true;  // unless the record says otherwise
+    Json fields;             // its other keys, such as reasoning_content and tool_calls, for the template
 };
 
 struct Record {
@@ -40,10 +38,16 @@ struct Record {
     bool starts_document = true;
     bool ends_document = true;
 
+    // Two texts, which are joined without a template.
+    std::string prompt;
+    std::optional<std::string> completion;
+
     // A chat.
     std::vector<Turn> turns;
-    std::vector<std::string> tools;  // each one's description, as JSON
-    std::string stray_marker;        // the error for a model that sees images; to others, <image> is only text
+    size_t prompt_turns = 0;   // those before a completion
+    Json tools;                // their descriptions, or null
+    Json variables;            // for the template, or null
+    std::string stray_marker;  // the error for a model that sees images; to others, <image> is only text
 
     // A stretch of token shards, or of documents that have been joined.
     std::vector<int32_t> tokens;
@@ -54,8 +58,20 @@ struct Record {
 
 const char* role_name(Role role);
 
-// Relative media paths start from `media_folder`. An InputError gives the cause; the caller knows the place.
-// `first_line` is the record's in its file, by which a record of many lines can name the broken one.
-Record parse_record(std::string_view json, const fs::path& media_folder, int64_t first_line = 1);
+// What the flags and the model say of how records are read.
+struct RecordRules {
+    std::vector<fs::path> media_roots;
+    std::vector<std::pair<std::string, std::string>> columns;  // each key, and the column that it is read from
+    bool sees_images = false;                                  // to other models, <img> is only text
+};
+
+// Gives the record's columns their keys' names.
+void rename_columns(Json& record, const RecordRules& rules);
+
+// After that. An InputError gives the cause; the caller knows the place.
+Record read_record(Json object, const RecordRules& rules);
+
+// Whether `read_record` does anything with this key.
+bool is_record_key(std::string_view key);
 
 }  // namespace titanite

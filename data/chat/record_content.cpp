@@ -20,10 +20,16 @@ constexpr const char* accepted_parts =
 // What a part, or an entry of a list, points to. OpenAI's form and that of Hugging Face's tables wrap it in objects.
 const Json* find_address(const Json& value, const std::string& noun) {
     if (!value.is_object()) return &value;
-    for (const std::string& key : std::array<std::string, 5>{noun, noun + "_url", "bytes", "path", "url"}) {
+    for (const std::string& key : std::array<std::string, 6>{noun, noun + "_url", "bytes", "path", "url", "value"}) {
         if (const Json* inner = field(value, key.c_str())) return find_address(*inner, noun);
     }
     return nullptr;
+}
+
+// A table holds the file's bytes themselves.
+Media media_at(const Json& address, std::string_view what, std::span<const fs::path> roots) {
+    if (!is_bytes(address)) return Media::at(text_of(address, what), roots);
+    return Media::holding({address.get_binary().begin(), address.get_binary().end()});
 }
 
 // Settings may stand beside the address, at any level of its wrapping.
@@ -33,28 +39,28 @@ void refuse_settings(const Json& value, Keys keys, std::string_view advice) {
     for (const Json& inner : value) refuse_settings(inner, keys, advice);
 }
 
-Media read_image(const Json& value, const fs::path& media_folder) {
+Media read_image(const Json& value, std::span<const fs::path> roots) {
     refuse_settings(value, {"min_pixels", "max_pixels", "resized_width", "resized_height"},
                     "remove it, and pass --min-pixels or --max-pixels");
     const Json* address = find_address(value, "image");
     if (address == nullptr) throw InputError("an image has no path; {}", accepted_parts);
-    return Media::at(text_of(*address, "an image's path"), media_folder);
+    return media_at(*address, "an image's path", roots);
 }
 
-Part read_image_part(const Json& value, const fs::path& media_folder) {
-    return {.kind = Part::Kind::image, .image = read_image(value, media_folder)};
+Part read_image_part(const Json& value, std::span<const fs::path> roots) {
+    return {.kind = Part::Kind::image, .image = read_image(value, roots)};
 }
 
 // Qwen's own examples write the rate as a string.
 double read_rate(const Json& value) {
-    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    const std::string text = value.is_string() ? value.get<std::string>() : json_line(value);
     double rate = 0;
     const char* end = std::from_chars(text.data(), text.data() + text.size(), rate).ptr;
     if (end == text.data() + text.size() && rate >= 1e-6 && rate <= 1e6) return rate;
     throw InputError("a video's \"fps\" is {}; give its frames a second, from 0.000001 to 1000000", excerpt(text));
 }
 
-Part read_video_part(const Json& value, const fs::path& media_folder) {
+Part read_video_part(const Json& value, std::span<const fs::path> roots) {
     refuse_settings(value, {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"},
                     "remove it, and pass --video-max-pixels");
     refuse_settings(value, {"nframes", "num_frames", "min_frames", "max_frames", "raw_fps"},
@@ -70,9 +76,9 @@ Part read_video_part(const Json& value, const fs::path& media_folder) {
     if (address == nullptr) throw InputError("a video has no path; {}", accepted_parts);
     if (address->is_array()) {
         if (address->empty()) throw InputError("a video has no frames; list their paths, or give a video file's");
-        for (const Json& frame : *address) video.frames.push_back(read_image(frame, media_folder));
+        for (const Json& frame : *address) video.frames.push_back(read_image(frame, roots));
     } else {
-        video.file = Media::at(text_of(*address, "a video's path"), media_folder);
+        video.file = media_at(*address, "a video's path", roots);
     }
     return {.kind = Part::Kind::video, .video = std::make_shared<VideoSource>(std::move(video))};
 }
@@ -90,7 +96,7 @@ struct MediaKind {
     const char* noun;  // a part's type, and one spelling of the record's list
     const char* plural;
     std::string_view marker;
-    Part (*read)(const Json& part_or_entry, const fs::path& media_folder);
+    Part (*read)(const Json& part_or_entry, std::span<const fs::path> roots);
     bool has_frames = false;
 };
 
@@ -123,8 +129,8 @@ void refuse_media_lists(const Json& object, std::string_view advice) {
     refuse_other_media(object);
 }
 
-ContentReader::ContentReader(const Json& record, const fs::path& media_folder, MarkerRule rule)
-    : media_folder_(media_folder), markers_everywhere_(rule == MarkerRule::everywhere) {
+ContentReader::ContentReader(const Json& record, const RecordRules& rules, MarkerRule rule)
+    : rules_(rules), markers_everywhere_(rule == MarkerRule::everywhere) {
     refuse_other_media(record);
     for (const MediaKind& kind : media_kinds) {
         List& list = lists_.emplace_back(List{.marker = kind.marker});
@@ -140,10 +146,13 @@ ContentReader::ContentReader(const Json& record, const fs::path& media_folder, M
     if (rule == MarkerRule::image_for_video && images.entries.empty()) videos.marker = images.marker;
 }
 
-std::vector<Part> ContentReader::read(const Json& content, Role role) {
+std::vector<Part> ContentReader::read(const Json& content, Role role, bool supervised) {
     std::vector<Part> parts;
     if (content.is_array()) {
-        for (const Json& part : content) add_part(object_of(part, "each part of \"content\""), role, parts);
+        for (const Json& part : content) {
+            refuse_weights(object_of(part, "each part of \"content\""), supervised);
+            add_part(part, role, parts);
+        }
         return parts;
     }
     if (!content.is_string()) {
@@ -157,17 +166,30 @@ std::vector<Part> ContentReader::read(const Json& content, Role role) {
             R"(text, write the content as [{{"type": "text", "text": "..."}}])",
             kind.marker, kind.plural);
     }
-    if (!text.empty()) add_text(text, role, parts);
+    add_string(text, role, parts);
     return parts;
+}
+
+// ms-swift's <img>PATH</img>
+void ContentReader::add_string(std::string_view text, Role role, std::vector<Part>& parts) {
+    constexpr std::string_view opening = "<img>", closing = "</img>";
+    while (rules_.sees_images && (role == Role::user || role == Role::tool)) {
+        const size_t open = text.find(opening), close = text.find(closing, open);
+        if (close == text.npos) break;
+        if (open > 0) add_text(text.substr(0, open), role, parts);
+        const size_t path = open + opening.size();
+        parts.push_back(read_image_part(text.substr(path, close - path), rules_.media_roots));
+        text.remove_prefix(close + closing.size());
+    }
+    if (!text.empty()) add_text(text, role, parts);
 }
 
 void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& parts) {
     const std::string type = type_of(part);
-    refuse_weights(part, role == Role::assistant);
     if (type == "text") {
         refuse_media_lists(part, "give it a part of its own");
         refuse_keys(part, {"image_url", "video_url"}, "give it a part of its own");
-        return add_text(text_of(required(part, {"text"}, "a text part"), "\"text\""), role, parts);
+        return add_text(text_of(required(part, {"text", "value"}, "a text part"), "\"text\""), role, parts);
     }
     const auto kind =
         std::find_if(media_kinds.begin(), media_kinds.end(), [&](const MediaKind& each) { return each.noun == type; });
@@ -178,7 +200,7 @@ void ContentReader::add_part(const Json& part, Role role, std::vector<Part>& par
     // A part that points nowhere stands for the next entry of the list, like a marker.
     const size_t index = kind - media_kinds.begin();
     const bool listed = find_address(part, type) == nullptr && !lists_[index].entries.empty();
-    parts.push_back(listed ? take_from_list(index, part) : kind->read(part, media_folder_));
+    parts.push_back(listed ? take_from_list(index, part) : kind->read(part, rules_.media_roots));
 }
 
 void ContentReader::add_text(std::string_view text, Role role, std::vector<Part>& parts) {
@@ -202,12 +224,24 @@ Part ContentReader::take_from_list(size_t kind, Json part) {
     if (list.asked_for++ >= list.entries.size()) return {};
     const Json& entry = *list.entries[list.asked_for - 1];
     part.update(entry.is_object() ? entry : Json{{media_kinds[kind].noun, entry}});
-    return media_kinds[kind].read(part, media_folder_);
+    return media_kinds[kind].read(part, rules_.media_roots);
 }
 
 bool ContentReader::has_unused_media() const {
     return std::any_of(lists_.begin(), lists_.end(),
                        [](const List& list) { return list.asked_for < list.entries.size(); });
+}
+
+void ContentReader::put_unmarked_media(std::vector<Part>& question) {
+    // Beside media that the turns name themselves, a list may as well repeat them.
+    const bool has_own = std::ranges::any_of(question, [](const Part& part) { return part.kind != Part::Kind::text; });
+    if (has_media_ || has_own || !stray_marker_.empty()) return;
+    std::vector<Part> media;
+    for (size_t kind = 0; kind < lists_.size(); ++kind) {
+        while (lists_[kind].asked_for < lists_[kind].entries.size())
+            media.push_back(take_from_list(kind, Json::object()));
+    }
+    question.insert(question.begin(), media.begin(), media.end());
 }
 
 void ContentReader::check_markers_match() const {

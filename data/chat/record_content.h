@@ -2,8 +2,6 @@
 // a list in the record.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-
 #include "data/chat/record.h"
 
 namespace titanite {
@@ -18,27 +16,29 @@ enum class MarkerRule {
 // Reads the turns of one record, in order.
 class ContentReader {
 public:
-    ContentReader(const nlohmann::ordered_json& record, const fs::path& media_folder, MarkerRule rule);
+    ContentReader(const Json& record, const RecordRules& rules, MarkerRule rule);
 
-    std::vector<Part> read(const nlohmann::ordered_json& content, Role role);
+    std::vector<Part> read(const Json& content, Role role, bool supervised);
 
     // After the last turn.
     bool has_unused_media() const;
+    void put_unmarked_media(std::vector<Part>& question);  // a list that no marker asks for goes first
     void check_markers_match() const;
     std::string stray_marker() const { return has_media_ ? "" : stray_marker_; }
 
 private:
     struct List {
-        std::vector<const nlohmann::ordered_json*> entries;
+        std::vector<const Json*> entries;
         size_t asked_for = 0;
         std::string_view marker;
     };
 
-    void add_part(const nlohmann::ordered_json& part, Role role, std::vector<Part>& parts);
+    void add_part(const Json& part, Role role, std::vector<Part>& parts);
+    void add_string(std::string_view text, Role role, std::vector<Part>& parts);
     void add_text(std::string_view text, Role role, std::vector<Part>& parts);
-    Part take_from_list(size_t kind, nlohmann::ordered_json part);  // `part` may add settings, such as a rate
+    Part take_from_list(size_t kind, Json part);  // `part` may add settings, such as a rate
 
-    const fs::path& media_folder_;
+    const RecordRules& rules_;
     bool markers_everywhere_;
     std::vector<List> lists_;  // one for each kind of media
     bool has_media_ = false;
@@ -46,6 +46,6 @@ private:
 };
 
 // An InputError if the object has a list of media, which only a chat's record can use.
-void refuse_media_lists(const nlohmann::ordered_json& object, std::string_view advice);
+void refuse_media_lists(const Json& object, std::string_view advice);
 
 }  // namespace titanite

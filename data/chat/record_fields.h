@@ -1,7 +1,11 @@
 // Taking values out of a record's JSON, with errors that say what was expected.
 #pragma once
 
+#include <algorithm>
+#include <array>
+
 #include "core/json.h"
+#include "data/files/json_text.h"
 
 namespace titanite::record_fields {
 
@@ -58,6 +62,16 @@ inline const Json& object_of(const Json& value, std::string_view what) {
     return value;
 }
 
+// ms-swift, LLaMA-Factory and spreadsheets keep lists and objects as JSON inside strings.
+inline Json unwrap(const Json& value, std::string_view what) {
+    if (!value.is_string()) return value;
+    try {
+        return parse_json(value.get_ref<const std::string&>());
+    } catch (const InputError& error) {
+        throw InputError("{} must hold JSON, but is {}", what, error.what());
+    }
+}
+
 // Other trainers act on these keys. To ignore one would be to train on something that the user did not mean.
 inline void refuse_keys(const Json& object, Keys keys, std::string_view advice) {
     for (const char* key : keys) {
@@ -66,15 +80,27 @@ inline void refuse_keys(const Json& object, Keys keys, std::string_view advice) 
     }
 }
 
+constexpr std::array weight_keys{"loss", "loss_scale", "loss_weight", "loss_mask", "weight", "train"};
+
+// An answer's turn may be switched off by any of those. False if it is.
+inline bool is_weighted(const Json& answer) {
+    return std::ranges::none_of(weight_keys, [&](const char* key) {
+        const Json* value = field(answer, key);
+        return value != nullptr && (*value == 0 || *value == false);
+    });
+}
+
 // A key passes if it asks for what happens anyway. A factor of 1 does so on any turn.
 inline void refuse_weights(const Json& object, bool supervised = true) {
-    for (const char* key : {"loss", "loss_scale", "loss_weight", "loss_mask", "weight", "train"}) {
+    for (const char* key : weight_keys) {
         const Json* value = field(object, key);
         if (value == nullptr) continue;
         const bool is_factor = std::string_view(key).ends_with("weight") || std::string_view(key).ends_with("scale");
         if ((*value == 1 || *value == true) && (supervised || is_factor)) continue;
         if ((*value == 0 || *value == false) && !supervised) continue;
-        refuse_keys(object, {key}, "all assistant turns are trained on alike, and no others, so remove the key");
+        refuse_keys(object, {key},
+                    "an assistant's turn can have 0 or 1, and nothing else has a weight, so remove the key (a column: "
+                    "--columns KEY=)");
     }
 }
 

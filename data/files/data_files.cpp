@@ -1,9 +1,17 @@
 #include "data/files/data_files.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <set>
 
 #include "core/checksum.h"
 #include "core/json.h"
+#include "data/files/folders.h"
+#include "data/files/json_text.h"
+#include "data/files/table.h"
+#include "data/files/unpacked.h"
+#include "data/files/webdataset.h"
 #include "data/setup_error.h"
 #include "data/tokenizer/unicode.h"
 
@@ -69,9 +77,9 @@ std::vector<uint32_t> checksums_of(const TextFile& file, Encoding encoding, cons
 }
 
 // Where the JSON is broken, the record's end is a guess, so the error says how much counts as this record.
-Record parse_span(std::string_view content, const fs::path& media_folder, int64_t first_line) {
+Json parse_lines(std::string_view content, int64_t first_line) {
     try {
-        return parse_record(content, media_folder, first_line);
+        return parse_json(content, first_line);
     } catch (const InputError& error) {
         content = content.substr(0, content.find_last_not_of(" \t\r\n") + 1);
         const int64_t last_line = first_line + std::count(content.begin(), content.end(), '\n');
@@ -111,21 +119,50 @@ Json Place::json() const {
     return object;
 }
 
-DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const fs::path& media_root, bool text_in_pieces) {
+void DataFiles::Source::identify() {
+    const auto kind_of = [&](File file) {
+        const Finding finding = examine(std::move(file));
+        if (!finding.kind) throw InputError("{}:1: {}", path.string(), finding.problem);
+        return *finding.kind;
+    };
+    kind = kind_of(File::open(path));
+    if (kind < FileKind::table) return;
+    unpacked = unpack(File::open(path), kind);
+    if (kind == FileKind::table) return;
+    kind = kind_of(open());
+    if (kind >= FileKind::table)
+        throw InputError("{}:1: it holds a table or another compressed file; unpack it", path.string());
+}
+
+void DataFiles::Source::make_index(bool text_in_pieces) {
+    File file = open();
+    bytes = file.size();
+    if (kind == FileKind::token_shard) {
+        end = first + (shard.emplace(file).size() > 0 ? 1 : 0);
+        return;
+    }
+    const bool is_binary = kind == FileKind::tar || kind == FileKind::table;
+    if (is_binary) {
+        index = kind == FileKind::tar ? index_tar(file) : index_rows(file);
+    } else {
+        encoding = Encoding::of(file);
+    }
+    const TextFile text(std::move(file), encoding);
+    if (kind == FileKind::csv) {
+        csv.emplace(text, rules, index);
+    } else if (!is_binary) {
+        index = index_of(text, encoding, kind, text_in_pieces);
+    }
+    checksums = checksums_of(text, encoding, index);
+    end = first + std::ssize(index.spans);
+}
+
+DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const RecordRules& rules, bool text_in_pieces) {
     for (const fs::path& path : list_data_files(files_and_folders)) {
-        Source source{path, media_root.empty() ? path.parent_path() : media_root, kind_of_file(path)};
-        File file = File::open(path);
-        source.bytes = file.size();
-        source.first = source.end = sources_.empty() ? 0 : size();
-        if (source.kind == FileKind::token_shard) {
-            source.end += source.shard.emplace(file).size() > 0 ? 1 : 0;
-        } else {
-            source.encoding = Encoding::of(file);
-            const TextFile text(std::move(file), source.encoding);
-            source.index = index_of(text, source.encoding, source.kind, text_in_pieces);
-            source.checksums = checksums_of(text, source.encoding, source.index);
-            source.end += std::ssize(source.index.spans);
-        }
+        Source source{.path = path, .rules = rules, .first = sources_.empty() ? 0 : size()};
+        if (rules.media_roots.empty()) source.rules.media_roots = {path.parent_path()};
+        source.identify();
+        source.make_index(text_in_pieces);
         if (source.end == source.first) throw InputError("{}:1: the file is empty; leave it out", path.string());
         sources_.push_back(std::move(source));
     }
@@ -155,6 +192,7 @@ const DataFiles::Source& DataFiles::source_of(int64_t entry) const {
 // records bad, so they are not skipped.
 File DataFiles::Source::open() const {
     try {
+        if (unpacked) return unpacked->duplicate(path);
         File file = File::open(path);
         if (file.size() < bytes) throw InputError("the file was shortened during the run");
         if (shard && file.size() > bytes) throw InputError("the file was changed during the run");
@@ -189,34 +227,75 @@ std::vector<fs::path> DataFiles::shard_paths() const {
     return paths;
 }
 
-Record DataFiles::read(int64_t entry) const {
-    const Source& source = source_of(entry);
-    EXPECT(!source.shard);
-    const auto problem = source.index.problems.find(entry - source.first);
-    if (problem != source.index.problems.end()) throw InputError("{}", problem->second);
-
-    const RecordIndex::Span& span = source.index.spans[entry - source.first];
-    const int64_t bytes = span.length * source.encoding.unit_bytes;
-    const bool is_text = source.kind == FileKind::plain_text;
-    if (bytes > longest_record) {
-        throw InputError("it has {} bytes, and the limit for a line or record is {} MiB; {}", bytes,
-                         longest_record >> 20, is_text ? "pass --seq-len, which cuts a text of any size" : "split it");
+std::string DataFiles::Source::read_span(int64_t number) const {
+    if (const auto problem = index.problems.find(number); problem != index.problems.end())
+        throw InputError("{}", problem->second);
+    const RecordIndex::Span& span = index.spans[number];
+    if (const int64_t length = span.length * encoding.unit_bytes; length > longest_record) {
+        throw InputError("it has {} bytes, and the limit for a line or record is {} MiB; {}", length,
+                         longest_record >> 20,
+                         kind == FileKind::plain_text ? "pass --seq-len, which cuts a text of any size" : "split it");
     }
-    const TextFile file(source.open(), source.encoding);
+    const TextFile file(open(), encoding);
     std::string content;
     try {
         content = file.read_bytes(span.offset, span.length);
     } catch (const InputError& error) {
         throw SetupError("{}", error.what());
     }
-    if (crc32c(content) != checksum(entry)) throw SetupError("the file was changed during the run");
-    content = file.decode(std::move(content));
-    Record record = is_text ? Record{.text = plain_text(content, span.line),
-                                     .starts_document = entry == source.first,
-                                     .ends_document = entry + 1 == source.end}
-                            : parse_span(content, source.media_folder, span.line);
-    record.bytes_read = bytes;
+    if (crc32c(content) != checksums[number]) throw SetupError("the file was changed during the run");
+    return file.decode(std::move(content));
+}
+
+Json DataFiles::Source::parse_span(int64_t number) const {
+    const std::string content = read_span(number);
+    if (kind == FileKind::table) return parse_row(content);
+    if (kind == FileKind::tar) return parse_tar_sample(content);
+    return csv ? csv->parse(content) : parse_lines(content, index.spans[number].line);
+}
+
+Record DataFiles::read(int64_t entry) const {
+    const Source& source = source_of(entry);
+    EXPECT(!source.shard);
+    const int64_t number = entry - source.first;
+    const RecordIndex::Span& span = source.index.spans[number];
+    Record record;
+    if (source.kind == FileKind::plain_text) {
+        record = {.text = plain_text(source.read_span(number), span.line),
+                  .starts_document = entry == source.first,
+                  .ends_document = entry + 1 == source.end};
+    } else {
+        Json object = source.parse_span(number);
+        rename_columns(object, source.rules);
+        if (source.kind == FileKind::tar) use_caption(object);
+        record = read_record(std::move(object), source.rules);
+    }
+    record.bytes_read = span.length * source.encoding.unit_bytes;
     return record;
+}
+
+void DataFiles::check_columns() const {
+    constexpr int64_t records_searched = 10'000;
+    std::set<std::string> missing, found;
+    for (const auto& [key, column] : sources_[0].rules.columns) {
+        if (!column.empty()) missing.insert(column);
+    }
+    for (const Source& source : sources_) {
+        const int64_t count = source.kind == FileKind::plain_text ? 0 : std::ssize(source.index.spans);
+        for (int64_t number = 0; number < std::min(count, records_searched) && !missing.empty(); number++) {
+            try {
+                const Json object = source.parse_span(number);
+                for (const auto& item : object.items()) {
+                    missing.erase(item.key());
+                    if (found.size() < 20) found.insert(excerpt(item.key()));
+                }
+            } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a bad record is reported in its turn
+            }
+        }
+    }
+    if (missing.empty() || found.empty()) return;
+    throw InputError("--columns: {} has no column {}; it has {}", sources_[0].path.string(), excerpt(*missing.begin()),
+                     fmt::join(found, ", "));
 }
 
 Record DataFiles::read_shard(int64_t entry, int64_t first, int64_t count) const {

@@ -1,19 +1,29 @@
-// Tells from its first bytes what a data file is, and which files of a folder are data.
+// Tells from its first bytes and its name what a data file is.
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "core/files.h"
 
 namespace titanite {
 
-enum class FileKind { json_lines, json_values, plain_text, token_shard };
+// A table is Parquet or Arrow. `compressed` is zstd, xz or bzip2. The last three are read from an unpacked copy.
+enum class FileKind { json_lines, json_values, csv, plain_text, token_shard, tar, table, gzip, compressed };
 
-// Any other kind is an InputError that says how to convert it.
-FileKind kind_of_file(const fs::path& path);
+// A file that is not recognised has a `problem`, which says how to convert it.
+struct Finding {
+    std::optional<FileKind> kind;
+    std::string problem;
+    bool is_data = true;  // even if it cannot be read
+};
 
-// A folder stands for the data files directly in it, in order of name. Where their names tell of several splits, it
-// stands for those of training, or else for one that is held out. What it passes over goes into a note.
-std::vector<fs::path> list_data_files(const std::vector<fs::path>& files_and_folders, bool held_out = false);
+// The file may be the unpacked copy of the one that its path names.
+Finding examine(File file);
+
+// Whatever its case, and before any .gz or the like.
+bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions);
+bool is_named_as_text(const fs::path& path);
+bool is_named_as_video(const fs::path& path);
+bool is_named_as_media(const fs::path& path);  // an image or a video
 
 }  // namespace titanite

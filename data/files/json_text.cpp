@@ -15,36 +15,7 @@ constexpr size_t most_keys = 10'000;     // objects keep their order, so they ar
 
 constexpr std::string_view python_number = "Python's NaN and Infinity are not JSON";
 
-// One quick pass before parsing. Whether the text is valid is the parser's business. Returns the number of keys.
-size_t scan_brackets(std::string_view text) {
-    size_t all_keys = 0;
-    std::vector<size_t> keys;  // so far, in each open bracket
-    bool in_string = false;
-    for (size_t at = 0; at < text.size(); ++at) {
-        const char letter = text[at];
-        if (letter == '"') {
-            in_string = !in_string;
-        } else if (in_string) {
-            at += letter == '\\' ? 1 : 0;
-        } else if (letter == '{' || letter == '[') {
-            keys.push_back(0);
-            check_json_limits(keys.size(), 0);
-        } else if ((letter == '}' || letter == ']') && !keys.empty()) {
-            keys.pop_back();
-        } else if (letter == ':' && !keys.empty()) {
-            check_json_limits(keys.size(), ++keys.back());
-            ++all_keys;
-        }
-    }
-    return all_keys;
-}
-
-size_t count_keys(const Json& value) {
-    if (!value.is_structured()) return 0;
-    size_t keys = value.is_object() ? value.size() : 0;
-    for (const Json& item : value) keys += count_keys(item);
-    return keys;
-}
+constexpr uint8_t digits_subtype = 1;
 
 InputError syntax_error(std::string_view text, int64_t first_line, size_t byte, std::string_view parser_message) {
     const std::string_view before = text.substr(0, byte - 1);
@@ -54,6 +25,74 @@ InputError syntax_error(std::string_view text, int64_t first_line, size_t byte, 
     if (lines == 0) return json_error(byte, parser_message);
     return json_error(byte - before.rfind('\n') - 1, parser_message, fmt::format(" of line {}", first_line + lines));
 }
+
+// Builds the value from the parser's events, which alone show a key that comes twice, and a number's digits.
+class JsonBuilder {
+public:
+    JsonBuilder(std::string_view text, int64_t first_line) : text_(text), first_line_(first_line) {}
+
+    bool null() { return add(nullptr); }
+    bool boolean(bool value) { return add(value); }
+    bool number_integer(int64_t value) { return add(value); }
+    bool number_unsigned(uint64_t value) { return add(value); }
+    bool number_float(double value, const std::string& digits) {
+        const bool is_whole = digits.find_first_not_of("-0123456789") == digits.npos;
+        return add(is_whole ? Json::binary({digits.begin(), digits.end()}, digits_subtype) : Json(value));
+    }
+    bool string(std::string& value) { return add(std::move(value)); }
+    bool binary(Json::binary_t&) { return false; }
+
+    bool start_object(size_t) { return open(); }
+    bool start_array(size_t) { return open(); }
+    bool key(std::string& name) {
+        std::vector<std::string>& keys = open_.back().keys;
+        check_json_limits(0, keys.size() + 1);
+        if (std::ranges::count(keys, name) > 0)
+            throw InputError("a JSON object has the same key twice, so one value would be lost; remove one");
+        keys.push_back(std::move(name));
+        return true;
+    }
+    bool end_array() { return close(std::move(open_.back().values)); }
+    bool end_object() {  // made at its full size, since growing would copy what it holds
+        auto& [keys, values] = open_.back();
+        Json::object_t object;
+        object.reserve(keys.size());
+        for (size_t i = 0; i < keys.size(); i++) object.emplace_back(std::move(keys[i]), std::move(values[i]));
+        return close(std::move(object));
+    }
+
+    bool parse_error(size_t byte, const std::string&, const Json::exception& error) {
+        constexpr int number_overflow = 406;
+        if (error.id == number_overflow) throw InputError("not valid JSON: a number is too large");
+        throw syntax_error(text_, first_line_, byte, error.what());
+    }
+
+    Json take() { return std::move(open_[0].values[0]); }
+
+private:
+    struct Open {
+        std::vector<std::string> keys;
+        Json::array_t values;
+    };
+
+    bool add(Json value) {
+        open_.back().values.push_back(std::move(value));
+        return true;
+    }
+    bool open() {
+        check_json_limits(open_.size(), 0);
+        open_.emplace_back();
+        return true;
+    }
+    bool close(Json value) {
+        open_.pop_back();
+        return add(std::move(value));
+    }
+
+    std::string_view text_;
+    int64_t first_line_;
+    std::vector<Open> open_{1};
+};
 
 }  // namespace
 
@@ -82,36 +121,21 @@ InputError json_error(size_t byte, std::string_view parser_message, std::string_
 }
 
 Json parse_json(std::string_view text, int64_t first_line) {
-    const size_t keys = scan_brackets(text);
     // The parser would take a zero byte for the end, and ignore what follows.
     if (const size_t zero = text.find('\0'); zero != text.npos)
         throw syntax_error(text, first_line, zero + 1, "a zero byte");
-    try {
-        Json value = Json::parse(text);
-        if (count_keys(value) < keys)
-            throw InputError("a JSON object has the same key twice, so one value would be lost; remove one");
-        return value;
-    } catch (const Json::parse_error& error) {
-        throw syntax_error(text, first_line, error.byte, error.what());
-    } catch (const Json::out_of_range&) {
-        throw InputError("not valid JSON: a number is too large");
-    }
+    JsonBuilder builder(text, first_line);
+    Json::sax_parse(text.begin(), text.end(), &builder);
+    return builder.take();
 }
 
-std::string python_json(const Json& value) {
-    if (value.is_number_float()) {
-        const std::string digits = fmt::format("{}", value.get<double>());
-        return digits.find_first_of(".e") == digits.npos ? digits + ".0" : digits;
-    }
-    if (!value.is_structured()) return value.dump();
-    std::string items;
-    for (auto item = value.begin(); item != value.end(); ++item) {
-        if (item != value.begin()) items += ", ";
-        if (value.is_object()) items += Json(item.key()).dump() + ": ";
-        items += python_json(*item);
-    }
-    return value.is_object() ? "{" + items + "}" : "[" + items + "]";
+std::optional<std::string> big_integer_in(const Json& value) {
+    if (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX) return value.dump();
+    if (!value.is_binary() || is_bytes(value)) return std::nullopt;
+    return std::string(value.get_binary().begin(), value.get_binary().end());
 }
+
+bool is_bytes(const Json& value) { return value.is_binary() && !value.get_binary().has_subtype(); }
 
 std::string excerpt(std::string_view text) {
     constexpr size_t longest = 80;

@@ -78,11 +78,16 @@ ChildProcess::~ChildProcess() {
     exits_with_success(id_);
 }
 
-bool ChildProcess::read(std::span<uint8_t> bytes) {
+size_t ChildProcess::read_some(std::span<char> bytes) {
+    size_t done = 0;
     do {
-        bytes = bytes.subspan(fread(bytes.data(), 1, bytes.size(), output_.get()));
-    } while (!bytes.empty() && interrupted(output_.get()));
-    return bytes.empty();
+        done += fread(bytes.data() + done, 1, bytes.size() - done, output_.get());
+    } while (done < bytes.size() && interrupted(output_.get()));
+    return done;
+}
+
+bool ChildProcess::read(std::span<uint8_t> bytes) {
+    return read_some({reinterpret_cast<char*>(bytes.data()), bytes.size()}) == bytes.size();
 }
 
 bool ChildProcess::read_line(std::string& line) {

@@ -22,6 +22,7 @@ public:
     // Each returns false at the end of its output.
     bool read(std::span<uint8_t> bytes);
     bool read_line(std::string& line);
+    size_t read_some(std::span<char> bytes);  // fills them, unless the output ends first
 
     struct Ending {
         bool succeeded = false;

@@ -31,10 +31,9 @@ struct ImageSignature {
 };
 
 constexpr ImageSignature unsupported_formats[] = {
-    {0, "GIF8", "GIF"},       {0, "BM", "BMP"},       {0, "II*\0"sv, "TIFF"},     {0, "MM\0*"sv, "TIFF"},
-    {4, "ftypavi", "AVIF"},   {4, "ftyphe", "HEIC"},  {4, "ftypmif1", "HEIC"},    {4, "ftyp", "video"},
-    {4, "jP  ", "JPEG 2000"}, {4, "JXL ", "JPEG XL"}, {0, "\xff\x0a", "JPEG XL"}, {0, "%PDF", "PDF"},
-    {0, "<", "HTML or SVG"},
+    {4, "ftypavi", "AVIF"},     {4, "ftyphe", "HEIC"},    {4, "ftypmif1", "HEIC"},
+    {4, "ftyp", "video"},       {4, "jP  ", "JPEG 2000"}, {4, "JXL ", "JPEG XL"},
+    {0, "\xff\x0a", "JPEG XL"}, {0, "%PDF", "PDF"},       {0, "<", "HTML or SVG"},
 };
 
 Format format_of(ImageFile& file) {
@@ -46,6 +45,9 @@ Format format_of(ImageFile& file) {
     if (has(0, "\xff\xd8\xff")) return {read_jpeg_header, decode_jpeg};
     if (has(0, "\x89PNG\r\n\x1a\n")) return {read_png_header, decode_png};
     if (has(0, "RIFF") && has(8, "WEBP")) return {read_webp_header, decode_webp};
+    if (has(0, "GIF8")) return {read_gif_header, decode_gif};
+    if (has(0, "BM")) return {read_bmp_header, decode_bmp};
+    if (has(0, "II*\0"sv) || has(0, "MM\0*"sv) || has(0, "II+\0"sv)) return {read_tiff_header, decode_tiff};
     if (has(0, "version https://git-lfs")) {
         throw InputError("{}: this is a Git LFS pointer, not the image; run `git lfs pull`", file.name());
     }
@@ -53,7 +55,7 @@ Format format_of(ImageFile& file) {
         if (!has(format.offset, format.bytes)) continue;
         throw InputError("{}: {} files are not supported; convert it to JPEG, PNG or WebP", file.name(), format.name);
     }
-    throw InputError("{}: not a JPEG, PNG or WebP image; convert it to one of those", file.name());
+    throw InputError("{}: not a JPEG, PNG, WebP, GIF, BMP or TIFF image; convert it to one of those", file.name());
 }
 
 ImageHeader read_header(ImageFile& file, Format format) {
@@ -108,7 +110,8 @@ struct Orientation {
 
 // As in Pillow, XMP counts only where EXIF is silent, and a code outside 1 to 8 means upright.
 Orientation orientation_of(const ImageHeader& header) {
-    const int64_t code = exif_orientation(header.exif).value_or(xmp_orientation(header.xmp).value_or(1));
+    const int64_t code =
+        header.orientation.value_or(exif_orientation(header.exif).value_or(xmp_orientation(header.xmp).value_or(1)));
     return {.from_right = code == 2 || code == 3 || code == 7 || code == 8,
             .from_bottom = code == 3 || code == 4 || code == 6 || code == 7,
             .by_columns = code >= 5 && code <= 8};
@@ -160,6 +163,12 @@ std::string_view ImageFile::read(int64_t offset, int64_t count) {
         bytes_read_ += std::ssize(window_);
     }
     return std::string_view(window_).substr(offset - window_offset_, count);
+}
+
+int64_t ImageFile::read_on(int64_t& offset, void* bytes, int64_t count) {
+    count = std::min(count, size_ - offset);
+    read(std::exchange(offset, offset + count), count).copy(static_cast<char*>(bytes), count);
+    return count;
 }
 
 InputError ImageFile::cut_off() const {

@@ -1,4 +1,4 @@
-// Image files (JPEG, PNG and WebP, told apart by their content) as 8-bit RGB, the way transformers loads them.
+// Image files as 8-bit RGB, the way transformers loads them. Formats are told apart by their content.
 #pragma once
 
 #include <cstdint>

@@ -21,6 +21,8 @@ public:
 
     // Valid until the next call. Bytes beyond the end are an error.
     std::string_view read(int64_t offset, int64_t count);
+    // As a stream: copies what there is from `offset` on, moves that, and returns the count.
+    int64_t read_on(int64_t& offset, void* bytes, int64_t count);
 
     InputError cut_off() const;
     InputError damaged(std::string_view cause) const;
@@ -36,9 +38,10 @@ private:
 };
 
 struct ImageHeader {
-    ImageSize size;    // as stored
-    std::string exif;  // empty if there is none
-    std::string xmp;   // likewise
+    ImageSize size;                      // as stored
+    std::string exif;                    // empty if there is none
+    std::string xmp;                     // likewise
+    std::optional<int64_t> orientation;  // EXIF's code, in a format that has it as a field
 };
 
 // libjpeg and libpng want error handlers that never return. Ours throw, which unwinds through their C frames as it does
@@ -46,10 +49,16 @@ struct ImageHeader {
 ImageHeader read_jpeg_header(ImageFile& file);
 ImageHeader read_png_header(ImageFile& file);
 ImageHeader read_webp_header(ImageFile& file);
+ImageHeader read_gif_header(ImageFile& file);
+ImageHeader read_bmp_header(ImageFile& file);
+ImageHeader read_tiff_header(ImageFile& file);
 
 // These fill an image that already has the header's size.
 void decode_jpeg(ImageFile& file, Image& image);
 void decode_png(ImageFile& file, Image& image);
 void decode_webp(ImageFile& file, Image& image);
+void decode_gif(ImageFile& file, Image& image);
+void decode_bmp(ImageFile& file, Image& image);
+void decode_tiff(ImageFile& file, Image& image);
 
 }  // namespace titanite

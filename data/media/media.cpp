@@ -51,7 +51,7 @@ std::string decode_base64(std::string_view text) {
     for (const uint8_t letter : text.substr(0, text.find_last_not_of("= \r\n") + 1)) {
         if (values[letter] < 0) {
             if (letter == '\r' || letter == '\n') continue;
-            throw InputError("a data: URI holds {}, which is not base64; encode the file again",
+            throw InputError("a file inside the record holds {}, which is not base64; encode the file again",
                              excerpt(std::string(1, static_cast<char>(letter))));
         }
         bits = bits << 6 | values[letter];
@@ -67,9 +67,14 @@ Media from_data_uri(std::string_view uri) {
     const size_t comma = uri.find(',');
     if (comma == uri.npos || !uri.substr(0, comma).ends_with(";base64"))
         throw InputError("{} is not base64; write it as data:image/png;base64,...", excerpt(uri));
-    Media media;
-    media.bytes = std::make_shared<const std::string>(decode_base64(uri.substr(comma + 1)));
-    return media;
+    return Media::holding(decode_base64(uri.substr(comma + 1)));
+}
+
+// By how a PNG, JPEG, GIF, WebP, BMP or TIFF file starts in base64, which has no dot.
+bool could_be_base64_image(std::string_view text) {
+    constexpr std::array starts{"iVBORw0KGg", "/9j/", "R0lGOD", "UklGR", "Qk", "SUkqA", "TU0AK"};
+    return text.size() > 32 && text.find('.') == text.npos &&
+           std::ranges::any_of(starts, [&](const char* start) { return text.starts_with(start); });
 }
 
 // qwen-vl-utils reads file://images/a.png as a relative path, so what would be a host's name is part of the path.
@@ -82,7 +87,23 @@ std::string path_in_file_uri(std::string_view uri) {
 
 }  // namespace
 
-Media Media::at(std::string_view address, const fs::path& folder) {
+fs::path find_under(std::span<const fs::path> roots, const fs::path& path) {
+    for (size_t i = 0; roots.size() > 1 && i < roots.size(); i++) {
+        if (std::error_code absent; fs::exists(roots[i] / path, absent)) return roots[i] / path;
+    }
+    return roots.empty() ? path : roots[0] / path;
+}
+
+Media Media::holding(std::string bytes) {
+    Media media;
+    media.bytes = std::make_shared<const std::string>(std::move(bytes));
+    return media;
+}
+
+Media Media::at(std::string_view address, std::span<const fs::path> roots) {
+    if (std::error_code absent; could_be_base64_image(address) &&
+                                (address.size() > longest_path || !fs::exists(find_under(roots, address), absent)))
+        return holding(decode_base64(address));
     const std::string scheme = scheme_of(address);
     if (scheme == "data") return from_data_uri(address);
     if (!scheme.empty() && scheme != "file" && address.substr(scheme.size()).starts_with("://")) {
@@ -96,7 +117,7 @@ Media Media::at(std::string_view address, const fs::path& folder) {
     const auto is_control = [](uint8_t byte) { return byte < ' ' || byte == 0x7f; };
     if (path.empty() || std::any_of(path.begin(), path.end(), is_control))
         throw InputError("{} is not a file's path; correct it", excerpt(address));
-    return folder / path;
+    return find_under(roots, path);
 }
 
 }  // namespace titanite

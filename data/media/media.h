@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,15 +16,19 @@ struct Media {
     Media() = default;
     Media(fs::path file) : path(std::move(file)) {}
 
-    // `address` is a path, which starts from `folder` if it is relative, or a file: or data: URI.
-    // Anything else is an InputError. Nothing is ever fetched.
-    static Media at(std::string_view address, const fs::path& folder);
+    // `address` is a path, a file: or data: URI, or an image in base64. A relative path is looked for under each of the
+    // `roots` in turn. Anything else is an InputError. Nothing is ever fetched.
+    static Media at(std::string_view address, std::span<const fs::path> roots);
+    static Media holding(std::string bytes);
 
-    std::string name() const { return bytes ? "a data: URI" : path.string(); }
+    std::string name() const { return bytes ? "a file inside the record" : path.string(); }
 
     fs::path path;
     std::shared_ptr<const std::string> bytes;  // instead of the path
 };
+
+// The first of the roots that has it, or else the first.
+fs::path find_under(std::span<const fs::path> roots, const fs::path& path);
 
 struct VideoSource {
     Media file;

@@ -1,7 +1,7 @@
 #include "data/tokenizer/byte_tokenizer.h"
 
 #include "core/json.h"
-#include "data/chat/chat.h"
+#include "data/chat/markers.h"
 #include "data/tokenizer/bpe.h"
 
 namespace titanite {

@@ -66,6 +66,12 @@ std::string Tokenizer::decode(int32_t id) const {
     return token != nullptr ? token->content : parts_->bpe.decode(id);
 }
 
+std::optional<int32_t> Tokenizer::added_token_at(std::string_view text) const {
+    const AddedToken* token = parts_->before_normalising.longest_at_front(text);
+    if (token == nullptr) token = parts_->after_normalising.longest_at_front(text);
+    return token != nullptr ? std::optional(token->id) : std::nullopt;
+}
+
 bool Tokenizer::is_special(int32_t id) const {
     const AddedToken* token = added_token(*parts_, id);
     return token != nullptr && token->special;
@@ -75,5 +81,7 @@ std::optional<int32_t> Tokenizer::find(std::string_view token) const { return pa
 int64_t Tokenizer::size() const { return parts_->size(); }
 std::optional<int32_t> Tokenizer::eos() const { return parts_->eos; }
 std::optional<int32_t> Tokenizer::bos() const { return parts_->bos; }
+const std::map<std::string, int32_t>& Tokenizer::named_tokens() const { return parts_->named; }
+const std::vector<int32_t>& Tokenizer::split_tokens() const { return parts_->split; }
 
 }  // namespace titanite

@@ -2,6 +2,7 @@
 // Encoding cuts out the added tokens, normalises the rest, splits it into words, and merges each word's bytes.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,10 +39,15 @@ public:
     std::string decode(int32_t id) const;
 
     std::optional<int32_t> find(std::string_view token) const;
+    std::optional<int32_t> added_token_at(std::string_view text) const;  // the longest that it starts with
     bool is_special(int32_t id) const;
     int64_t size() const;  // the highest id + 1
     std::optional<int32_t> eos() const;
     std::optional<int32_t> bos() const;
+    const std::map<std::string, int32_t>& named_tokens() const;  // bos_token, eos_token, pad_token and so on
+
+    // With split_special_tokens in its config, all the special ones. Pass them to `encode` as `plain`.
+    const std::vector<int32_t>& split_tokens() const;
 
 private:
     std::shared_ptr<const TokenizerParts> parts_;

@@ -33,14 +33,13 @@ public:
 
     // The leftmost token wins, and then the longest. Those listed in `plain` stay in the text.
     std::vector<Stretch> split(std::string_view text, std::span<const int32_t> plain) const;
+    const AddedToken* longest_at_front(std::string_view text) const;
 
 private:
     struct Node {
         std::map<char, size_t> children;
         std::optional<AddedToken> token;
     };
-
-    const AddedToken* longest_at_front(std::string_view text) const;
 
     std::vector<Node> trie_{1};
 };

@@ -182,13 +182,19 @@ std::optional<int32_t> add_special_token(const Json& name, const std::string& pl
 
 void add_special_tokens(const Settings& config, TokenizerParts& parts) {
     const auto add_named = [&](const std::string& key) {
-        return add_special_token(config.json().value(key, Json()), config.place(key), parts);
+        const std::optional<int32_t> id = add_special_token(config.json().value(key, Json()), config.place(key), parts);
+        if (id) parts.named[key] = *id;
+        return id;
     };
     parts.bos = add_named("bos_token");
     parts.eos = config.has("eos_token") ? add_named("eos_token") : parts.find("<|endoftext|>");
+    if (parts.eos) parts.named["eos_token"] = *parts.eos;
     for (const char* key : {"unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) add_named(key);
     for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
         for (const Json& name : config.json().value(key, Json())) add_special_token(name, config.place(key), parts);
+    }
+    for (const auto& [id, token] : parts.added) {
+        if (token.special && config.get("split_special_tokens", false)) parts.split.push_back(id);
     }
 }
 

@@ -33,6 +33,8 @@ struct TokenizerParts {
     std::vector<int32_t> after_document;
     std::optional<int32_t> bos;
     std::optional<int32_t> eos;
+    std::map<std::string, int32_t> named;
+    std::vector<int32_t> split;
 
     std::optional<int32_t> find(std::string_view token) const;
     int64_t size() const;

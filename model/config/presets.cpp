@@ -5,7 +5,7 @@
 
 #include "core/extent.h"
 #include "core/json.h"
-#include "data/chat/chat.h"
+#include "data/chat/markers.h"
 #include "data/media/image_processor.h"
 #include "data/tokenizer/byte_tokenizer.h"
 #include "data/tokenizer/tokenizer.h"

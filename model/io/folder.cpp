@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <fstream>
 
+#include "core/hub.h"
 #include "core/json.h"
 #include "model/config/presets.h"
 
@@ -13,28 +12,6 @@ namespace {
 
 constexpr const char* own_file = "titanite.json";
 constexpr uintmax_t largest_side_file = 256 << 20;
-
-// Where the huggingface_hub library keeps its downloads.
-fs::path hub_cache() {
-    constexpr std::array<std::pair<const char*, const char*>, 5> places{{{"HF_HUB_CACHE", ""},
-                                                                         {"HUGGINGFACE_HUB_CACHE", ""},
-                                                                         {"HF_HOME", "hub"},
-                                                                         {"XDG_CACHE_HOME", "huggingface/hub"},
-                                                                         {"HOME", ".cache/huggingface/hub"}}};
-    for (const auto& [variable, below] : places) {
-        const char* value = std::getenv(variable);
-        if (value != nullptr && *value != '\0') return fs::path(value) / below;
-    }
-    return {};
-}
-
-bool looks_like_hub_name(const std::string& name) {
-    const auto allowed = [](unsigned char letter) {
-        return std::isalnum(letter) != 0 || std::string_view("-_./").find(letter) != std::string::npos;
-    };
-    return std::count(name.begin(), name.end(), '/') == 1 && std::all_of(name.begin(), name.end(), allowed) &&
-           name.front() != '.' && name.front() != '/' && name.back() != '/';
-}
 
 // In any format. A stale copy of the old weights must not travel with the new ones.
 bool holds_weights(std::string_view name) {
@@ -59,19 +36,7 @@ fs::path find_model_folder(const std::string& name) {
             "{0} is a preset, which has no files yet. Write them with `titanite new --model {0} --out DIR`", name);
     }
     if (!looks_like_hub_name(name)) throw InputError("{}: there is no such folder", name);
-
-    const size_t slash = name.find('/');
-    const fs::path repository =
-        hub_cache() / fmt::format("models--{}--{}", name.substr(0, slash), name.substr(slash + 1));
-    std::string commit;
-    std::ifstream(repository / "refs/main") >> commit;
-    if (commit.empty() || !fs::is_directory(repository / "snapshots" / commit)) {
-        throw InputError(
-            "{0}: there is no such folder, nor such a model in the hub cache at {1}. To download it, run `hf download "
-            "{0}`",
-            name, hub_cache().string());
-    }
-    return repository / "snapshots" / commit;
+    return find_in_hub_cache(HubKind::model, name);
 }
 
 ModelFiles read_model_files(const fs::path& folder) {
@@ -92,7 +57,8 @@ KeptFlags KeptFlags::read(const fs::path& folder) {
     const Settings kept(folder / own_file);
     kept.allow_only("video_markers", {"nested", "flat"});
     return {kept.get<std::string>("chat_format", ""), kept.get<std::string>("video_markers", ""),
-            kept.has("video_fps") ? std::optional(kept.positive("video_fps")) : std::nullopt};
+            kept.has("video_fps") ? std::optional(kept.positive("video_fps")) : std::nullopt,
+            kept.has("template_variables") ? kept.child("template_variables").json().dump() : "{}"};
 }
 
 void KeptFlags::write(ModelFiles& files) const {
@@ -100,6 +66,7 @@ void KeptFlags::write(ModelFiles& files) const {
     if (!chat_format.empty()) kept["chat_format"] = chat_format;
     if (!video_markers.empty()) kept["video_markers"] = video_markers;
     if (video_fps) kept["video_fps"] = *video_fps;
+    if (template_variables != "{}") kept["template_variables"] = Json::parse(template_variables);
     files.erase(own_file);
     if (!kept.empty()) files[own_file] = json_line(kept);
 }

@@ -20,7 +20,8 @@ ModelFiles read_model_files(const fs::path& folder);
 struct KeptFlags {
     std::string chat_format;
     std::string video_markers;
-    std::optional<double> video_fps;  // other programs have no setting for the rate of a list of frames
+    std::optional<double> video_fps;        // other programs have no setting for the rate of a list of frames
+    std::string template_variables = "{}";  // as JSON
 
     static KeptFlags read(const fs::path& folder);
     void write(ModelFiles& files) const;

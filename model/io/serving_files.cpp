@@ -1,7 +1,6 @@
 #include "model/io/serving_files.h"
 
 #include "core/json.h"
-#include "data/chat/chat_template.h"
 #include "model/config/families.h"
 
 namespace titanite {
@@ -61,12 +60,13 @@ void agree_on_tying(ModelFiles& files, bool tied) {
 ModelFiles files_for_serving(const fs::path& folder, const ModelConfig& config, const Encoder& encoder) {
     const EncoderOptions& options = encoder.options();
     ModelFiles files = read_model_files(folder);
-    if (encoder.overrides_template())
-        replace_chat_template(files, chat_template_for(named_chat_format(options.chat_format)));
+    if (encoder.replaced_template()) replace_chat_template(files, *encoder.replaced_template());
     add_stop_tokens(files, config.end_tokens, encoder.stop_tokens());
     agree_on_tying(files, config.decoder.tied);
     if (encoder.videos()) encoder.videos()->save(files);
-    KeptFlags{options.chat_format, options.video.nested_markers ? "" : "flat", options.video.fps}.write(files);
+    KeptFlags{options.chat_format, options.video.nested_markers ? "" : "flat", options.video.fps,
+              options.template_variables.empty() ? "{}" : json_line(options.template_variables)}
+        .write(files);
     return files;
 }
 

@@ -15,6 +15,9 @@ std::string shell_output(const std::string& script) {
 void check_installed(const fs::path& prefix) {
     const fs::path program = prefix / "bin/titanite";
     ReferenceCase("vl-moe").check_training(2, {"--device", "cpu"}, {"TITANITE=" + program.string()});
+    CHECK(shell_output(fmt::format("'{}/lib/titanite/read_table' '{}'", prefix.string(),
+                                   fixture("datasets/hub.parquet").string()))
+              .find("Question 2?") != std::string::npos);
     for (const char* name : {"README.md", "LICENSE", "docs/training.md", "examples/8b.toml", "scripts/train.sbatch"})
         CHECK(read_file(prefix / "share/doc/titanite" / name) == read_file(name));
 }

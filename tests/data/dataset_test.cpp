@@ -1,6 +1,7 @@
 // From data files to records, and the errors of bad ones.
 #include "data/dataset.h"
 
+#include "tests/data/chat/records.h"
 #include "tests/support/scratch.h"
 
 namespace titanite::test {
@@ -9,7 +10,7 @@ namespace {
 using namespace std::string_literals;
 
 void check_line_refused(const std::string& line, std::initializer_list<std::string> parts) {
-    check_mentions(input_error([&] { parse_record(line, ""); }), parts);
+    check_mentions(input_error([&] { parse_record(line); }), parts);
 }
 
 std::string chat_of(const std::string& message) { return R"({"messages": [)" + message + "]}"; }
@@ -22,7 +23,7 @@ TEST_CASE("dataset: a BOM, CRLF, blank lines and a missing last newline change n
     const std::string long_text(3'000'000, 'x');
     const fs::path first = scratch.write("a.jsonl", "\xef\xbb\xbf{\"text\": \"a\"}\r\n\r\n \t\n{\"text\": \"b\"}");
     const fs::path second = scratch.write("b.txt", "\n{\"text\": \"" + long_text + "\"}\n{\"text\": \"c\"}\n\n");
-    const Dataset dataset({first, second}, "");
+    const Dataset dataset({first, second}, {});
     REQUIRE(dataset.size() == 4);
     CHECK(dataset.read(0).text == "a");
     CHECK(dataset.read(1).text == "b");
@@ -34,36 +35,38 @@ TEST_CASE("dataset: a BOM, CRLF, blank lines and a missing last newline change n
     CHECK(dataset.bytes_indexed() == fs::file_size(first) + fs::file_size(second));
 }
 
-TEST_CASE("dataset: image paths start from the file, or from the media root") {
+TEST_CASE("dataset: image paths start from the file, or from the first media root that has them") {
     const Scratch scratch;
     const fs::path file =
         scratch.write("set/a.jsonl", user_says(R"({"type": "image", "image": "a.png", "text": null}, )"
                                                R"({"type": "image", "path": "/b.png"}, )"
                                                R"({"type": "image", "url": "c.png"})"));
-    const std::vector<Part> parts = Dataset({file}, "").read(0).turns[0].parts;
+    const std::vector<Part> parts = Dataset({file}, {}).read(0).turns[0].parts;
     CHECK(parts[0].image.path == scratch / "set/a.png");
     CHECK(parts[1].image.path == "/b.png");
-    CHECK(Dataset({file}, "/media").read(0).turns[0].parts[2].image.path == "/media/c.png");
+    scratch.write("second/c.png", "");
+    const std::vector<Part> rooted = Dataset({file}, {{"/media", scratch / "second"}}).read(0).turns[0].parts;
+    CHECK(rooted[0].image.path == "/media/a.png");
+    CHECK(rooted[2].image.path == scratch / "second/c.png");
 }
 
 TEST_CASE("dataset: other kinds of file are named") {
     const Scratch scratch;
     const auto refused = [&](const std::string& content, const std::string& cause) {
-        check_mentions(input_error([&] { Dataset({scratch.write("data", content)}, ""); }), {scratch / "data", cause});
+        check_mentions(input_error([&] { Dataset({scratch.write("data", content)}, {}); }), {scratch / "data", cause});
     };
     refused("", "empty");
     refused("\xef\xbb\xbf\r\n\n", "empty");
     refused(" [ ]", "empty");
     refused("\xff\xfe\0\0{\0\0\0"s, "UTF-32");
     refused("version https://git-lfs.github.com/spec/v1", "git lfs pull");
-    refused("PAR1", "Parquet");
-    refused("\x1f\x8b\x08", "gzip");
-    check_mentions(input_error([&] { Dataset({scratch / "absent"}, ""); }), {"absent", "cannot open"});
+    refused("PK\3\4", "zip archive");
+    check_mentions(input_error([&] { Dataset({scratch / "absent"}, {}); }), {"absent", "cannot open"});
 }
 
 TEST_CASE("dataset: a bad line spoils only itself") {
     const Scratch scratch;
-    const Dataset dataset({scratch.write("a.jsonl", "{\"text\": \"a\n{\"text\": \"b\"}\n")}, "");
+    const Dataset dataset({scratch.write("a.jsonl", "{\"text\": \"a\n{\"text\": \"b\"}\n")}, {});
     check_mentions(input_error([&] { dataset.read(0); }), {"not valid JSON", "closing quote"});
     CHECK(dataset.read(1).text == "b");
 }
@@ -71,19 +74,10 @@ TEST_CASE("dataset: a bad line spoils only itself") {
 TEST_CASE("record: harmless keys and empty columns pass") {
     const Record record = parse_record(
         R"({"id": 7, "prompt": "p", "images": [], "text": null, "system": "", "tools": null, "messages": [
-            {"role": "assistant", "content": "<image>", "name": "n", "weight": 1, "tool_calls": null}]})",
-        "");
-    CHECK(record.turns[0].parts[0].text == "<image>");
-    CHECK(parse_record(R"({"text": "a", "label": 3, "url": "u"})", "").text == "a");
-}
-
-TEST_CASE("record: tools are written as Python writes JSON") {
-    const Record record = parse_record(
-        R"({"tools": [{"z":[1,2.0,1e15,1e16,0.00001,true,null],"a":{"\u00e9":"\n/"},"e":{}}],
-            "messages": [{"role": "user", "content": ""}]})",
-        "");
-    CHECK(record.tools[0] ==
-          R"({"z": [1, 2.0, 1000000000000000.0, 1e+16, 1e-05, true, null], "a": {"é": "\n/"}, "e": {}})");
+            {"role": "user", "content": "Q"},
+            {"role": "assistant", "content": "<image>", "name": "n", "weight": 1, "tool_calls": null}]})");
+    CHECK(record.turns[1].parts[0].text == "<image>");
+    CHECK(parse_record(R"({"text": "a", "label": 3, "url": "u"})").text == "a");
 }
 
 TEST_CASE("record: other shapes say what was found and what is accepted") {
@@ -107,9 +101,9 @@ TEST_CASE("record: keys that change the meaning are not ignored") {
         check_line_refused(R"({"messages": [{"role": "user", "content": "a"}], ")" + key + R"(": ["x"]})",
                            {"\"" + key + "\""});
     }
-    check_line_refused(R"({"messages": [{"role": "user", "content": "a"}], "images": ["a.png"]})",
+    check_line_refused(R"({"messages": [{"role": "system", "content": "a"}], "images": ["a.png"]})",
                        {"0 <image> markers"});
-    check_line_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": false})"), {"\"loss\""});
+    check_line_refused(chat_of(R"({"role": "assistant", "content": "a", "loss": 0.5})"), {"\"loss\""});
     check_line_refused(user_says(R"({"type": "image", "image": "a.png", "max_pixels": 9})"), {"--max-pixels"});
 }
 
@@ -122,7 +116,7 @@ TEST_CASE("record: broken and outsized JSON is refused, and never echoed raw") {
     std::string keys = "{";
     for (int key = 0; key < 20'000; ++key) keys += "\"" + std::to_string(key) + "\": 0, ";
     check_line_refused(keys, {"over 10000 keys"});
-    CHECK(parse_record(R"({"text": "\")" + std::string(1000, '[') + "\"}", "").text->size() == 1001);
+    CHECK(parse_record(R"({"text": "\")" + std::string(1000, '[') + "\"}").text->size() == 1001);
     check_line_refused(chat_of(R"({"role": "\u001b[2J\u009b", "content": ""})"), {R"("\u001b[2J\u009b")"});
 }
 

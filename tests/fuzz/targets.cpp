@@ -7,7 +7,6 @@
 #include <map>
 
 #include "core/safetensors.h"
-#include "data/chat/chat_format.h"
 #include "data/chat/encoder.h"
 #include "data/dataset.h"
 #include "data/media/image_formats.h"
@@ -94,9 +93,10 @@ void read_samples(const fs::path& file, std::optional<int64_t> seq_len) {
     }
 }
 
-// One input in four is joined and cut, as by --seq-len.
+// One input in four is joined and cut, as by --seq-len, and one in three is named as a spreadsheet is.
 void fuzz_records(std::string_view bytes) {
-    read_samples(as_file("data", bytes), bytes.size() % 4 == 0 ? std::optional(7) : std::nullopt);
+    read_samples(as_file(bytes.size() % 3 == 0 ? "data.csv" : "data", bytes),
+                 bytes.size() % 4 == 0 ? std::optional(7) : std::nullopt);
 }
 
 // The header's unused part is put in here, so that no mutation is wasted on it.
@@ -160,7 +160,28 @@ void fuzz_tokenizer_files(std::string_view bytes) {
     round_trip(Tokenizer(scratch), bytes);
 }
 
-void fuzz_template(std::string_view text) { recognise_chat_format(text, marker::chatml_end); }
+// --- Templates
+
+bool is_utf8(std::string_view text) {
+    return Json(text).dump(-1, ' ', false, Json::error_handler_t::ignore) ==
+           Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+void fuzz_template(std::string_view text) {
+    static const Tokenizer tokenizer("tests/fixtures/qwen3/model");
+    static const Record record =
+        read_record(Json::parse(R"({"tools": [{"name": "f", "x": [1.5, null, true]}], "messages": [
+        {"role": "user", "content": "<|video_pad|> é"}, {"role": "assistant", "content": "<think>a</think>b"},
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}, {"role": "tool", "content": "c"}]})"),
+                    {});
+    Messages messages(record, {}, {});
+    const jinja::Text result = jinja::Template(text, "fuzzed").render(messages.variables, 100'000);  // quick to fail
+    EXPECT(is_utf8(result.bytes()));
+    for (const ChatPiece& piece :
+         ChatTemplate({std::string(text), "fuzzed"}, tokenizer, {}).render(record, {}).pieces) {
+        for (const Extent& range : piece.supervised) EXPECT(range.count > 0 && range.end() <= std::ssize(piece.text));
+    }
+}
 
 void (*target)(std::string_view) = nullptr;
 

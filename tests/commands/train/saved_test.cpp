@@ -165,7 +165,7 @@ TEST_CASE("serving: the saved model stops at the end of a turn") {
     CHECK(generation["top_k"] == 20);
 }
 
-TEST_CASE("serving: --chat-format replaces a template that differs from it, wherever that is") {
+TEST_CASE("serving: --chat-format replaces the template, wherever that is") {
     const Scratch scratch;
     const fs::path model = scratch.copy(fixture("llama/model"), "base"), chat = scratch.write("chat.jsonl", one_chat);
     const auto saved_with = [&](const std::string& format) {
@@ -176,9 +176,6 @@ TEST_CASE("serving: --chat-format replaces a template that differs from it, wher
                     "{{ bos_token }}{% for turn in messages %}<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n"
                     "{{ turn.content | trim }}<|eot_id|>{% endfor %}"}};
     patch_json(model / "tokenizer_config.json", own.dump());
-    CHECK(read_json(saved_with("llama3") / "tokenizer_config.json")["chat_template"] == own["chat_template"]);
-    CHECK_FALSE(fs::exists(scratch / "llama3/model/chat_template.jinja"));
-
     scratch.write("base/chat_template.json", own.dump());
     const fs::path saved = saved_with("llama3.1");
     check_mentions(read_file(saved / "chat_template.jinja"), {"<|start_header_id|>", "Today Date: 26 Jul 2024"});

@@ -4,7 +4,7 @@
 #include "core/json.h"
 #include "data/dataset.h"
 #include "data/tokenizer/byte_tokenizer.h"
-#include "tests/support/scratch.h"
+#include "tests/support/program.h"
 
 namespace titanite::test {
 namespace {
@@ -54,7 +54,7 @@ std::string error_of(const Encoder& encoder, const Record& record) {
 TEST_CASE("encoder: the reference cases get transformers' tokens and labels") {
     for (const std::string name : {"llama", "qwen3", "vl-dense", "vl-moe"}) {
         const Encoder encoder = encoder_of(name);
-        const Dataset dataset({fixture(name) / "data.jsonl"}, "");
+        const Dataset dataset({fixture(name) / "data.jsonl"}, {});
         const Json expected = read_json(fixture(name) / "expected.json")["samples"];
         REQUIRE(dataset.size() == expected.size());
         for (int64_t index = 0; index < dataset.size(); ++index) {
@@ -108,6 +108,24 @@ TEST_CASE("encoder: a token that straddles the header and the answer is supervis
     check_mentions(encoder.encode(chat("z", "A")).warnings.at(0), {"vocabulary lacks"});
 }
 
+TEST_CASE("encoder: labels keep their places where normalising shortens the text") {
+    const Scratch scratch;
+    const fs::path mine = scratch.write("a.jinja", "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}");
+    const Encoder encoder(fixture("qwen3/model"), {.chat_template = mine, .vocabulary = 1000});
+    CHECK(text_of(encoder, encoder.encode(chat("e\u0301e\u0301e\u0301", "1")).labels) == "1|");
+}
+
+TEST_CASE("encoder: with split_special_tokens, only the template's special tokens are tokens") {
+    const Scratch scratch;
+    const fs::path model = scratch.copy(fixture("qwen3/model"), "model");
+    patch_json(model / "tokenizer_config.json", R"({"split_special_tokens": true})");
+    const Encoder encoder(model, {.vocabulary = 1000});
+    const Sample sample = encoder.encode(chat("<|box_start|>", "<think>"));
+    CHECK(count(encoder, sample, "<|box_start|>") == 0);
+    CHECK(count(encoder, sample, "<think>") == 1);
+    CHECK(count(encoder, sample, "<|im_end|>") == 2);
+}
+
 TEST_CASE("encoder: a cut never loses an image or all the labels") {
     const Record record = chat("What is this?", "A long answer that can be cut short.", photo());
     const Sample whole = encoder_of("vl-dense").encode(record);
@@ -141,7 +159,7 @@ TEST_CASE("encoder: the --max-pixels that an error names makes the sample fit") 
     CHECK(!Encoder(fixture("vl-dense/model"), options).encode(record).cut);
 }
 
-TEST_CASE("encoder: a model without a known template trains on documents, and asks for --chat-format for chats") {
+TEST_CASE("encoder: a model without a usable template trains on documents, and asks for --chat-format for chats") {
     const Encoder llama = encoder_of("llama");
     CHECK_THROWS_AS(llama.encode(chat("Q", "A")), ChatFormatError);
     check_mentions(error_of(llama, chat("Q", "A")), {"no chat template", "--chat-format", "llama3.1"});
@@ -161,7 +179,7 @@ TEST_CASE("encoder: a model without a known template trains on documents, and as
     scratch.write("chat_template.jinja", "[INST] {{ messages[0].content }}");
     const Encoder other(scratch.path(), {.vocabulary = 300});
     CHECK(other.encode({.text = "ab"}).input_ids.size() == 3);
-    check_mentions(error_of(other, chat("Q", "A")), {"no chat format fits", "--chat-format"});
+    check_mentions(error_of(other, chat("Q", "A")), {"does not write a chat's answers", "--chat-template"});
 }
 
 TEST_CASE("encoder: prompts") {

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "data/dataset.h"
+#include "tests/data/chat/records.h"
 #include "tests/data/files/utf16.h"
 #include "tests/support/reference_case.h"
 
@@ -174,23 +175,24 @@ void check_tokens(const ReferenceCase& reference, const Words& data, size_t repe
 }
 
 void check_bad(const std::string& json, std::initializer_list<std::string> parts) {
-    check_mentions(input_error([&] { parse_record(json, ""); }), parts);
+    check_mentions(input_error([&] { parse_record(json); }), parts);
 }
 
 std::string show(const Record& record) {
     std::string text;
-    for (const std::string& tool : record.tools) text += tool + "|";
+    for (const Json& tool : record.tools) text += tool.dump() + "|";
     for (const Turn& turn : record.turns) {
         text += fmt::format("{}:", role_name(turn.role));
         for (const Part& part : turn.parts)
             text += part.kind == Part::Kind::text ? part.text : "(" + part.image.name() + ")";
-        for (const ToolCall& call : turn.tool_calls) text += call.name + call.arguments;
+        for (const Json& call : turn.fields.contains("tool_calls") ? turn.fields["tool_calls"] : Json())
+            text += call["function"]["name"].get<std::string>() + call["function"]["arguments"].dump();
         text += "|";
     }
     return text;
 }
 
-std::string shown(const std::string& json) { return show(parse_record(json, "")); }
+std::string shown(const std::string& json) { return show(parse_record(json)); }
 
 }  // namespace
 
@@ -249,7 +251,7 @@ TEST_CASE("forms: a folder is its data files in order of name, and a note says w
     scratch.write("set/set_val_000000.jsonl", records[0].dump());
     check_mentions(succeed(inspect + Words{scratch / "set"}).errors, {"val_000000.jsonl: left out", "reading 3 files"});
     scratch.write("set/c.parquet", "PAR1");
-    check_refused(inspect + Words{scratch / "set"}, {"c.parquet", "Parquet", "pyarrow"});
+    check_refused(inspect + Words{scratch / "set"}, {"c.parquet", "cut off"});
 }
 
 TEST_CASE("forms: a marker is replaced where it stands, and must match the list") {
@@ -272,8 +274,7 @@ TEST_CASE("forms: a marker is replaced where it stands, and must match the list"
     const Words inspect{"inspect", "--data", scratch.write("a.jsonl", chat("<image>", "A", "")), "--model"};
     check_refused(inspect + Words{fixture("vl-dense/model")}, {"a.jsonl:1: ", "no \"images\"", "as text"});
     check_mentions(succeed(inspect + Words{fixture("qwen3/model")}).out, {"<image>"});
-    CHECK(
-        parse_record(R"({"messages": [{"role": "user", "content": [{"text": "<image>"}]}]})", "").stray_marker.empty());
+    CHECK(parse_record(R"({"messages": [{"role": "user", "content": [{"text": "<image>"}]}]})").stray_marker.empty());
 }
 
 TEST_CASE("forms: ms-swift's and LLaMA-Factory's tools are those of transformers") {
@@ -288,7 +289,7 @@ TEST_CASE("forms: ms-swift's and LLaMA-Factory's tools are those of transformers
     Json answer = says("assistant", "Wait.");
     answer["tool_calls"] = {{{"function", first}}, {{"function", second}}};
     const std::string clean = shown(chat(Json::array({tool}), {says("user", "Q"), answer, says("tool", "R")}).dump());
-    check_mentions(clean, {R"({"type": "function", )", R"(assistant:Wait.f{"x": 1}f{"x": "é"}|tool:R|)"});
+    check_mentions(clean, {R"({"type":"function",)", R"(assistant:Wait.f{"x":1}f{"x":"é"}|tool:R|)"});
     CHECK(shown(chat(Json::array({tool}).dump(),
                      {says("user", "Q"), says("assistant", "Wait."), says("tool_call", first.dump()),
                       says("tool_call", second.dump()), says("tool_response", "R")})
@@ -323,6 +324,25 @@ TEST_CASE("forms: what could be read in two ways, or would be lost, is refused")
     CHECK(shown(image("file://photos/a%20b.png")) == "user:(photos/a b.png)|assistant:A|");
 }
 
+TEST_CASE("forms: an image needs no marker, and <img> is one only to a model that sees") {
+    CHECK(shown(R"({"system": "S", "query": "Q", "response": "A", "images": ["a", "b"]})") ==
+          "system:S|user:(a)(b)Q|assistant:A|");
+    CHECK(shown(R"({"prompt": "Q", "completion": "A", "image": "a"})") == "user:(a)Q|assistant:A|");
+    const std::string tagged = R"({"query": "x<img>a</img><img>", "response": "<img>b</img>"})";
+    CHECK(show(parse_record(tagged, {.sees_images = true})) == "user:x(a)<img>|assistant:<img>b</img>|");
+    CHECK(shown(tagged) == "user:x<img>a</img><img>|assistant:<img>b</img>|");
+}
+
+TEST_CASE("forms: a null in a call is kept, unless a table has padded the record with nulls") {
+    const auto chat = [](const std::string& padding) {
+        return shown(
+            R"({"messages": [{"role": "user", "content": "Q")" + padding +
+            R"(}, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": null, "b": [null]}}]}]})");
+    };
+    CHECK(chat("") == R"(user:Q|assistant:f{"a":null,"b":[null]}|)");
+    CHECK(chat(R"(, "tool_calls": null)") == R"(user:Q|assistant:f{"b":[null]}|)");
+}
+
 TEST_CASE("forms: a field that is left out gets a warning, which reaches the user") {
     const std::string chat =
         R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}], )";
@@ -345,10 +365,10 @@ TEST_CASE("forms: a field that is left out gets a warning, which reaches the use
                        {"\"" + losses[i].second + "\" is left out"});
     check_mentions(succeed(inspect + Words{scratch.write("b.jsonl", losses[0].first), "--seq-len", "2"}).out,
                    {"is left out"});
-    check_mentions(parse_record(R"({"query": "<video>", "response": "A", "video": "a", "fps": 1})", "").warnings.at(0),
+    check_mentions(parse_record(R"({"query": "<video>", "response": "A", "video": "a", "fps": 1})").warnings.at(0),
                    {"\"fps\""});
     for (const char* harmless : {R"("text": "<user>Q<bot>A"})", R"("response": "A", "label": 1, "fps": 30})"})
-        CHECK(parse_record(chat + harmless, "").warnings.empty());
+        CHECK(parse_record(chat + harmless).warnings.empty());
 }
 
 TEST_CASE("forms: keys inside a chat are read or refused, unless they change nothing") {
@@ -364,7 +384,8 @@ TEST_CASE("forms: keys inside a chat are read or refused, unless they change not
     check_bad(pair(R"("reasoning_content": "R")"), {"\"reasoning_content\""});
     check_bad(turn("system", R"("tools": [{"name": "f"}])"), {"\"tools\"", "to the record"});
     check_bad(turn("user", R"("loss": true)"), {"\"loss\""});
-    check_bad(turn("assistant", R"("weight": 0)"), {"\"weight\""});
+    check_bad(turn("assistant", R"("weight": 2)"), {"\"weight\""});
+    check_bad(turn("assistant", R"("weight": 1, "loss": false, "train": true)"), {"\"train\""});
     CHECK(shown(turn("user", R"("weight": 0, "loss": false, "loss_scale": 1)")) == "user:C|");
     CHECK(shown(turn("developer", R"("id": 1)")) == "system:C|");
     check_bad(R"({"instruction": "Q", "output": "A", "image_url": "a.png"})", {"\"image_url\"", "\"images\""});
@@ -372,7 +393,7 @@ TEST_CASE("forms: keys inside a chat are read or refused, unless they change not
               {"--max-pixels"});
     check_bad(R"({"query": "<video>", "response": "A", "video": "a", "video_start": 3})", {"\"video_start\""});
 
-    const Record llava = parse_record(R"({"query": "<image>Q", "response": "A", "video": "a.mp4"})", "");
+    const Record llava = parse_record(R"({"query": "<image>Q", "response": "A", "video": "a.mp4"})");
     CHECK(llava.turns[0].parts.at(0).kind == Part::Kind::video);
     CHECK(llava.turns[0].parts.at(1).text == "Q");
     CHECK(llava.stray_marker.empty());
@@ -398,11 +419,11 @@ TEST_CASE("forms: a folder's backups are not data, and a text is told by its fir
     for (const char* name : {"a.jsonl~", "a.jsonl.bak", "dataset_dict.json", "LICENSE", "README_zh.md",
                              "LICENSE-MIT.txt", "license_plates.jsonl"})
         scratch.write(fs::path("set") / name, Json{{"text", name}}.dump());
-    const Dataset folder({scratch / "set"}, "");
+    const Dataset folder({scratch / "set"}, {});
     REQUIRE(folder.size() == 1);
     CHECK(folder.read(0).text == "license_plates.jsonl");
     const std::string prose = "An example:\n{\"text\": \"a\"}\n";
-    CHECK(Dataset({scratch.write("a.md", prose)}, "").read(0).text == prose);
+    CHECK(Dataset({scratch.write("a.md", prose)}, {}).read(0).text == prose);
 }
 
 }  // namespace titanite::test

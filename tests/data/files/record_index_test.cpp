@@ -9,7 +9,7 @@ namespace {
 
 // Each entry's text, or its place and problem.
 Words read_all(const Scratch& scratch, const std::string& content) {
-    const Dataset dataset({scratch.write("a", content)}, "");
+    const Dataset dataset({scratch.write("a", content)}, {});
     Words entries;
     for (int64_t i = 0; i < dataset.size(); i++) {
         const std::string problem = input_error([&] { entries.push_back(dataset.read(i).text.value_or("a chat")); });
@@ -89,7 +89,7 @@ TEST_CASE("index: broken UTF-16, and a record beyond the limit") {
 
     const fs::path large = scratch.write("large.jsonl", "{\"text\": \"a\"}\n{\"text\": \"");
     fs::resize_file(large, longest_record + 100);
-    check_mentions(input_error([&] { Dataset({large}, "").read(1); }), {"256 MiB"});
+    check_mentions(input_error([&] { Dataset({large}, {}).read(1); }), {"256 MiB"});
 }
 
 }  // namespace titanite::test

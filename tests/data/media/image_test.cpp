@@ -58,6 +58,15 @@ TEST_CASE("image: a file that is cut off anywhere in its pixels is an error") {
     }
 }
 
+TEST_CASE("image: so is half of a GIF, a BMP or a TIFF") {
+    for (const std::string name : {"interlaced.gif", "rgb.bmp", "palette.bmp", "rgb.tiff", "cmyk.tiff"}) {
+        INFO(name);
+        const std::string whole = image_bytes(name);
+        for (const size_t size : {size_t{12}, whole.size() / 2})
+            check_mentions(error_of(read_image, whole.substr(0, size)), {"picture.jpg", "the image"});
+    }
+}
+
 TEST_CASE("image: damage is an error") {
     const auto overwrite = [](const std::string& name, const std::string& mark, size_t distance) {
         std::string bytes = image_bytes(name);
@@ -70,9 +79,8 @@ TEST_CASE("image: damage is an error") {
 }
 
 TEST_CASE("image: other formats are refused by name, whatever the file is called") {
-    const std::pair<std::string, std::string> files[] = {{"GIF89a", "GIF"},           {"BM6", "BMP"},
-                                                         {"II*\0"s, "TIFF"},          {"\0\0\0\30ftypheic"s, "HEIC"},
-                                                         {"<!DOCTYPE html>", "HTML"}, {"hello", "not a JPEG"}};
+    const std::pair<std::string, std::string> files[] = {
+        {"%PDF", "PDF"}, {"\0\0\0\30ftypheic"s, "HEIC"}, {"<!DOCTYPE html>", "HTML"}, {"hello", "not a JPEG"}};
     for (const auto& file : files) {
         check_mentions(error_of(read_image_size, file.first), {"picture.jpg", file.second, "convert"});
     }

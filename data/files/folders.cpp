@@ -1,0 +1,144 @@
+#include "data/files/folders.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+#include "core/hub.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "data/files/file_kinds.h"
+
+namespace titanite {
+namespace {
+
+// What other programs, and `prepare`, leave beside their data.
+bool describes_data(const fs::path& path) {
+    const std::string name = lower_case(path.filename().string());
+    const std::string stem = name.substr(0, name.find('.'));
+    if ((stem.starts_with("readme_") || stem.starts_with("license-")) && has_extension(path, {".md", ".txt"}))
+        return true;
+    return stem == "readme" || stem == "license" || stem == "dataset_info" || stem == "dataset_infos" ||
+           name == "dataset_dict.json" || name == "skipped.jsonl" ||
+           (name == "state.json" && fs::exists(path.parent_path() / "dataset_info.json")) ||
+           (name.starts_with("cache-") && name.ends_with(".arrow"));
+}
+
+bool is_backup(const fs::path& path) { return path.string().ends_with('~') || has_extension(path, {".bak"}); }
+
+// Whether one of the words in the file's name is among these.
+bool name_has(const fs::path& path, std::initializer_list<std::string_view> words) {
+    std::string name = " " + lower_case(path.filename().string()) + " ";
+    std::replace_if(
+        name.begin(), name.end(), [](uint8_t letter) { return std::isalpha(letter) == 0; }, ' ');
+    return std::any_of(words.begin(), words.end(),
+                       [&](std::string_view word) { return name.find(fmt::format(" {} ", word)) != name.npos; });
+}
+
+enum class Split { train, validation, test };
+
+// By the words that the Hugging Face hub goes by.
+Split split_of(const fs::path& path) {
+    if (name_has(path, {"train", "training"})) return Split::train;
+    if (name_has(path, {"validation", "valid", "val", "dev"})) return Split::validation;
+    return name_has(path, {"test", "testing", "eval", "evaluation"}) ? Split::test : Split::train;
+}
+
+// llm.c and the datasets library put all the splits into one folder. One that has no training split is taken to have
+// been named for what it does hold.
+void keep_one_split(std::vector<fs::path>& files, bool held_out) {
+    const auto has = [&](Split split) { return std::ranges::count(files, split, split_of) > 0; };
+    const Split kept = has(Split::train) && !held_out ? Split::train
+                       : has(Split::validation)       ? Split::validation
+                       : has(Split::test)             ? Split::test
+                                                      : Split::train;
+    const auto others =
+        std::ranges::stable_partition(files, [&](const fs::path& path) { return split_of(path) == kept; });
+    if (others.empty()) return;
+    log::note(fmt::format("{}{}: left out, as of another split than {}; to read a file anyway, name it",
+                          others.front().string(),
+                          others.size() > 1 ? fmt::format(" and {} more", others.size() - 1) : "",
+                          std::array{"training", "validation", "test"}[static_cast<int>(kept)]));
+    files.erase(others.begin(), others.end());
+}
+
+// The hub keeps a dataset's files in data/, and the datasets library those of each split in a folder of its name.
+std::vector<fs::path> data_folders_among(std::vector<fs::path> entries, const fs::path& folder, bool held_out) {
+    std::erase_if(entries, [](const fs::path& path) { return !fs::is_directory(path); });
+    for (const char* usual : {"data", "default"}) {
+        if (std::ranges::count(entries, folder / usual) > 0) return {folder / usual};
+    }
+    const std::string example = entries.empty() ? "" : ", as in " + entries[0].string();
+    std::erase_if(entries, [](const fs::path& path) {
+        return split_of(path) == Split::train && !name_has(path, {"train", "training"});
+    });
+    if (entries.empty())
+        throw InputError("{}: the folder has no data file; name one of its subfolders, or the files{}", folder.string(),
+                         example);
+    keep_one_split(entries, held_out);
+    return entries;
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
+    std::error_code error;
+    std::vector<fs::path> entries;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+        if (!entry.path().filename().string().starts_with('.') && !is_named_as_media(entry)) entries.push_back(entry);
+    }
+    if (error) throw InputError("{}: cannot list it: {}", folder.string(), error.message());
+    std::sort(entries.begin(), entries.end());
+
+    // Beside records or shards, a tar more likely holds their images, and a text some notes.
+    std::vector<fs::path> files, tars, texts;
+    for (const fs::path& path : entries) {
+        if (describes_data(path) || is_backup(path) || fs::is_directory(path, error)) continue;
+        const Finding finding = examine(File::open(path));
+        const bool is_packed = finding.kind == FileKind::gzip || finding.kind == FileKind::compressed;
+        const bool is_tar = finding.kind == FileKind::tar || has_extension(path, {".tar", ".tgz"});
+        const bool is_text = finding.kind == FileKind::plain_text || (is_packed && is_named_as_text(path));
+        if (finding.is_data) (is_tar ? tars : is_text ? texts : files).push_back(path);
+    }
+    if (files.empty()) files = tars.empty() ? texts : tars;
+    if (files.empty()) return list_data_files(data_folders_among(entries, folder, held_out), held_out);
+    keep_one_split(files, held_out);
+
+    std::vector<fs::path> others;
+    std::set_difference(entries.begin(), entries.end(), files.begin(), files.end(), std::back_inserter(others));
+    std::string note = fmt::format("{}: reading {}", folder.string(), count_of(std::ssize(files), "file"));
+    constexpr size_t most_named = 10;
+    for (size_t i = 0; i < std::min(others.size(), most_named); i++)
+        note += (i == 0 ? ", and passing over " : ", ") + others[i].filename().string();
+    if (others.size() > most_named) note += fmt::format(" and {} more", others.size() - most_named);
+    log::note(note);
+    return files;
+}
+
+// OWNER/NAME, and perhaps a subset or a file inside it. Nothing if it is more like a path that was mistyped.
+std::optional<fs::path> find_hub_dataset(const fs::path& entry) {
+    if (entry.is_absolute() || std::distance(entry.begin(), entry.end()) < 2 || !is_absent(entry)) return std::nullopt;
+    const fs::path name = *entry.begin() / *std::next(entry.begin());
+    if (!looks_like_hub_name(name)) return std::nullopt;
+    try {
+        const fs::path folder = find_in_hub_cache(HubKind::dataset, name);
+        return entry == name ? folder : folder / entry.lexically_relative(name);
+    } catch (const InputError&) {
+        if (is_absent(*entry.begin()) && !entry.has_extension()) throw;
+        return std::nullopt;
+    }
+}
+
+}  // namespace
+
+std::vector<fs::path> list_data_files(const std::vector<fs::path>& entries, bool held_out) {
+    std::vector<fs::path> files;
+    for (const fs::path& entry : entries) {
+        const fs::path path = find_hub_dataset(entry).value_or(entry);
+        std::error_code absent;
+        const std::vector<fs::path> more =
+            fs::is_directory(path, absent) ? list_folder(path, held_out) : std::vector{path};
+        files.insert(files.end(), more.begin(), more.end());
+    }
+    return files;
+}
+
+}  // namespace titanite

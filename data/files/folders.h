@@ -1,0 +1,15 @@
+// Which files a --data entry stands for.
+#pragma once
+
+#include <vector>
+
+#include "core/files.h"
+
+namespace titanite {
+
+// A folder stands for the data files in it, in order of name, and a dataset's name for its folder in the hub cache.
+// Where the names tell of several splits, that is those of training, or else one that is held out. What is passed over
+// goes into a note.
+std::vector<fs::path> list_data_files(const std::vector<fs::path>& entries, bool held_out = false);
+
+}  // namespace titanite
