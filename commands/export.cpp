@@ -88,9 +88,7 @@ void run_export(const Options& options) {
         throw InputError("--out {} already holds files; choose a new folder", options.out);
     const Manifest manifest = read_whole(find_checkpoint(options.checkpoint));
     StateReader shards(manifest);
-    const auto read = [&](const Chunk& chunk, std::span<float> values) {
-        shards.read(chunk, StateReader::master, values);
-    };
+    const auto read = [&](const Chunk& chunk, std::span<float> values) { shards.read(chunk, master_weights, values); };
     ModelSpec spec{.config = ModelConfig::load(manifest.folder, false), .expert_layout = manifest.expert_layout};
     spec.tuning = find_tuning(spec, manifest, shards);
     if (options.adapter) {

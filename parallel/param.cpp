@@ -82,6 +82,8 @@ void ParamBuffer::allocate() {
             device.zeros(DType::fp32, round_up(shard_size_, holders_.replicas.size())).slice_rows(0, shard_size_);
 }
 
+Tensor ParamBuffer::make_state() const { return mesh_.device().zeros(DType::fp32, shard_size_); }
+
 int64_t ParamBuffer::kept_elements() const {
     int64_t count = 0;
     for (const Param& param : params_)

@@ -140,6 +140,7 @@ public:
         Tensor gradient;
     };
     const Shard& own() const { return own_; }
+    Tensor make_state() const;  // zeros, for an optimizer to keep beside the master
 
 private:
     friend Param;

@@ -51,7 +51,7 @@ Checkpoints::Checkpoints(const Options& options, const World& world, const HostS
     : options_(options), world_(world), host_(host), folder_(folder), state_(state), run_(run), files_(files) {
     if (!resumed) return;
     const Stopwatch clock;
-    load_shards(state.model, state.optimizer, *resumed);
+    load_shards(state.model, state.optimizer.states(), *resumed);
     state.loader.resume(resumed->step, resumed->data);
     saved_step_ = resumed->step;
     note_step(resumed->step);
@@ -135,7 +135,7 @@ void Checkpoints::start(Reason reason) {
     join();
     const fs::path path =
         partial_name(checkpoint_path(options_.out, step_)) / fmt::format("rank-{:05}.safetensors", world_.rank());
-    auto shards = std::make_unique<StateWriter>(state_.model, state_.optimizer);
+    auto shards = std::make_unique<StateWriter>(state_.model, state_.optimizer.states());
     Json receipt;
     if (shards->bytes() == 0 || !snapshot_fits(shards->bytes()) || !shards->take_snapshot())
         receipt = write_shards(*std::exchange(shards, nullptr), path, {});

@@ -13,6 +13,7 @@
 #include "core/stopwatch.h"
 #include "model/io/save.h"
 #include "model/io/shards.h"
+#include "parallel/optim/optimizer.h"
 
 namespace titanite {
 

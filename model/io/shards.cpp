@@ -36,26 +36,43 @@ Tensor part_of(const Tensor& shard, const Chunk& chunk, Extent part) {
     return shard.slice_rows(chunk.in_buffer - chunk.buffer.shard().first + part.first, part.count);
 }
 
-std::map<const ParamBuffer*, const Optimizer::Moments*> moments_by_buffer(const Optimizer& optimizer) {
-    std::map<const ParamBuffer*, const Optimizer::Moments*> moments;
-    for (const Optimizer::Moments& each : optimizer.moments()) moments[each.buffer] = &each;
-    return moments;
+std::map<const ParamBuffer*, const ShardState*> by_buffer(std::span<const ShardState> states) {
+    std::map<const ParamBuffer*, const ShardState*> found;
+    for (const ShardState& state : states) found[state.buffer] = &state;
+    return found;
+}
+
+// Of an entry whose name lists none.
+std::vector<std::string> usual_planes() { return {master_weights, first_moment, second_moment}; }
+
+std::string spell_planes(const ShardState& state) {
+    if (std::ranges::equal(state.named, usual_planes(), {}, &NamedState::name)) return "";
+    std::string text;
+    for (const NamedState& plane : state.named) text += ":" + plane.name;
+    return text;
+}
+
+std::vector<std::string> read_planes(std::istream& text) {
+    std::vector<std::string> planes;
+    if (text.get() != ':') return usual_planes();
+    for (std::string name; std::getline(text, name, ':');) planes.push_back(name);
+    return planes;
 }
 
 }  // namespace
 
-StateWriter::StateWriter(Model& model, const Optimizer& optimizer) : device_(model.device()) {
-    const auto moments = moments_by_buffer(optimizer);
+StateWriter::StateWriter(Model& model, std::span<const ShardState> states) : device_(model.device()) {
+    const auto state_of = by_buffer(states);
     for_each_share(model, [&](const Chunk& share) {
-        if (!share.buffer.is_first_copy() || !moments.contains(&share.buffer)) return;
-        const Optimizer::Moments& own = *moments.at(&share.buffer);
+        if (!share.buffer.is_first_copy() || !state_of.contains(&share.buffer)) return;
+        const ShardState& state = *state_of.at(&share.buffer);
         for_each_rectangle(share, [&](Extent rows, Extent columns, int64_t first) {
             const Extent part{first, rows.count * columns.count};
-            entries_[fmt::format("{}@{},{}", share.piece.name, rows.first, columns.first)] = {
-                {3, rows.count, columns.count},
-                {part_of(share.buffer.own().master, share, part), part_of(own.m, share, part),
-                 part_of(own.v, share, part)}};
-            elements_ += 3 * part.count;
+            Entry& entry =
+                entries_[fmt::format("{}@{},{}{}", share.piece.name, rows.first, columns.first, spell_planes(state))];
+            entry.shape = {std::ssize(state.named), rows.count, columns.count};
+            for (const NamedState& plane : state.named) entry.planes.push_back(part_of(plane.values, share, part));
+            elements_ += std::ssize(state.named) * part.count;
         });
     });
 }
@@ -104,7 +121,7 @@ FileRecord StateWriter::write(const fs::path& path, const std::stop_token& stop)
     const float* copy = snapshot_.get();
     for (const auto& entry : entries_) {
         if (snapshot_) {
-            const int64_t elements = 3 * entry.second.shape[1] * entry.second.shape[2];
+            const int64_t elements = entry.second.shape[0] * entry.second.shape[1] * entry.second.shape[2];
             append(entry.first, elements, [&](Extent part) { return copy + part.first; });
             copy += elements;
             continue;
@@ -128,17 +145,23 @@ StateReader::StateReader(const Manifest& manifest) : folder_(manifest.folder) {
             int64_t row = 0;
             int64_t column = 0;
             char comma = 0;
-            if (at == std::string::npos || !(std::istringstream(key.substr(at + 1)) >> row >> comma >> column) ||
-                stored.dtype != "F32" || stored.shape.size() != 3 || stored.shape[0] != 3) {
+            std::istringstream place(key.substr(at + 1));
+            const bool has_place = at != std::string::npos && place >> row >> comma >> column;
+            std::vector<std::string> planes = read_planes(place);
+            if (!has_place || stored.dtype != "F32" || stored.shape.size() != 3 ||
+                stored.shape[0] != std::ssize(planes)) {
                 throw InputError("{}: {:.200} is not a part of a checkpoint", paths_.back().string(), key);
             }
-            entries_[key.substr(0, at)].push_back(
-                {{row, stored.shape[1]}, {column, stored.shape[2]}, paths_.size() - 1, stored.offset});
+            entries_[key.substr(0, at)].push_back({{row, stored.shape[1]},
+                                                   {column, stored.shape[2]},
+                                                   paths_.size() - 1,
+                                                   stored.offset,
+                                                   std::move(planes)});
         }
     }
 }
 
-void StateReader::read(const Chunk& chunk, Plane plane, std::span<float> values) {
+void StateReader::read(const Chunk& chunk, const std::string& state, std::span<float> values) {
     int64_t found = 0;
     for_each_rectangle(chunk, [&](Extent rows, Extent columns, int64_t first) {
         if (!has(chunk.piece.name)) return;
@@ -147,6 +170,11 @@ void StateReader::read(const Chunk& chunk, Plane plane, std::span<float> values)
             const Extent from_columns = columns.within(entry.columns);
             const int64_t width = from_columns.count;
             if (width == 0) continue;
+            const int64_t plane = std::ranges::find(entry.planes, state) - entry.planes.begin();
+            if (plane == std::ssize(entry.planes)) {
+                throw InputError("{}: it has no {} for tensor {}, so another optimizer saved it", folder_.string(),
+                                 state, chunk.piece.name);
+            }
             const int64_t from =
                 (plane * entry.rows.count + from_rows.first) * entry.columns.count + from_columns.first;
             const int64_t to =
@@ -173,22 +201,22 @@ const File& StateReader::open(size_t file) {
     return open_.at(file);
 }
 
-void load_shards(Model& model, const Optimizer& optimizer, const Manifest& manifest) {
+void load_shards(Model& model, std::span<const ShardState> states, const Manifest& manifest) {
     StateReader shards(manifest);
-    const auto moments = moments_by_buffer(optimizer);
+    const auto state_of = by_buffer(states);
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
-        if (!moments.contains(&chunk.buffer)) return;
+        if (!state_of.contains(&chunk.buffer)) return;
         values.resize(chunk.extent.count);
-        shards.read(chunk, StateReader::master, values);
-        chunk.buffer.write(chunk.in_buffer, values);
-        const auto load = [&](StateReader::Plane plane, const Tensor& shard) {
-            shards.read(chunk, plane, values);
-            model.device().upload(part_of(shard, chunk, {0, chunk.extent.count}), values.data(),
-                                  4 * chunk.extent.count);
-        };
-        load(StateReader::first_moment, moments.at(&chunk.buffer)->m);
-        load(StateReader::second_moment, moments.at(&chunk.buffer)->v);
+        for (const auto& [name, shard] : state_of.at(&chunk.buffer)->named) {
+            shards.read(chunk, name, values);
+            if (name == master_weights) {
+                chunk.buffer.write(chunk.in_buffer, values);  // which rounds them for the kernels too
+            } else {
+                model.device().upload(part_of(shard, chunk, {0, chunk.extent.count}), values.data(),
+                                      4 * chunk.extent.count);
+            }
+        }
     });
     model.parameters().gather_replicated();
 }

@@ -1,7 +1,8 @@
 // The state of training, as one safetensors file for each rank. docs/checkpoints.md describes the format.
 //
 // An entry is a rectangle of one trained tensor, named "TENSOR@ROW,COLUMN" after its first element, with the shape
-// (3, rows, columns): master weights, then Adam's two moments. Nothing in it tells of the layout that wrote it.
+// (planes, rows, columns). The planes are the master weights and Adam's two moments, unless the name goes on to list
+// others, as in "TENSOR@0,0:master:momentum". Nothing in it tells of the layout that wrote it.
 #pragma once
 
 #include <cstdlib>
@@ -9,14 +10,14 @@
 
 #include "model/io/manifest.h"
 #include "model/io/pieces.h"
-#include "parallel/optim/optimizer.h"
+#include "parallel/optim/state.h"
 
 namespace titanite {
 
 // What this rank saves: its shards, of which it has the first copy.
 class StateWriter {
 public:
-    StateWriter(Model& model, const Optimizer& optimizer);
+    StateWriter(Model& model, std::span<const ShardState> states);
 
     int64_t bytes() const { return 4 * elements_; }
 
@@ -27,7 +28,7 @@ public:
 private:
     struct Entry {
         std::vector<int64_t> shape;
-        std::array<Tensor, 3> planes;
+        std::vector<Tensor> planes;
     };
 
     Device& device_;
@@ -38,13 +39,11 @@ private:
 
 class StateReader {
 public:
-    enum Plane { master, first_moment, second_moment };
-
     // Reads the headers.
     explicit StateReader(const Manifest& manifest);
 
     bool has(const std::string& tensor) const { return entries_.contains(tensor); }
-    void read(const Chunk& chunk, Plane plane, std::span<float> values);
+    void read(const Chunk& chunk, const std::string& state, std::span<float> values);
 
 private:
     struct Entry {
@@ -52,6 +51,7 @@ private:
         Extent columns;
         size_t file;
         int64_t offset;
+        std::vector<std::string> planes;
     };
 
     const File& open(size_t file);
@@ -63,6 +63,6 @@ private:
 };
 
 // Each rank reads only its own shards. Tensors that are not trained keep the values that they have.
-void load_shards(Model& model, const Optimizer& optimizer, const Manifest& manifest);
+void load_shards(Model& model, std::span<const ShardState> states, const Manifest& manifest);
 
 }  // namespace titanite

@@ -8,11 +8,8 @@ namespace titanite {
 
 Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
     : parameters_(parameters), settings_(settings) {
-    Device& device = parameters_.mesh().device();
     for (ParamBuffer& buffer : parameters.buffers()) {
-        if (!buffer.kind().trained) continue;
-        const int64_t count = buffer.shard().count;
-        moments_.push_back({&buffer, device.zeros(DType::fp32, count), device.zeros(DType::fp32, count)});
+        if (buffer.kind().trained) states_.push_back({buffer, {first_moment, second_moment}});
     }
 }
 
@@ -22,8 +19,8 @@ Tensor Optimizer::sum_squares(const Tensor& losses) {
     Device& device = parameters_.mesh().device();
     Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()) + 1);
     device.run(SumSquares{mine.slice_rows(mine.rows() - 1, 1), losses.reshape(losses.size(), 1)});
-    for (const Moments& moments : moments_) {
-        const ParamBuffer& buffer = *moments.buffer;
+    for (const ShardState& state : states_) {
+        const ParamBuffer& buffer = *state.buffer;
         const Labelled in_block(device, buffer.name());
         if (buffer.is_first_copy()) device.run(SumSquares{mine.slice_rows(buffer.number(), 1), buffer.own().gradient});
     }
@@ -54,8 +51,8 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
                                   .one_minus_beta2 = static_cast<float>(1 - settings_.beta2),
                                   .eps = static_cast<float>(settings_.eps),
                                   .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(settings_.beta2, step)))};
-    for (const Moments& moments : moments_) {
-        ParamBuffer& buffer = *moments.buffer;
+    for (const ShardState& state : states_) {
+        ParamBuffer& buffer = *state.buffer;
         const Labelled in_block(device, buffer.name());
         const ParamBuffer::Shard& own = buffer.own();
         for (const Param& param : buffer.params()) {
@@ -65,8 +62,9 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
             const double rate = lr * param.lr_scale;
             coefficients.step_size = static_cast<float>(rate / (1 - std::pow(settings_.beta1, step)));
             coefficients.decay = static_cast<float>(param.is_matrix() ? 1 - rate * settings_.weight_decay : 1);
-            device.run(AdamW{part(own.master), part(moments.m), part(moments.v), part(own.gradient),
-                             own.weights.dtype() == DType::bf16 ? part(own.weights) : Tensor(), clip, coefficients});
+            device.run(AdamW{part(own.master), part(state[first_moment]), part(state[second_moment]),
+                             part(own.gradient), own.weights.dtype() == DType::bf16 ? part(own.weights) : Tensor(),
+                             clip, coefficients});
         }
     }
     parameters_.gather_replicated(false);

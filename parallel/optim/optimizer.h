@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/param.h"
+#include "parallel/optim/state.h"
 
 namespace titanite {
 
@@ -34,20 +34,14 @@ public:
     GradientNorm norm_from(std::span<const float> squares) const;
     int64_t latest_step() const { return latest_step_; }  // whose update has begun
 
-    // Of this rank's shard of each buffer that it updates.
-    struct Moments {
-        ParamBuffer* buffer;
-        Tensor m;
-        Tensor v;
-    };
-    const std::vector<Moments>& moments() const { return moments_; }
+    std::span<const ShardState> states() const { return states_; }  // of each buffer that this rank updates
 
 private:
     Tensor sum_squares(const Tensor& losses);
 
     Parameters& parameters_;
     AdamSettings settings_;
-    std::vector<Moments> moments_;
+    std::vector<ShardState> states_;
     int64_t latest_step_ = 0;
 };
 
