@@ -13,6 +13,7 @@
 # make parity   fine-tunes a published model beside transformers (needs the network)
 # make parity-tuning   has PEFT load LoRA adapters, and TensorBoard read the events (needs the network)
 # make parity-templates   sets our tokens and labels beside transformers' on TRL's chat templates (needs the network)
+# make parity-adapters   passes adapters of every kind both ways between titanite and PEFT (needs the network)
 # make bench    times training beside PyTorch and oneDNN, on two ranks, and on long samples (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers

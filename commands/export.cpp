@@ -58,11 +58,11 @@ Tuning find_tuning(const ModelSpec& spec, const Manifest& manifest, const StateR
     for (const Piece& tensor : all_tensors(spec)) {
         tuning.frozen[static_cast<int>(part_of(tensor.name))] =
             manifest.fixed.contains("--freeze") && !shards.has(tensor.name);
-        if (shards.has(lora_a(module_of(tensor.name)))) tuning.adapted.insert(module_of(tensor.name));
+        if (shards.has(lora_a(lora_module_of(tensor.name)))) tuning.adapted.insert(lora_module_of(tensor.name));
+        if (manifest.fixed.contains("--unfreeze") && shards.has(tensor.name))
+            tuning.unfrozen.insert(whole_tensor_of(tensor.name));
     }
-    if (tuning.adapted.empty()) return tuning;
-    tuning.rank = std::stoll(manifest.fixed.at("--lora-rank"));
-    tuning.alpha = std::stod(manifest.fixed.at("--lora-alpha"));
+    if (!tuning.adapted.empty()) read_lora_sizes(manifest, tuning);
     return tuning;
 }
 

@@ -53,6 +53,8 @@ Cluster choose_cluster(const Options& options, const HostShare& host, DType dtyp
     override(hardware.memory_bandwidth, options.memory_bandwidth, 1e9);
     override(hardware.link.bandwidth, options.link_bandwidth, 1e9);
     override(hardware.network.bandwidth, options.network_bandwidth, 1e9);
+    override(hardware.host_bandwidth, options.host_bandwidth, 1e9);
+    override(hardware.host_memory_bytes, options.max_host_memory, 1 << 30);
     override(hardware.link.latency, options.link_latency, 1e-6);
     override(hardware.network.latency, options.network_latency, 1e-6);
     return cluster;
@@ -71,8 +73,9 @@ void print_layouts(const std::vector<Candidate>& layouts, const Options& options
     size_t width = 0;
     for (const Candidate& layout : layouts) width = std::max(width, layout.flags.size());
     for (const Candidate& layout : layouts) {
-        fmt::print("{:{}}  # estimated {} a step, MFU {:.0f}%, {}\n", layout.flags, width,
-                   format_seconds(layout.seconds), 100 * layout.mfu, format_bytes(layout.peak_bytes));
+        fmt::print("{:{}}  # estimated {} a step, MFU {:.0f}%, {}{}\n", layout.flags, width,
+                   format_seconds(layout.seconds), 100 * layout.mfu, layout.memory(),
+                   layout.changes_results ? "; this changes the results" : "");
     }
 }
 
@@ -117,6 +120,8 @@ void run_plan(const Options& given, const World& world) {
     std::vector<Candidate> layouts;
     if (given.search_layouts) {
         layouts = search_layouts(given, workload, cluster, host.threads, layouts_shown);
+        const std::vector<Candidate> savings = search_savings(layouts[0], workload, cluster);
+        layouts.insert(layouts.end(), savings.begin(), savings.end());
         if (!given.json) print_layouts(layouts, given, workload, cluster, host.threads);
         if (!given.json && watched.empty()) return;
     }

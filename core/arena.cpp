@@ -45,7 +45,7 @@ std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
     if (size > capacity_ - start) {
         throw RunError(
             "out of memory: this rank needs {} beyond the {} in use, and has {} in all. Lower --micro-tokens, "
-            "--max-tokens or --max-pixels, or use --recompute full or more hosts or GPUs. GPipe holds a "
+            "--max-tokens or --max-pixels, or use --recompute full, --offload, or more hosts or GPUs. GPipe holds a "
             "whole batch, where 1f1b does not",
             format_bytes(size), format_bytes(used_), format_bytes(capacity_));
     }

@@ -9,6 +9,7 @@
 
 #include "core/text.h"
 #include "kernels/elementwise.h"
+#include "kernels/host_memory.h"
 
 namespace titanite {
 namespace {
@@ -45,6 +46,14 @@ std::unique_ptr<Device> Device::null(Backend imitated) {
     return device;
 }
 
+Device::Device(Backend backend, Gpu* gpu) : backend_(backend), gpu_(gpu) {}
+Device::~Device() = default;
+
+HostMemory& Device::host() {
+    if (!host_) host_ = std::make_unique<HostMemory>(*this);
+    return *host_;
+}
+
 void Device::set_memory(std::byte* memory, int64_t capacity) {
     EXPECT(!arena_ || arena_->used() == 0);
     arena_ = std::make_unique<Arena>(memory, capacity);
@@ -65,10 +74,18 @@ Tensor Device::workspace(DType dtype, int64_t rows, int64_t columns) {
 void Device::upload(const Tensor& to, const void* from, int64_t bytes) {
     if (is_null()) return;
     EXPECT(to.contiguous() && to.bytes() == bytes);
+    if (host_ && host_->holds(to)) {
+        synchronize();
+        return Device::copy_in(to.address(), static_cast<const std::byte*>(from), bytes);
+    }
     if (bytes > 0) copy_in(to.address(), static_cast<const std::byte*>(from), bytes);
 }
 
 void Device::download(std::span<const Download> list) {
+    if (host_ && !list.empty() && host_->holds(list[0].from)) {
+        synchronize();  // the kernels' stream has waited for every copy
+        return Device::copy_out(list);
+    }
     OpInfo info{.name = "download", .gpu_launches = 0};
     for (size_t i = 0; i < list.size(); i++) {
         EXPECT(list[i].from.contiguous());

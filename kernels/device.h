@@ -26,20 +26,23 @@ constexpr int64_t gpu_scratch_outside_arena = 64 << 20;  // see Gpu::scratch
 
 struct Download {
     void* to;
-    Tensor from;  // contiguous
+    Tensor from;  // contiguous; all of one call's are offloaded, or none is
 };
+
+class HostMemory;
 
 class Device {
 public:
     static std::unique_ptr<Device> cpu(int64_t memory_bytes, int threads);
     static std::unique_ptr<Device> null(Backend imitated = Backend::cpu);
     Device(const Device&) = delete;
-    virtual ~Device() = default;
+    virtual ~Device();
 
     Backend backend() const { return backend_; }
     bool is_null() const { return arena_->base() == nullptr; }
     Gpu* gpu() const { return gpu_; }  // this device, if it is a real GPU
     const Arena& arena() const { return *arena_; }
+    HostMemory& host();  // for what is offloaded: see host_memory.h
 
     Tensor empty(DType dtype, int64_t rows, int64_t columns = 1) { return {*arena_, dtype, rows, columns}; }
     Tensor empty_like(const Tensor& other) { return empty(other.dtype(), other.rows(), other.columns()); }
@@ -101,7 +104,7 @@ public:
     }
 
 protected:
-    explicit Device(Backend backend, Gpu* gpu = nullptr) : backend_(backend), gpu_(gpu) {}
+    explicit Device(Backend backend, Gpu* gpu = nullptr);
 
     // No tensor may be alive.
     void set_memory(std::byte* memory, int64_t capacity);
@@ -113,6 +116,7 @@ private:
     Backend backend_;
     Gpu* gpu_;
     std::unique_ptr<Arena> arena_;
+    std::unique_ptr<HostMemory> host_;
     int64_t product_flops_ = 0;
 };
 

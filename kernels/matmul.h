@@ -49,8 +49,12 @@ struct GroupedMatmul {
     Tensor b;
     Product product;
     Tensor offsets;          // (E + 1) int32
-    bool add = false;        // out += instead; only for at_b
+    bool add = false;        // out += instead
     int64_t spare_rows = 0;  // how many lie beyond the last offset, as far as the host can tell; only for counting
+    float scale = 1;         // multiplies the product; not for at_b
+
+    // LoRA's forms, which have a kernel of their own on a GPU.
+    bool is_low_rank() const { return product != Product::at_b && (add || scale != 1); }
 
     int64_t experts() const { return offsets.size() - 1; }
 
@@ -61,13 +65,14 @@ struct GroupedMatmul {
             return w.slice_rows(e * (w.rows() / experts()), w.rows() / experts());
         };
         if (product == Product::at_b) return {own_matrix(out), own_rows(a), own_rows(b), product, {}, 1, add};
-        return {own_rows(out), own_rows(a), own_matrix(b), product};
+        return {own_rows(out), own_rows(a), own_matrix(b), product, {}, scale, add};
     }
 
     OpInfo describe() const {
-        EXPECT(product == Product::at_b || (out.dtype() == a.dtype() && !add));
+        EXPECT(product == Product::at_b ? scale == 1 : out.dtype() == a.dtype());
         const int64_t flops = part(0, 0, a.rows() - spare_rows).describe().flops;
-        const int64_t row_columns = a.columns() + (product == Product::at_b ? b : out).columns();
+        const int64_t row_columns =
+            a.columns() + (product == Product::at_b ? b.columns() : (add ? 2 : 1) * out.columns());
         return OpInfo{"grouped_matmul", add ? reads(a, b, offsets, out) : reads(a, b, offsets), writes(out), flops,
                       true}
             .leaving(spare_rows * row_columns * size_of(a.dtype()));

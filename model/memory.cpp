@@ -41,11 +41,14 @@ DryRun::DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imit
 
 Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> packs) {
     const Arena& arena = device_->arena();
-    Footprint footprint{.kept_elements = parameters().kept_elements()};
+    Footprint footprint{.kept_elements = parameters().kept_elements(), .host = host_bytes()};
+    const auto on_device = [&](const Tensor& tensor) {
+        return tensor && !device_->host().holds(tensor) ? tensor.allocation().bytes : 0;
+    };
     int64_t own_weights = 0;
     for (const ParamBuffer& buffer : parameters().buffers()) {
-        own_weights += buffer.own().weights.allocation().bytes;
-        if (buffer.own().gradient) footprint.gradients += buffer.own().gradient.allocation().bytes;
+        own_weights += on_device(buffer.own().weights);
+        footprint.gradients += on_device(buffer.own().gradient);
     }
     const int64_t state = arena.used();
     footprint.weights = own_weights + state - arena.held();  // the only workspace so far is the replicated weights

@@ -26,6 +26,7 @@ struct Footprint {
     int64_t workspace = 0;    // gathered weights, whole gradients, scratch, and the arena's gaps
     int64_t peak = 0;
     int64_t kept_elements = 0;
+    int64_t host = 0;  // the bytes that are offloaded, which none of the others count
 };
 
 // One rank's model and optimizer, with no memory behind them.
@@ -35,6 +36,7 @@ public:
 
     Mesh& mesh() { return mesh_; }
     Parameters& parameters() { return model_.parameters(); }
+    int64_t host_bytes() { return device_->host().arena().peak(); }
 
     // Forward, backward and update. Without `packs`, the labels are taken to be evenly spread.
     Footprint step(const BatchPlan& plan, std::span<const PackedSamples> packs = {});

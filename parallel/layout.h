@@ -34,6 +34,9 @@ struct Pipeline {
     }
 };
 
+// What a GPU keeps in its host's memory: the masters and moments, or those and the sharded weights and gradients too.
+enum class Offload { none, optimizer, all };
+
 // Which parameters stay whole on every rank that holds them.
 struct Replication {
     std::optional<int64_t> below_bytes;  // without it, vectors do and matrices do not
@@ -52,6 +55,7 @@ struct Layout {
     Recompute recompute = Recompute::none;
     bool keep_weights = false;  // gathered for the whole step, not for each use: reshard_after_forward=False
     Replication replication;
+    Offload offload = Offload::none;  // parallel/optim/offload.h
 
     // Without a list, the decoder has ranks 0, 1, 2 and so on, and another tower has the decoder's first stage.
     std::array<std::vector<int>, towers.size()> lists;

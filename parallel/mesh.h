@@ -39,6 +39,7 @@ public:
     Device& device() const { return device_; }
     const Layout& layout() const { return layout_; }
     void set_recompute(Recompute recompute) { layout_.recompute = recompute; }  // between steps
+    Offload offload() const { return device_.backend() == Backend::cuda ? layout_.offload : Offload::none; }
     int rank() const { return rank_; }
     int stage() const { return stage_; }  // -1 outside the decoder
     bool has(Tower tower) const { return layout_.has(tower, rank_); }

@@ -6,11 +6,22 @@
 #include <numeric>
 
 #include "kernels/elementwise.h"
+#include "kernels/nf4.h"
 
 namespace titanite {
 namespace {
 
 constexpr int64_t alignment = Arena::alignment / size_of(DType::bf16);  // in elements, enough for either type
+
+// The longest runs into which a piece falls such that each lies within one of the whole matrix's blocks of NF4.
+int64_t nf4_run_of(const Piece& piece) {
+    if (piece.size() == 0) return nf4_block;
+    const int64_t width = piece.whole_columns();
+    const int64_t cuts = piece.columns.count == width
+                             ? piece.rows.first * width
+                             : std::gcd(width, std::gcd(piece.columns.first, piece.columns.count));
+    return std::gcd(std::gcd(nf4_block, cuts), std::gcd(piece.size(), piece.matrix_size()));
+}
 
 }  // namespace
 
@@ -37,7 +48,20 @@ Piece Piece::only_columns(Extent part) const {
 
 bool Param::learns() const { return buffer->kind().learns(); }
 
+bool Param::is_quantized() const { return buffer->kind().quantized; }
+
+Tensor Param::dequantize(int64_t first, int64_t count, int64_t width, int64_t stride) const {
+    EXPECT(buffer->weights_ && is_quantized());
+    Device& device = buffer->mesh_.device();
+    const Tensor blocks = buffer->weights_.slice_rows(offset / nf4_block, divide_up(size(), nf4_block));
+    const Tensor scales = blocks.slice_columns(nf4_words, blocks.columns() - nf4_words);
+    Tensor values = device.workspace(buffer->kind().dtype, count, width);
+    device.run(Dequantize{values, blocks.slice_columns(0, nf4_words).as(DType::int32), scales, first, stride});
+    return values;
+}
+
 Tensor Param::weight() const {
+    if (is_quantized()) return dequantize(0, rows, columns, columns);
     EXPECT(buffer->weights_);
     return buffer->weights_.slice_rows(offset, size()).reshape(rows, columns);
 }
@@ -51,7 +75,7 @@ Param::Target Param::gradient_to_write() const {
 // If this is the buffer's first, the others are likely to be added to as well, so one kernel clears them all.
 Tensor Param::gradient() const {
     Device& device = buffer->mesh_.device();
-    if (!buffer->gradients_) {
+    if (!buffer->is_adding()) {
         device.run(Zero{buffer->open_gradients()});
         buffer->written_.flip();
         buffer->cleared_ = true;
@@ -73,16 +97,29 @@ const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init, double lr_sc
 void ParamBuffer::allocate() {
     Device& device = mesh_.device();
     // A buffer that is one matrix, as the embedding's is, is cut between rows.
-    const int64_t unit = params_.size() == 1 ? std::max<int64_t>(params_[0].columns, 1) : alignment;
+    const int64_t unit = params_.size() == 1 && !kind_.quantized ? std::max<int64_t>(params_[0].columns, 1) : alignment;
     shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
-    own_.weights = device.zeros(kind_.dtype, shard_size_);
-    if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : device.zeros(DType::fp32, shard_size_);
-    if (kind_.learns())  // with room to be cut into equal parts among the replicas
-        own_.gradient =
-            device.zeros(DType::fp32, round_up(shard_size_, holders_.replicas.size())).slice_rows(0, shard_size_);
+    const bool on_host = mesh_.offload() == Offload::all && !kind_.replicated;
+    if (kind_.quantized) {
+        nf4_run_ = nf4_block;
+        for (const Param& param : params_) {
+            for (const Piece& piece : param.pieces) nf4_run_ = std::min(nf4_run_, nf4_run_of(piece));
+        }
+        weights_shard_ = {device, on_host, DType::fp32, shard_size_ / nf4_block, nf4_words + nf4_block / nf4_run_};
+    } else {
+        weights_shard_ = {device, on_host, kind_.dtype, shard_size_};
+    }
+    own_.weights = weights_shard_.home();
+    if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : make_state();
+    if (!kind_.learns()) return;
+    // With room to be cut into equal parts among the replicas.
+    gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, holders_.replicas.size())};
+    own_.gradient = gradient_.home().slice_rows(0, shard_size_);
 }
 
-Tensor ParamBuffer::make_state() const { return mesh_.device().zeros(DType::fp32, shard_size_); }
+Tensor ParamBuffer::make_state() const {
+    return Offloadable(mesh_.device(), mesh_.offload() != Offload::none, DType::fp32, shard_size_).home();
+}
 
 int64_t ParamBuffer::kept_elements() const {
     int64_t count = 0;
@@ -92,29 +129,46 @@ int64_t ParamBuffer::kept_elements() const {
 }
 
 void ParamBuffer::write(int64_t first, std::span<const float> values) {
-    Device& device = mesh_.device();
-    const auto part = [&](const Tensor& tensor) {
-        return tensor.slice_rows(first - shard().first, std::ssize(values));
+    const auto upload = [&](const Tensor& shard, const void* from) {
+        const Tensor part = shard.slice_rows(first - this->shard().first, std::ssize(values));
+        mesh_.device().upload(part, from, part.bytes());
     };
-    const Tensor exact = kind_.trained                ? part(own_.master)
-                         : kind_.dtype == DType::fp32 ? part(own_.weights)
-                                                      : device.empty(DType::fp32, std::ssize(values));
-    device.upload(exact, values.data(), exact.bytes());
-    if (kind_.dtype != DType::fp32) device.run(Copy{part(own_.weights), exact});
+    EXPECT(!kind_.quantized);
+    if (kind_.dtype == DType::fp32) return upload(own_.weights, values.data());
+    if (kind_.trained) upload(own_.master, values.data());
+    std::vector<Bf16> rounded(values.size());
+#pragma omp simd
+    for (size_t i = 0; i < values.size(); i++) rounded[i] = narrow<Bf16>(values[i]);
+    upload(own_.weights, rounded.data());
+}
+
+void ParamBuffer::prefetch_weights() {
+    if (!weights_) weights_shard_.start_load();
 }
 
 void ParamBuffer::start_gather() {
-    if (!weights_) gather_ = holders_.shards.all_gather(weights_, own_.weights);
+    if (!weights_) gather_ = holders_.shards.all_gather(weights_, weights_shard_.load());
+    weights_shard_.drop();
+}
+
+void ParamBuffer::prefetch_gradient() {
+    if (has_gradient_) gradient_.start_load();
+}
+
+Tensor ParamBuffer::gradient_on_device() {
+    return (has_gradient_ ? gradient_.load() : gradient_.to_overwrite()).slice_rows(0, shard_size_);
 }
 
 // A rank that is alone owns the whole gradient, and adds to it directly.
 const Tensor& ParamBuffer::open_gradients() {
     EXPECT(kind_.learns());
-    const int shards = holders_.shards.size();
     if (gradients_) return gradients_;
-    written_.assign(params_.size(), false);
-    cleared_ = false;
-    return gradients_ = shards == 1 ? own_.gradient : mesh_.device().workspace(DType::fp32, shards * shard_size_);
+    if (!is_adding()) {
+        written_.assign(params_.size(), false);
+        cleared_ = false;
+    }
+    return gradients_ = is_alone() ? gradient_on_device()
+                                   : mesh_.device().workspace(DType::fp32, holders_.shards.size() * shard_size_);
 }
 
 // Clears what nothing has written: the padding, and parameters that were not asked for.
@@ -129,19 +183,28 @@ Tensor ParamBuffer::close_gradients() {
         done = param.offset + param.size();
     }
     clear_up_to(gradients_.rows());
+    cleared_ = true;
     return std::exchange(gradients_, {});
 }
 
 void ParamBuffer::start_reduce() {
-    if (!gradients_ || holders_.shards.size() == 1) return;
+    if (!gradients_ || (is_alone() && !gradient_.is_offloaded())) return;
     reducing_ = {name_, "reduce", mesh_.device().label.micro_batch};
     const Labelled labelled(mesh_.device(), reducing_);
-    reduce_ = holders_.shards.reduce_scatter(own_.gradient, close_gradients(), std::exchange(has_gradient_, true));
+    const Tensor whole = close_gradients();
+    if (is_alone()) {
+        gradient_.start_store();
+    } else {
+        reduce_ = holders_.shards.reduce_scatter(gradient_on_device(), whole, has_gradient_);
+        is_reducing_ = true;
+    }
+    has_gradient_ = true;
 }
 
 void ParamBuffer::finish_reduce() {
     const Labelled labelled(mesh_.device(), reducing_);
     reduce_.wait();
+    if (std::exchange(is_reducing_, false)) gradient_.start_store();
 }
 
 void ParamBuffer::start_replica_sum() {
@@ -149,22 +212,30 @@ void ParamBuffer::start_replica_sum() {
     const Labelled labelled(mesh_.device(), {name_, "reduce"});
     if (gradients_) has_gradient_ = static_cast<bool>(close_gradients());
     Group& replicas = holders_.replicas;
+    if (has_gradient_ && replicas.size() == 1) return;
+    const Tensor gradient = gradient_on_device();
     if (!has_gradient_) {
-        mesh_.device().run(Zero{own_.gradient});
+        mesh_.device().run(Zero{gradient});
     } else if (replicas.has_own_sums()) {
-        replica_sum_ = replicas.all_reduce(own_.gradient);
-    } else if (replicas.size() > 1) {  // each replica sums one part, for all
+        replica_sum_ = replicas.all_reduce(gradient);
+    } else {  // each replica sums one part, for all
         const int64_t each = divide_up(shard_size_, replicas.size());
-        Tensor whole = own_.gradient.extended_to(replicas.size() * each);
+        Tensor whole = gradient.extended_to(replicas.size() * each);
         const Tensor part = whole.slice_rows(replicas.index() * each, each);
         replicas.reduce_scatter(part, whole).wait();
         replica_sum_ = replicas.all_gather(whole, part);
     }
+    if (!gradient_.is_offloaded()) return;
+    replica_sum_.wait();  // the device has no room to keep them all until the step's end
+    gradient_.start_store();
+    gradient_.finish_store();
 }
 
 void ParamBuffer::finish_replica_sum() {
     const Labelled labelled(mesh_.device(), {name_, "reduce"});
     replica_sum_.wait();
+    gradient_.start_store();
+    gradient_.finish_store();
     was_idle_ = !std::exchange(has_gradient_, false);
     is_summing_ = false;
 }
@@ -198,8 +269,8 @@ ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer:
 
 const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, Learning learning,
                              Tower tower, int parts) {
-    ParamBuffer& buffer =
-        buffer_for(block, {dtype_, trained_ && learning.trained, is_replicated(pieces), tower, parts});
+    ParamBuffer& buffer = buffer_for(
+        block, {dtype_, trained_ && learning.trained, is_replicated(pieces), tower, parts, false, learning.quantized});
     return buffer.add(std::move(pieces), init, learning.lr_scale);
 }
 

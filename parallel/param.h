@@ -4,6 +4,7 @@
 // the same holders lie end to end in a buffer, and each holder owns one equal shard of it, wherever the cuts fall.
 // A rank keeps the fp32 master weights, the summed gradient and Adam's moments for its shard only.
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
+// A shard may be offloaded to the host, and a frozen one may be quantized.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +16,7 @@
 
 #include "core/extent.h"
 #include "parallel/mesh.h"
+#include "parallel/optim/offload.h"
 #include "parallel/tie.h"
 
 namespace titanite {
@@ -30,6 +32,9 @@ struct Piece {
     int64_t size() const { return rows.count * columns.count; }
     int64_t whole_size() const;
     int64_t whole_columns() const { return shape.size() == 3 ? shape[2] : whole_size() / shape[0]; }
+    int64_t matrix_size() const {
+        return shape.size() == 3 ? shape[1] * shape[2] : whole_size();
+    }  // in a stack, of one
 
     std::string name;
     std::vector<int64_t> shape;  // as the model computes with it; linear weights are (out, in)
@@ -49,6 +54,7 @@ struct Init {
 struct Learning {
     bool trained = true;
     double lr_scale = 1;
+    bool quantized = false;
 };
 
 class ParamBuffer;
@@ -67,7 +73,10 @@ struct Param {
     int64_t size() const { return rows * columns; }
     bool is_matrix() const { return pieces[0].shape.size() > 1; }
     bool learns() const;  // if not, it has no gradient
-    Tensor weight() const;
+    bool is_quantized() const;
+    Tensor weight() const;  // if it is quantized, each call makes it anew
+    // Some of a quantized one: `count` runs of `width` elements, which start `stride` apart from element `first` on.
+    Tensor dequantize(int64_t first, int64_t count, int64_t width, int64_t stride) const;
 
     // All the holders must ask for the gradient at the same point, since asking is what gets it reduced.
     Tensor gradient() const;  // to add to
@@ -86,8 +95,9 @@ public:
         bool trained;     // if not, only those weights exist
         bool replicated;  // the weights stay gathered between updates, and the gradient is reduced once a step
         Tower tower;
-        int parts;      // how many of its ranks split the parameters among them
-        bool borrowed;  // a copy of weights that are trained elsewhere: it has a gradient, but no master
+        int parts;               // how many of its ranks split the parameters among them
+        bool borrowed;           // a copy of weights that are trained elsewhere: it has a gradient, but no master
+        bool quantized = false;  // the weights are NF4: a row for each 64, of their codes and then their scales
 
         bool learns() const { return trained || borrowed; }
         bool operator==(const Kind&) const = default;
@@ -119,6 +129,7 @@ public:
 
     // Sets some of this rank's own elements; `first` counts from the start of the buffer.
     void write(int64_t first, std::span<const float> values);
+    int64_t nf4_run() const { return nf4_run_; }  // how many quantized weights in a row share a scale
 
     // FSDP's cycle. Each call does nothing if there is nothing to do.
     void start_gather();
@@ -128,12 +139,17 @@ public:
     void start_reduce();
     void finish_reduce();
 
+    // Where the shard is offloaded, the first two hide its way to the device, and the last ends its way back.
+    void prefetch_weights();
+    void prefetch_gradient();
+    void finish_store() { gradient_.finish_store(); }
+
     // Once a step, after its last reduce. Then all copies of a shard have the same gradient to the bit.
     void start_replica_sum();
     void finish_replica_sum();
     bool was_idle() const { return was_idle_; }  // no block gave it a gradient in the last step
 
-    // This rank's shard.
+    // This rank's shard, at home.
     struct Shard {
         Tensor weights;  // in the kernels' type; in fp32 this is the master
         Tensor master;
@@ -142,9 +158,16 @@ public:
     const Shard& own() const { return own_; }
     Tensor make_state() const;  // zeros, for an optimizer to keep beside the master
 
+    // The same, for bringing to the device. The gradient may have padding at its end.
+    Offloadable& own_weights() { return weights_shard_; }
+    Offloadable& own_gradient() { return gradient_; }
+
 private:
     friend Param;
 
+    bool is_alone() const { return holders_.shards.size() == 1; }
+    bool is_adding() const { return gradients_ || (is_alone() && has_gradient_); }
+    Tensor gradient_on_device();
     const Tensor& open_gradients();
     Tensor close_gradients();
 
@@ -156,12 +179,16 @@ private:
     bool is_here_ = false;
     std::deque<Param> params_;
     int64_t shard_size_ = 0;
+    int64_t nf4_run_ = 0;
     Shard own_;
+    Offloadable weights_shard_;
+    Offloadable gradient_;
     Tensor weights_;             // the whole buffer, while gathered
     Tensor gradients_;           // the whole buffer, while this rank is adding to it
     std::vector<bool> written_;  // which parameters have a value there
     bool cleared_ = false;       // all of it was, padding too
     bool has_gradient_ = false;  // the shard's is this step's
+    bool is_reducing_ = false;
     bool is_summing_ = false;
     bool was_idle_ = false;
     Pending gather_;
@@ -192,6 +219,7 @@ public:
 
     Mesh& mesh() const { return mesh_; }
     DType dtype() const { return dtype_; }
+    bool is_trained() const { return trained_; }
     std::list<ParamBuffer>& buffers() { return buffers_; }                   // of this rank's blocks
     const std::vector<std::string>& buffer_names() const { return names_; }  // of all ranks, by number
     int64_t count() const;                                                   // in the whole model

@@ -152,14 +152,21 @@ void Runner::compute(Pass pass, Task& task, Flight& flight, int halves) {
     if (++task.halves_done == halves) release(task);
 }
 
-// Starts to gather a task's weights, unless that has been done.
+// Starts to gather a task's weights, unless that has been done. Offloaded ones must reach the device before that, and
+// so set out a task earlier.
 void Runner::fetch(Task* task) {
     if (task == nullptr || std::exchange(task->is_fetched, true)) return;
     const Labelled labelled(mesh_.device(), label_of(*task));
+    const bool adds_gradients =
+        task->action.work == Work::backward && mesh_.layout().pipeline.schedule != Schedule::zero_bubble_v;
     for (ParamBuffer* buffer : nodes_[task->block].block->buffers()) {
         users_[buffer]++;
         buffer->start_gather();
+        if (adds_gradients) buffer->prefetch_gradient();
     }
+    if (task->next == nullptr) return;
+    const Labelled ahead(mesh_.device(), label_of(*task->next));
+    for (ParamBuffer* buffer : nodes_[task->next->block].block->buffers()) buffer->prefetch_weights();
 }
 
 void Runner::forward(const Pass& pass, int index, Flight& flight) {
@@ -246,6 +253,7 @@ void Runner::release(const Task& task) {
 }
 
 void Runner::finish_transfers() {
+    for (ParamBuffer* buffer : std::exchange(storing_, reducing_)) buffer->finish_store();
     for (ParamBuffer* buffer : std::exchange(reducing_, {})) buffer->finish_reduce();
     for (Pending& sent : std::exchange(sending_, {})) sent.wait();
 }

@@ -94,6 +94,7 @@ private:
     std::vector<Node> nodes_;
     std::map<const ParamBuffer*, int> users_;  // the tasks that have fetched its weights, and are not done
     std::vector<ParamBuffer*> reducing_;
+    std::vector<ParamBuffer*> storing_;                     // offloaded gradients go home a block later
     std::map<Tower, std::vector<ParamBuffer*>> completed_;  // and not yet summed over their replicas
     std::vector<Pending> sending_;
 };

@@ -52,13 +52,24 @@ Tie::Tie(Mesh& mesh, ParamBuffer& table, ParamBuffer& copy) : mesh_(mesh), table
 
 void Tie::refresh_copy() const {
     const Labelled labelled(mesh_.device(), copy_.buffer.name());
-    carry(table_.messages(table_.buffer.own().weights, false), copy_.messages(copy_.buffer.own().weights, false),
-          false);
+    Offloadable& table = table_.buffer.own_weights();
+    Offloadable& copy = copy_.buffer.own_weights();
+    const std::vector<Message> from = table_.messages(table.load(), false);
+    carry(from, copy_.messages(copy.load(), false), false);
+    table.drop();
+    copy.start_store();
+    copy.finish_store();
 }
 
 void Tie::return_gradient() const {
     const Labelled labelled(mesh_.device(), {copy_.buffer.name(), "reduce"});
-    carry(copy_.messages(copy_.buffer.own().gradient, true), table_.messages(table_.buffer.own().gradient, true), true);
+    Offloadable& table = table_.buffer.own_gradient();
+    Offloadable& copy = copy_.buffer.own_gradient();
+    const std::vector<Message> from = copy_.messages(copy.load(), true);
+    carry(from, table_.messages(table.load(), true), true);
+    copy.drop();
+    table.start_store();
+    table.finish_store();
 }
 
 std::vector<Message> Tie::End::messages(const Tensor& shard, bool is_gradient) const {

@@ -1,4 +1,4 @@
-"""Sets LoRA's memory and step beside full training's, in bf16 with random weights; or tries Qwen3-VL-2B on photos."""
+"""Sets LoRA's memory and step beside full training's, in bf16 with random weights; or tries Qwen3-VL-2B."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from peers.program import Flags, exchange, read_json, read_lines, run, train_com
 
 MOST_BYTES = 3  # for each frozen parameter
 GIB = 1 << 30
+MOST_QLORA_GIB = 3.5  # resident, for Qwen3-VL-2B
 STEPS = 4  # the first is not timed
 
 # Changes to the tiny-text preset: Qwen3-0.6B's layers, with a vocabulary of bytes.
@@ -77,15 +78,30 @@ def try_photos(binary: Path, work: Path, photos: list[Path], model: Path | None)
     )
 
 
+def try_qlora(binary: Path, work: Path) -> None:
+    write_lines(work / "data.jsonl", [{"text": "titanite" * 16}])
+    flags = {"model": new_model(binary, "qwen3-vl-2b", work / "model"), "init": "scratch", "data": work / "data.jsonl"}
+    qlora = measure(binary, work / "qlora", {**flags, "batch-size": 1, "lora-rank": 16, "quantize": "nf4"})
+    print(
+        f"{qlora.parameters:,} parameters, {qlora.tokens} tokens a step: {qlora.seconds:.1f} s, "
+        f"{qlora.tensor_bytes / GIB:.2f} GiB of tensors, {qlora.resident_bytes / GIB:.2f} GiB resident"
+    )
+    if qlora.resident_bytes >= MOST_QLORA_GIB * GIB:
+        sys.exit(f"QLoRA must stay under {MOST_QLORA_GIB} GiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=Path("titanite"))
     parser.add_argument("--photos", type=Path, nargs="+", help="train Qwen3-VL-2B's adapters on these instead")
     parser.add_argument("--model", type=Path, help="with --photos: its folder, instead of random weights")
+    parser.add_argument("--qlora", action="store_true", help="or train them on text, with the decoder in NF4")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="titanite-lora-") as work:
         if options.photos:
             try_photos(options.binary, Path(work), options.photos, options.model)
+        elif options.qlora:
+            try_qlora(options.binary, Path(work))
         else:
             compare(options.binary, Path(work))
 

@@ -56,7 +56,7 @@ def watch_routers(model: Model) -> list[float]:
             leads.append((best[:, -2] - best[:, -1]).min().item())
 
     for name, module in model.named_modules():
-        if name.endswith("mlp.gate"):
+        if name.removesuffix(".base_layer").endswith("mlp.gate") and hasattr(module, "top_k"):  # PEFT may wrap it
             module.register_forward_hook(record)
     return leads
 

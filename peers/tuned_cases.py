@@ -9,6 +9,7 @@ import peft
 import torch
 from safetensors.torch import save_file
 
+from peers import nf4
 from peers.case_recipes import FIXTURES
 from peers.make_cases import PACKAGES, tolerances, watch_routers, write_expected
 from peers.program import Json, read_json
@@ -27,6 +28,7 @@ CASES: dict[str, tuple[str, Json, list[str]]] = {
     "lora": ("vl-dense", {"lora-rank": 4}, DECODER),
     "lora-q-v": ("qwen3-moe", {"lora-rank": 8, "lora-alpha": 8, "lora-targets": "q_proj,v_proj"}, ["q_proj", "v_proj"]),
     "lora-odd": ("vl-odd", {"lora-rank": 3, "lora-alpha": 5, "lora-targets": "all-linear"}, DECODER + VISION),
+    "qlora-odd": ("vl-odd", {"lora-rank": 3, "quantize": "nf4"}, DECODER),
     "lora-all": (
         "vl-moe",
         {"lora-rank": 2, "lora-targets": "all-linear,lm_head", "lr-scale": "vision=0.5"},
@@ -89,6 +91,8 @@ def run_case(name: str, dtype: torch.dtype) -> tuple[list[Json], dict[str, torch
     base, own_flags, targets = CASES[name]
     flags = read_json(FIXTURES / base / "expected.json")["flags"] | own_flags
     model = load_model(FIXTURES / base / "model", dtype)
+    if "quantize" in flags:
+        nf4.quantize(model, FIXTURES / base / "model")
     if targets:
         add_adapters(model, flags, targets)
     for part in filter(None, flags.get("freeze", "").split(",")):

@@ -24,6 +24,7 @@ public:
         cases.add(tokens_, config.width, true);
         if (!std::ranges::all_of(config.mixers, &MixerConfig::delta_net)) decoder_attention(config, offset);
         if (config.delta_net) delta_net(*config.delta_net, config.width);
+        part("nf4").dequantize(outputs(config.width), inputs(config.width));
 
         if (config.experts) experts(*config.experts, config.width);
         if (!config.experts || std::ranges::count(config.experts->in_layer, false) > 0)
@@ -168,6 +169,7 @@ private:
         cases.expert_gate_up(counts, k, inputs(width), outputs(2 * config.width) / 2);
         part("experts").expert_swiglu(tokens_, k, config.width);
         part("experts down").grouped_linear(counts, inputs(config.width), outputs(width));
+        part("experts lora").grouped_low_rank(counts, 16, inputs(width));
         part("experts").dispatch(tokens_, k, width);
     }
 

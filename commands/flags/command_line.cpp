@@ -111,10 +111,15 @@ fs::path trained_model(const fs::path& config, fs::path out) {
 // A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
 // trained model, and the data that was held out.
 void aim_at_result(Options& options, const fs::path& config, const Options& run, const std::set<std::string>& given) {
-    const fs::path trained = given.contains("model") ? "" : trained_model(config, run.out);
-    const bool has_result = !trained.empty();
-    if (has_result) options.model = trained;
-    if ((has_result || given.contains("model")) && !given.contains("init")) options.init = "pretrained";
+    const fs::path trained = given.contains("model") || given.contains("adapter") ? "" : trained_model(config, run.out);
+    // Quantizing the merged model would not give the weights that the adapter was trained on.
+    if (!trained.empty() && options.quantize != "none" && fs::exists(trained.parent_path() / "adapter")) {
+        options.adapter_folder = trained.parent_path() / "adapter";
+    } else if (!trained.empty() || given.contains("model")) {
+        if (!trained.empty()) options.model = trained;
+        if (!given.contains("init")) options.init = "pretrained";
+        if (!given.contains("adapter")) options.adapter_folder.clear();
+    }
     if (options.command != Command::eval || given.contains("data")) return;
     if (!run.eval_data.empty()) options.data = run.eval_data;
     if (run.eval_data.empty()) options.eval_split = run.eval_split;
@@ -145,6 +150,10 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
                 flag.set(words, entry.place);
             }
         };
+        // For export it is a switch, and for the others a folder.
+        const bool is_switch =
+            entry.words == std::vector<std::string>{"true"} || entry.words == std::vector<std::string>{"false"};
+        if (entry.name == "adapter" && is_switch != (options.command == Command::export_model)) continue;
         if (!given.contains(entry.name)) set_among(flags, options.command);
         if (uses_result && (entry.name == "out" || entry.name.starts_with("eval-")))
             set_among(run_flags, Command::train);

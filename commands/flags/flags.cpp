@@ -49,6 +49,7 @@ std::vector<Flag> flags_of(Options& options) {
         {"memory-bandwidth", &o.memory_bandwidth, "GB/S", "Likewise", figure},
         {"link-bandwidth", &o.link_bandwidth, "GB/S", "A rank's, in each direction, within its host", figure},
         {"network-bandwidth", &o.network_bandwidth, "GB/S", "A rank's, in each direction, between hosts", figure},
+        {"host-bandwidth", &o.host_bandwidth, "GB/S", "PCIe's, in each direction, for --offload", figure},
         {"link-latency", &o.link_latency, "MICROSECONDS", "Of one hop within a host", count},
         {"network-latency", &o.network_latency, "MICROSECONDS", "Of one hop between hosts", count},
     });
@@ -67,6 +68,10 @@ std::vector<Flag> flags_of(Options& options) {
     add("Model", {train, eval, generate, inspect}, {
         {"model", &o.model, "DIR", "A Hugging Face folder, or the name of a model in the local hub cache"},
         {"init", &o.init, "", "scratch: random weights, ignoring any in the folder", {}, {"pretrained", "scratch"}},
+    });
+    add("Model", {train, eval, generate}, {
+        {"adapter", &o.adapter_folder, "DIR", "Start from this LoRA adapter, in PEFT's format"},
+        {"quantize", &o.quantize, "", "Keep the frozen matrices of the decoder's layers in 4 bits, as QLoRA does", {}, {"none", "nf4"}},
     });
     add("Model", {new_model}, {
         {"model", &o.model, "PRESET", presets},
@@ -129,9 +134,10 @@ std::vector<Flag> flags_of(Options& options) {
     add("Fine-tuning (parts: vision, merger, embedding, decoder, router, head)", {train}, {
         {"freeze", &o.freeze, "PART", "Leave these parts as they are"},
         {"lr-scale", &o.lr_scale, "PART=X", "Multiply a part's learning rate"},
-        {"lora-rank", &o.lora_rank, "R", "Train LoRA adapters of this rank, and nothing else", {1, 4096}},
+        {"lora-rank", &o.lora_rank, "R", "Train LoRA adapters of this rank, and freeze the rest", {1, 4096}},
         {"lora-alpha", &o.lora_alpha, "X", "They are scaled by alpha / rank. Default: 2 x rank", {1e-6, 1e6}},
-        {"lora-targets", &o.lora_targets, "NAME", "Parts, modules such as q_proj, or all-linear. Default: decoder"},
+        {"lora-targets", &o.lora_targets, "NAME", "Parts, modules such as q_proj, all-linear or experts. Default: decoder"},
+        {"unfreeze", &o.unfreeze, "PART", "With LoRA, train these parts in full as well"},
     });
     add("Evaluation", {train}, {
         {"eval-data", &o.eval_data, "FILE", "Data on which to measure the loss during the run"},
@@ -212,6 +218,10 @@ std::vector<Flag> flags_of(Options& options) {
         {"max-memory", &o.max_memory, "GIB", "For each rank's tensors. Default: its share of the device's", {1e-4, 1e5}},
         {"deterministic", &o.deterministic, "", "Repeat bit for bit on a GPU, as the CPU always does"},
         {"attention", &o.attention, "", "On a GPU: cuDNN's kernels or our own", {}, {"auto", "cudnn", "native"}},
+    });
+    add("Machine", {train, eval}, {
+        {"offload", &o.offload, "", "Keep the masters and moments, or all the state, in a GPU's host", {}, {"none", "optimizer", "all"}},
+        {"max-host-memory", &o.max_host_memory, "GIB", "For what a rank offloads. Default: its share of the host's", {1e-4, 1e5}},
     });
     add("Machine", {train, eval, generate, check}, {
         {"transport", &o.transport, "", "Between GPUs; mpi lets ranks share one", {}, {"auto", "nccl", "mpi"}},

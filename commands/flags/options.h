@@ -73,7 +73,9 @@ struct Options {
     std::optional<int64_t> threads;
     std::optional<int64_t> micro_tokens;
 
-    std::optional<double> max_memory;  // GiB
+    std::optional<double> max_memory;  // GiB, as is the next
+    std::optional<double> max_host_memory;
+    std::string offload = "none";
     bool deterministic = false;
     std::string attention = "auto";
     std::string transport = "auto";
@@ -102,6 +104,9 @@ struct Options {
     std::optional<int64_t> lora_rank;
     std::optional<double> lora_alpha;
     std::vector<std::string> lora_targets;
+    std::vector<std::string> unfreeze;
+    std::string adapter_folder;
+    std::string quantize = "none";
     std::vector<std::string> eval_data;
     std::optional<double> eval_split;
     std::optional<int64_t> eval_every;
@@ -123,9 +128,10 @@ struct Options {
     std::string image_size;
     std::optional<int64_t> sample_labels;
     std::optional<double> tflops;
-    std::optional<double> memory_bandwidth;  // GB/s, as are the next two
+    std::optional<double> memory_bandwidth;  // GB/s, as are the next three
     std::optional<double> link_bandwidth;
     std::optional<double> network_bandwidth;
+    std::optional<double> host_bandwidth;
     std::optional<double> link_latency;  // microseconds, as is the next
     std::optional<double> network_latency;
     double expert_skew = 3;
@@ -158,6 +164,7 @@ struct Options {
     bool trains() const { return command == Command::train || command == Command::plan; }  // `plan` stands for `train`
     bool evaluates() const { return eval_split || !eval_data.empty(); }
     bool asks_for_checkpoints() const { return save_every || save_interval > 0 || keep || time_limit || resume; }
+    bool has_lora() const { return lora_rank || !adapter_folder.empty(); }
     bool from_scratch() const { return init == "scratch"; }
 };
 

@@ -9,6 +9,7 @@
 
 #include "commands/flags/flags.h"
 #include "commands/setup/choose_layout.h"
+#include "commands/setup/choose_tuning.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "data/workers.h"
@@ -24,8 +25,9 @@ constexpr int most_ranks_advised = 4096;
 const Options defaults;
 
 std::string layout_flags(Options options) {
-    static const std::set<std::string> names{"dp",        "fsdp", "cp",          "tp",        "vision-tp",    "ep",
-                                             "pp-chunks", "pp",   "pp-schedule", "recompute", "fsdp-weights", "place"};
+    static const std::set<std::string> names{"dp",           "fsdp",      "cp",     "tp",          "vision-tp",
+                                             "ep",           "pp-chunks", "pp",     "pp-schedule", "recompute",
+                                             "fsdp-weights", "place",     "offload"};
     Options usual;
     const std::vector<Flag> unchanged = flags_of(usual);
     const std::vector<Flag> flags = flags_of(options);
@@ -37,6 +39,8 @@ std::string layout_flags(Options options) {
             words.push_back(fmt::format("--{} {}", flags[i].name, value));
         }
     }
+    if (words.size() > 1 && options.dp * options.cp * options.tp * options.pp == 1)
+        std::erase(words, "--fsdp 1");  // a lone rank
     std::stable_partition(words.begin(), words.end(),
                           [](const std::string& word) { return !word.starts_with("--rec"); });
     return fmt::to_string(fmt::join(words, " "));
@@ -66,7 +70,8 @@ std::optional<Candidate> judge(const Options& options, const Workload& workload,
                      planner.problem(rehearsal).empty(),
                      rehearsal.seconds(),
                      rehearsal.peak_bytes(),
-                     rehearsal.mfu(cluster.hardware)};
+                     rehearsal.mfu(cluster.hardware),
+                     rehearsal.host_bytes()};
 }
 
 // The search runs one rank of each role. Ranks of one role can differ a little, and a plan of the layout runs them all.
@@ -79,6 +84,7 @@ void time_on_all_ranks(Candidate& candidate, const Workload& workload, const Clu
     candidate.seconds = rehearsal.seconds();
     candidate.peak_bytes = rehearsal.peak_bytes();
     candidate.mfu = rehearsal.mfu(cluster.hardware);
+    candidate.host_bytes = rehearsal.host_bytes();
 }
 
 class Search {
@@ -157,6 +163,7 @@ private:
         vary(from, &Options::pp_schedule, {"1f1b", "interleaved", "zbv"});
         vary(from, &Options::recompute, {"auto", "selective", "full"});
         vary(from, &Options::fsdp_weights, {"regather", "keep"});
+        if (cluster_.hardware.backend == Backend::cuda) vary(from, &Options::offload, {"none", "optimizer", "all"});
 
         // A pipeline has many micro-batches, and seldom pays if it gathers its weights for each.
         Options keeping = from;
@@ -198,43 +205,102 @@ private:
     std::vector<Candidate> tried_;  // the best first
 };
 
+// More ranks take the layout that came nearest, as long as doubling its shards helps.
+std::optional<Candidate> on_more_ranks(Options options, const Workload& workload, Cluster& cluster) {
+    options.offload = defaults.offload;
+    Candidate best = *judge(options, workload, cluster);
+    while ((cluster.ranks *= 2) <= most_ranks_advised) {
+        *options.fsdp *= 2;
+        const int64_t before = std::exchange(best, *judge(options, workload, cluster)).peak_bytes;
+        if (best.fits) return best;
+        if (best.peak_bytes > before - before / 16) break;
+    }
+    return std::nullopt;
+}
+
+// In the layout of `options`, with as little offloaded as will do.
+std::optional<Candidate> judge_saving(Options options, const std::string& flags, Workload workload,
+                                      const Cluster& cluster) {
+    if (workload.spec.tuning.adapted.empty()) workload.spec.tuning = choose_tuning(options, workload.spec);
+    workload.spec.tuning.fp8 = options.fp8;
+    if (options.quantize == "nf4") workload.spec.tuning.quantize = Quantize::nf4;
+    for (const char* offload : {"none", "all"}) {
+        options.offload = offload;
+        Candidate candidate = *judge(options, workload, cluster);
+        if (!candidate.fits) continue;
+        candidate.flags = candidate.flags == "--fsdp 1" ? flags : candidate.flags + " " + flags;
+        candidate.changes_results = true;
+        return candidate;
+    }
+    return std::nullopt;
+}
+
 }  // namespace
+
+std::string Candidate::memory() const {
+    return format_bytes(peak_bytes) +
+           (host_bytes > 0 ? fmt::format(" and {} of the host's", format_bytes(host_bytes)) : "");
+}
 
 std::vector<Candidate> search_layouts(const Options& options, const Workload& workload, const Cluster& cluster,
                                       int threads, int count) {
     return Search(options, workload, cluster, threads).best(count);
 }
 
+std::vector<Candidate> search_savings(const Candidate& best, const Workload& workload, const Cluster& cluster) {
+    std::vector<Candidate> found;
+    const auto is_enough = [&] { return !found.empty() && found.back().host_bytes == 0; };
+    if (best.fits && best.host_bytes == 0) return found;
+    Options options = best.options;
+    std::string flags;
+    const auto offer = [&](const std::string& flag) {
+        flags += (flags.empty() ? "" : " ") + flag;
+        if (auto candidate = judge_saving(options, flags, workload, cluster)) found.push_back(std::move(*candidate));
+    };
+    const Tuning& tuning = workload.spec.tuning;
+    if (!can_quantize(workload.spec)) {
+        if (best.fits || options.from_scratch() || options.has_lora()) return found;
+        options.lora_rank = 16;
+        options.lr_scale.clear();  // it changes no memory, and may name a part that LoRA leaves alone
+        offer("--lora-rank 16");
+    }
+    if (is_enough() || tuning.quantize != Quantize::none) return found;
+    options.quantize = "nf4";
+    offer("--quantize nf4");
+    return found;
+}
+
 std::string what_would_fit(Options options, const Workload& workload, Cluster cluster, int threads) {
-    const bool was_given = options.recompute != defaults.recompute;
-    const auto flags_for = [&](const Candidate& found) {
-        return found.flags + (was_given && found.options.recompute == defaults.recompute ? " --recompute auto" : "");
+    const auto flags_for = [given = options](const Candidate& found) {
+        const auto undone = [&](std::string Options::*word, const char* flag) {
+            const bool is_undone = given.*word != defaults.*word && found.options.*word == defaults.*word;
+            return is_undone ? fmt::format(" {} {}", flag, defaults.*word) : "";
+        };
+        return found.flags + undone(&Options::recompute, "--recompute") + undone(&Options::offload, "--offload");
     };
     for (const auto degree :
          {&Options::dp, &Options::cp, &Options::tp, &Options::pp, &Options::ep, &Options::vision_tp})
         options.*degree = 1;
-    for (const auto word : {&Options::pp_schedule, &Options::recompute, &Options::fsdp_weights})
+    for (const auto word : {&Options::pp_schedule, &Options::recompute, &Options::fsdp_weights, &Options::offload})
         options.*word = defaults.*word;
     options.fsdp = options.pp_chunks = std::nullopt;
     options.place.clear();
 
-    Candidate best = search_layouts(options, workload, cluster, threads, 1)[0];
-    if (best.fits)
-        return fmt::format("It would fit, in {}, with these layout flags: {}", format_bytes(best.peak_bytes),
-                           flags_for(best));
-
-    // More ranks take the layout that came nearest, as long as doubling its shards helps.
-    options = best.options;
-    while ((cluster.ranks *= 2) <= most_ranks_advised) {
-        *options.fsdp *= 2;
-        const int64_t before = std::exchange(best, *judge(options, workload, cluster)).peak_bytes;
-        if (best.fits) {
-            return fmt::format("It would fit, in {}, on {} with as much memory each, and these layout flags: {}",
-                               format_bytes(best.peak_bytes), count_of(cluster.ranks, "rank"), flags_for(best));
-        }
-        if (best.peak_bytes > before - before / 16) break;
+    const Candidate best = search_layouts(options, workload, cluster, threads, 1)[0];
+    const std::vector<Candidate> savings = search_savings(best, workload, cluster);
+    std::vector<std::string> lines;
+    if (best.fits) {
+        lines.push_back(
+            fmt::format("It would fit, in {}, with these layout flags: {}", best.memory(), flags_for(best)));
+    } else if (const std::optional<Candidate> wider = on_more_ranks(best.options, workload, cluster)) {
+        lines.push_back(fmt::format("It would fit, in {}, on {} with as much memory each, and these layout flags: {}",
+                                    wider->memory(), count_of(cluster.ranks, "rank"), flags_for(*wider)));
     }
-    return "";
+    for (const Candidate& saving : savings) {
+        lines.push_back(fmt::format("It would fit here, in {}, with these flags, which change the results: {}",
+                                    saving.memory(), flags_for(saving)));
+    }
+    return fmt::to_string(fmt::join(lines, "\n"));
 }
 
 }  // namespace titanite

@@ -12,6 +12,10 @@ struct Candidate {
     double seconds = 0;
     int64_t peak_bytes = 0;
     double mfu = 0;
+    int64_t host_bytes = 0;
+    bool changes_results = false;  // its flags go beyond the layout's
+
+    std::string memory() const;  // in words
 };
 
 // At most `count`, the fastest first. If none fits, only the one that came nearest. The layout flags that are not at
@@ -19,8 +23,12 @@ struct Candidate {
 std::vector<Candidate> search_layouts(const Options& options, const Workload& workload, const Cluster& cluster,
                                       int threads, int count);
 
-// For a run that does not fit, a sentence that names a layout that does: on this cluster if there is one, and else on a
-// larger. Empty if none is found.
+// What fits if the run may give up some of its result, the least first: NF4 for its frozen weights, or LoRA in place of
+// full training. None if the `best` of its own layouts leaves no reason to.
+std::vector<Candidate> search_savings(const Candidate& best, const Workload& workload, const Cluster& cluster);
+
+// For a run that does not fit, sentences that name flags that do: a layout on this cluster if there is one, and else on
+// a larger; then any savings. Empty if none is found.
 std::string what_would_fit(Options options, const Workload& workload, Cluster cluster, int threads);
 
 }  // namespace titanite

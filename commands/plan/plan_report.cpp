@@ -222,13 +222,21 @@ std::string PlanReport::text() const {
             kernel_table(busiest(rehearsal)) + "\n";
 
     const std::string problem = planner.problem(rehearsal);
-    line("fits", problem.empty() ? "yes" : fmt::format("no: {}. --auto looks for a layout that does", problem));
+    line("fits", problem.empty() ? "yes" : fmt::format("no: {}. --auto looks for flags that do", problem));
     const auto speed = [&](const Rehearsal& run) {
         return fmt::format("estimated at {}, or {} tokens/s", format_seconds(run.seconds()),
                            format_count(static_cast<int64_t>(static_cast<double>(batch.tokens) / run.seconds())));
     };
     line("step time", fmt::format("{}, with an MFU of {:.1f}% of {:.4g} TFLOP/s", speed(rehearsal),
                                   100 * rehearsal.mfu(hardware), hardware.flops / 1e12));
+    if (rehearsal.host_bytes() > 0) {
+        const HostTraffic& bus = busiest(rehearsal).offload;
+        line("offload", fmt::format("a rank needs {} of pinned host memory", format_bytes(rehearsal.host_bytes())));
+        line("PCIe", fmt::format("{} to the GPU and {} back, in an estimated {}, of which the kernels wait {}",
+                                 format_bytes(bus.to_device.bytes), format_bytes(bus.to_host.bytes),
+                                 format_seconds(std::max(bus.to_device.seconds, bus.to_host.seconds)),
+                                 format_seconds(bus.stall)));
+    }
     if (skewed) {
         line("routing", fmt::format("that is if balanced. Skewed {:g} times, it is {}, in the same memory",
                                     std::min<double>(options.expert_skew, layout.ep), speed(*skewed)));
@@ -287,7 +295,9 @@ std::string PlanReport::json() const {
         result["layouts"].push_back({{"flags", candidate.flags},
                                      {"step_seconds", candidate.seconds},
                                      {"mfu", candidate.mfu},
-                                     {"peak_bytes", candidate.peak_bytes}});
+                                     {"peak_bytes", candidate.peak_bytes},
+                                     {"host_bytes", candidate.host_bytes},
+                                     {"changes_results", candidate.changes_results}});
     }
     result["traffic"] = Json::array();
     for (const Traffic& kind : traffic) {
@@ -321,8 +331,12 @@ std::string PlanReport::json() const {
                                    {"optimizer_bytes", footprint.optimizer},
                                    {"activation_bytes", footprint.activations},
                                    {"workspace_bytes", footprint.workspace},
+                                   {"host_bytes", footprint.host},
+                                   {"to_device_bytes", trace.offload.to_device.bytes},
+                                   {"to_host_bytes", trace.offload.to_host.bytes},
+                                   {"offload_wait_seconds", trace.offload.stall},
                                    {"launches", launches(trace)},
-                                   {"compute_seconds", trace.work},
+                                   {"compute_seconds", trace.work - trace.offload.stall},
                                    {"wait_seconds", rehearsal.played[entry].end - trace.work}});
     }
     return json_line(result);

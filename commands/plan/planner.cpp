@@ -110,6 +110,8 @@ int64_t Rehearsal::peak_bytes() const {
     return most;
 }
 
+int64_t Rehearsal::host_bytes() const { return std::ranges::max(footprints, {}, &Footprint::host).host; }
+
 double Rehearsal::mfu(const Hardware& hardware) const {
     double flops = 0;
     for (const int entry : entry_of) flops += static_cast<double>(traces[entry].product_flops);
@@ -161,6 +163,7 @@ void Planner::check_memory(const std::vector<int>& ranks) {
         const bool admitted =
             std::ranges::all_of(workload_.samples, [&](const auto& one) { return limit.admits(one); });
         if (!admitted && recompute != choices.back()) continue;
+        if (starves_gpu(limit, options_, layout_, cluster_.hardware.backend)) continue;
         rules_.limits = {{recompute, limit}};
         for (const PackingRules::Way& way : rules_.ways_for(workload_.samples)) {
             batch_ = rules_.plan(workload_.samples, way);
@@ -181,6 +184,10 @@ std::string Planner::problem(const Rehearsal& rehearsal) const {
                            has);
     if (rehearsal.peak_bytes() > memory_bytes_)
         return fmt::format("the step needs {}, and a rank has {}", format_bytes(rehearsal.peak_bytes()), has);
+    if (rehearsal.host_bytes() > cluster_.hardware.host_memory_bytes) {
+        return fmt::format("--offload needs {} of the host's memory, and a rank has {}",
+                           format_bytes(rehearsal.host_bytes()), format_bytes(cluster_.hardware.host_memory_bytes));
+    }
     for (const SampleShape& sample : batch_.samples) {
         if (check_.limit.admits(sample)) continue;
         return fmt::format("train allows for the worst batch, and would refuse a sample of {} as too long for {}",

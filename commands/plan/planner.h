@@ -41,6 +41,7 @@ struct Rehearsal {
     bool is_complete() const { return traces.size() == entry_of.size(); }
     double seconds() const;
     int64_t peak_bytes() const;
+    int64_t host_bytes() const;  // the most that a rank offloads
     double mfu(const Hardware& hardware) const;
 };
 

@@ -189,6 +189,9 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, s
     layout.vision_tp = d.vision_tp;
     layout.pipeline = {static_cast<int>(d.pp), static_cast<int>(chunks), schedule};
     layout.recompute = recompute_choices(options.recompute)[0];
+    layout.offload = options.offload == "all"         ? Offload::all
+                     : options.offload == "optimizer" ? Offload::optimizer
+                                                      : Offload::none;
     layout.keep_weights = options.fsdp_weights == "keep";
     layout.replication = {.replicate = options.replicate, .shard = options.shard};
     if (!options.replicate_below.empty()) layout.replication.below_bytes = parse_size(options.replicate_below);

@@ -26,12 +26,8 @@ Names split_at_commas(const Names& words) {
     return items;
 }
 
-// transformers keeps routers and experts as bare parameters, which PEFT's adapters for linear layers do not reach.
-bool can_be_adapted(const Piece& tensor) {
-    const ModelPart part = part_of(tensor.name);
-    return tensor.shape.size() == 2 && part != ModelPart::embedding && part != ModelPart::router &&
-           !name_matches("*.experts.*", tensor.name) && !name_matches("*.pos_embed.*", tensor.name);
-}
+// Only an adapter that has them already gives the routers any.
+bool can_be_adapted(const Piece& tensor) { return is_linear(tensor) && part_of(tensor.name) != ModelPart::router; }
 
 class Chooser {
 public:
@@ -60,17 +56,34 @@ public:
         }
     }
 
-    // As in PEFT, a target is the end of a module's name, or all-linear. It may also be a glob, or a part.
+    void unfreeze(const std::string& name) {
+        for (const ModelPart part : parts_called(name, "--unfreeze")) {
+            if (tuning.frozen[static_cast<int>(part)])
+                throw InputError("--freeze and --unfreeze both name {}", name_of(part));
+            unfrozen_.insert(part);
+            for (const Piece& tensor : tensors_) {
+                if (part_of(tensor.name) == part) tuning.unfrozen.insert(whole_tensor_of(tensor.name));
+            }
+        }
+    }
+
+    // As in PEFT, a target is the end of a module's name, or all-linear. It may also be a glob, or a part. The experts
+    // are many, and are taken only by a target that speaks of them.
     void adapt(const std::string& target) {
         bool found = false;
         for (const Piece& tensor : tensors_) {
             const ModelPart part = part_of(tensor.name);
-            const std::string module = module_of(tensor.name);
-            const bool matches = target == name_of(part) || (target == "all-linear" && part != ModelPart::head) ||
-                                 name_matches(target, module) || name_matches("*." + target, module);
+            const std::string module = lora_module_of(tensor.name);
+            const auto is_named = [&](const std::string& name) {
+                return name_matches(target, name) || name_matches("*." + target, name);
+            };
+            const bool matches =
+                stack_of(module).empty()
+                    ? target == name_of(part) || (target == "all-linear" && part != ModelPart::head) || is_named(module)
+                    : target.find("experts") != target.npos && (is_named(module) || is_named(module_of(module)));
             if (!matches || !can_be_adapted(tensor)) continue;
             found = true;
-            if (!tuning.frozen[static_cast<int>(part)]) tuning.adapted.insert(module);
+            if (!tuning.frozen[static_cast<int>(part)] && !unfrozen_.contains(part)) tuning.adapted.insert(module);
         }
         if (found) return;
         const bool wants_tied = tied_ && (target == "head" || target == "lm_head");
@@ -78,9 +91,37 @@ public:
                          target, wants_tied ? ", since the head is tied to the embedding" : "", list_products());
     }
 
+    // The flags may repeat what the adapter says, so that a run's own command can go on from its result.
+    void take_over(const Tuning& given, const Options& options) {
+        const auto agree = [&](const char* flag, bool agrees, const std::string& what) {
+            if (!agrees)
+                throw InputError("{} disagrees with --adapter {}, which {}", flag, options.adapter_folder, what);
+        };
+        agree("--lora-rank", options.lora_rank.value_or(given.usual.rank) == given.usual.rank,
+              fmt::format("has rank {}", given.usual.rank));
+        agree("--lora-alpha", options.lora_alpha.value_or(given.usual.alpha) == given.usual.alpha,
+              fmt::format("has alpha {}", given.usual.alpha));
+        agree("--lora-targets", options.lora_targets.empty() || tuning.adapted == given.adapted,
+              "adapts other modules");
+        for (const std::string& module : given.adapted) {
+            const ModelPart part = part_of(lora_a(module));
+            agree("--freeze", !tuning.frozen[static_cast<int>(part)], "adapts " + module);
+            agree("--unfreeze", !unfrozen_.contains(part), "adapts " + module);
+        }
+        for (const std::string& tensor : given.unfrozen)
+            agree("--freeze", !tuning.frozen[static_cast<int>(part_of(tensor))], "trains " + tensor);
+        const Tuning flags = std::exchange(tuning, given);
+        tuning.frozen = flags.frozen;
+        tuning.lr_scales = flags.lr_scales;
+        tuning.unfrozen.insert(flags.unfrozen.begin(), flags.unfrozen.end());
+    }
+
     void check_something_learns(bool with_lora) const {
         const auto learns = [&](const Piece& tensor) { return tuning.trains(tensor.name); };
         if (with_lora ? !tuning.adapted.empty() : std::any_of(tensors_.begin(), tensors_.end(), learns)) return;
+        if (!unfrozen_.empty())
+            throw InputError(
+                "--unfreeze leaves LoRA nothing to adapt: a part that is trained in full gets no adapters");
         throw InputError("--freeze leaves nothing to train{}. This model's parts are {}",
                          with_lora ? ": a frozen part gets no adapters" : "", list_parts());
     }
@@ -89,7 +130,7 @@ public:
         for (const auto& [part, factor] : scaled_) {
             const auto learns = [&, part = part](const Piece& tensor) {
                 return part_of(tensor.name) == part &&
-                       (tuning.trains(tensor.name) || tuning.adapted.contains(module_of(tensor.name)));
+                       (tuning.trains(tensor.name) || tuning.adapted.contains(lora_module_of(tensor.name)));
             };
             if (!(tied_ && part == ModelPart::head) && std::none_of(tensors_.begin(), tensors_.end(), learns))
                 log::warning(
@@ -120,7 +161,8 @@ private:
         std::map<ModelPart, std::set<std::string>> endings;
         for (const Piece& tensor : tensors_) {
             const std::string module = module_of(tensor.name);
-            if (can_be_adapted(tensor)) endings[part_of(tensor.name)].insert(module.substr(module.rfind('.') + 1));
+            const std::string ending = stack_of(tensor.name).empty() ? module.substr(module.rfind('.') + 1) : "experts";
+            if (can_be_adapted(tensor)) endings[part_of(tensor.name)].insert(ending);
         }
         Names lines;
         for (const auto& [part, names] : endings)
@@ -131,36 +173,72 @@ private:
     bool tied_;
     std::vector<Piece> tensors_;
     std::set<ModelPart> parts_;
+    std::set<ModelPart> unfrozen_;
     std::map<ModelPart, double> scaled_;
 };
 
-}  // namespace
-
-Tuning choose_tuning(const Options& options, const ModelSpec& spec) {
-    if (!options.lora_rank && (options.lora_alpha || !options.lora_targets.empty()))
+Tuning choose_what_learns(const Options& options, ModelSpec spec, const PeftAdapter* adapter) {
+    if (!options.has_lora() && (options.lora_alpha || !options.lora_targets.empty()))
         throw InputError("--lora-{} needs --lora-rank", options.lora_alpha ? "alpha" : "targets");
-    if (options.freeze.empty() && options.lr_scale.empty() && !options.lora_rank) return {};
+    if (!options.has_lora() && !options.unfreeze.empty())
+        throw InputError(
+            "--unfreeze needs --lora-rank or --adapter; without LoRA, all is trained but what --freeze names");
+    if (options.freeze.empty() && options.lr_scale.empty() && !options.has_lora()) return {};
 
+    if (adapter != nullptr && adapter->tuning().unties) spec.config.decoder.tied = false;
     Chooser chooser(spec);
     for (const std::string& name : split_at_commas(options.freeze)) chooser.freeze(name);
+    for (const std::string& name : split_at_commas(options.unfreeze)) chooser.unfreeze(name);
     for (const std::string& setting : split_at_commas(options.lr_scale)) chooser.scale(setting);
-    if (options.lora_rank) {
-        chooser.tuning.rank = *options.lora_rank;
-        chooser.tuning.alpha = options.lora_alpha.value_or(2.0 * static_cast<double>(*options.lora_rank));
-        const Names targets = split_at_commas(options.lora_targets);
-        for (const std::string& target : targets.empty() ? Names{"decoder"} : targets) chooser.adapt(target);
+    for (const std::string& target : split_at_commas(options.lora_targets)) chooser.adapt(target);
+    if (adapter != nullptr) {
+        chooser.take_over(adapter->tuning(), options);
+    } else if (options.lora_rank) {
+        chooser.tuning.usual = {*options.lora_rank,
+                                options.lora_alpha.value_or(2.0 * static_cast<double>(*options.lora_rank))};
+        if (split_at_commas(options.lora_targets).empty()) chooser.adapt("decoder");
     }
-    chooser.check_something_learns(options.lora_rank.has_value());
+    chooser.check_something_learns(options.has_lora());
     chooser.warn_of_idle_rates();
-    if (options.lora_rank && options.from_scratch())
-        log::warning("with --init scratch, LoRA adapts random weights; its adapter fits no published model");
     return chooser.tuning;
+}
+
+}  // namespace
+
+Tuning choose_tuning(const Options& options, const ModelSpec& spec, const PeftAdapter* adapter) {
+    ModelSpec tuned = spec;
+    Tuning& tuning = tuned.tuning = choose_what_learns(options, spec, adapter);
+    if (options.from_scratch() && tuning.unties)
+        throw InputError("--adapter {} changes a tied head, which needs the model's weights, not --init scratch",
+                         options.adapter_folder);
+    if (options.from_scratch() && options.lora_rank)
+        log::warning("with --init scratch, LoRA adapts random weights; its adapter fits no published model");
+    if (adapter != nullptr && adapter->dropout() > 0 && options.trains())
+        log::warning(fmt::format("the adapter has a lora_dropout of {}, and titanite trains without dropout",
+                                 adapter->dropout()));
+    if (options.quantize == "none") return tuning;
+    if (!spec.trained) tuning.frozen.fill(true);
+    if (!can_quantize(tuned))
+        throw InputError(
+            "--quantize {} is for the decoder's frozen matrices, and this run trains them all. Add --lora-rank or "
+            "--freeze decoder",
+            options.quantize);
+    tuning.quantize = Quantize::nf4;
+    return tuning;
+}
+
+bool can_quantize(ModelSpec spec) {
+    const std::vector<Piece> tensors = all_tensors(spec);
+    spec.tuning.quantize = Quantize::nf4;
+    return std::ranges::any_of(
+        tensors, [&](const Piece& tensor) { return spec.tuning.quantizes(tensor.name, tensor.shape.size()); });
 }
 
 std::string describe_tuning(const ModelSpec& spec) {
     const Tuning& tuning = spec.tuning;
     const Tuning plain;
     if (tuning.adapted.empty() && tuning.frozen == plain.frozen && tuning.lr_scales == plain.lr_scales) return "";
+    const char* quantized = tuning.quantize == Quantize::nf4 ? "; the decoder's frozen matrices are in NF4" : "";
     std::map<ModelPart, int64_t> trained;
     std::set<ModelPart> frozen;
     for (const Piece& tensor : all_tensors(spec, true)) {
@@ -180,12 +258,18 @@ std::string describe_tuning(const ModelSpec& spec) {
                                        scale != 1 ? fmt::format(", lr x {}", scale) : ""));
     }
     if (!tuning.adapted.empty()) {
-        return fmt::format("LoRA of rank {} and alpha {} on {}: {}", tuning.rank, tuning.alpha,
-                           count_of(std::ssize(tuning.adapted), "product"), fmt::join(learning, ", "));
+        return fmt::format(
+            "{}LoRA of rank {} and alpha {}{} on {}{}: {}{}", tuning.rslora ? "rs" : "", tuning.usual.rank,
+            tuning.usual.alpha, tuning.exceptions.empty() ? "" : ", or as its patterns say,",
+            count_of(std::ssize(tuning.adapted), "product"),
+            tuning.unfrozen.empty() ? ""
+                                    : fmt::format(", and {} in full", count_of(std::ssize(tuning.unfrozen), "tensor")),
+            fmt::join(learning, ", "), quantized);
     }
     Names kept;
     for (const ModelPart part : frozen) kept.emplace_back(called(part));
-    return fmt::format("{}{}{}", fmt::join(learning, ", "), kept.empty() ? "" : "; frozen: ", fmt::join(kept, ", "));
+    return fmt::format("{}{}{}{}", fmt::join(learning, ", "), kept.empty() ? "" : "; frozen: ", fmt::join(kept, ", "),
+                       quantized);
 }
 
 }  // namespace titanite

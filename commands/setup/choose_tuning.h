@@ -1,13 +1,15 @@
-// From --freeze, --lr-scale and the LoRA flags to what a run trains.
+// From --freeze, --lr-scale, --quantize, the LoRA flags and any adapter to what a run trains.
 #pragma once
 
 #include "commands/flags/options.h"
-#include "model/model.h"
+#include "model/io/peft_adapter.h"
 
 namespace titanite {
 
 // A part or target that matches nothing, or nothing left to train, is an InputError that lists what there is.
-Tuning choose_tuning(const Options& options, const ModelSpec& spec);
+Tuning choose_tuning(const Options& options, const ModelSpec& spec, const PeftAdapter* adapter = nullptr);
+
+bool can_quantize(ModelSpec spec);  // whether the decoder's layers have a frozen matrix
 
 // For the start of a run. Empty if it trains everything alike.
 std::string describe_tuning(const ModelSpec& spec);

@@ -42,6 +42,8 @@ std::unique_ptr<Device> open_cpu(const Options& options, const World& world, con
         log::note("this processor has no bf16 instructions, so bf16 saves memory but no time");
     }
     if (options.fp8) log::note("a CPU only imitates --fp8: it rounds as a GPU would, and is slower than without");
+    if (options.offload != "none")
+        log::note("--offload changes nothing on a CPU, whose tensors are in the host's memory");
     const int64_t fair = least_of_all(world, usable_host_memory(share.memory_bytes));
     return Device::cpu(options.max_memory ? asked_memory(options) : fair, threads);
 }

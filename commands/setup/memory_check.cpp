@@ -14,35 +14,61 @@ std::string remedies(const ModelSpec& spec, const Layout& layout, Backend backen
     if (layout.keep_weights) text += ", or --fsdp-weights regather";
     if (layout.replication.below_bytes || !layout.replication.replicate.empty()) text += ", or replicate less";
     if (!spec.trained && spec.dtype == DType::fp32) text += ", or --dtype bf16";
+    if (!spec.trained && spec.tuning.quantize == Quantize::none) text += ", or --quantize nf4";
+    if (!spec.trained && backend == Backend::cuda && layout.offload != Offload::all) text += ", or --offload all";
     return text;
 }
 
+// For what one rank offloads.
+int64_t host_memory(const Options& options, const Machine& machine) {
+    return options.max_host_memory ? static_cast<int64_t>(*options.max_host_memory * (1 << 30))
+                                   : usable_host_memory(machine.share.memory_bytes);
+}
+
 // The speeds only put the layouts that fit in order, so usual ones will do.
-Cluster cluster_like(const Machine& machine, DType dtype) {
+Cluster cluster_like(const Options& options, const Machine& machine, DType dtype) {
     const bool on_gpu = machine.device->backend() == Backend::cuda;
     Hardware hardware = on_gpu ? usual_gpu.hardware(dtype) : usual_cpu(dtype, machine.share.threads);
     hardware.memory_bytes = machine.device->arena().capacity();
+    hardware.host_memory_bytes = host_memory(options, machine);
     const std::vector<std::string>& hosts = machine.hosts;
     return {hardware, machine.transport, static_cast<int>(hosts.size()),
             static_cast<int>(std::count(hosts.begin(), hosts.end(), hosts[0]))};
 }
 
 // Rank 0 looks for a way out while the others wait, so that all fail together.
-[[noreturn]] void refuse(const char* what, int64_t bytes, const Options& options, const ModelSpec& spec,
+[[noreturn]] void refuse(const std::string& problem, const Options& options, const ModelSpec& spec,
                          const Machine& machine, const World& world) {
     std::string advice;
     try {
         if (world.rank() == 0 && spec.trained)
-            advice =
-                what_would_fit(options, Workload(options), cluster_like(machine, spec.dtype), machine.share.threads);
+            advice = what_would_fit(options, Workload(options), cluster_like(options, machine, spec.dtype),
+                                    machine.share.threads);
     } catch (const InputError& error) {  // bad data, say, which must not hide the lack of memory
         log::warning(fmt::format("cannot look for a layout that fits: {}", error.what()));
     }
     world.barrier();
-    throw InputError("{} needs at least {} for each rank in a job of {}, and a rank has {}.\n{}", what,
-                     format_bytes(bytes), count_of(world.size(), "rank"),
-                     format_bytes(machine.device->arena().capacity()),
+    throw InputError("{}\n{}", problem,
                      advice.empty() ? remedies(spec, machine.layout, machine.device->backend()) : advice);
+}
+
+std::string shortage(const char* what, int64_t bytes, const Machine& machine) {
+    return fmt::format("{} needs at least {} for each rank in a job of {}, and a rank has {}.", what,
+                       format_bytes(bytes), count_of(machine.layout.ranks(), "rank"),
+                       format_bytes(machine.device->arena().capacity()));
+}
+
+// Pinned memory cannot be swapped out, so taking too much would have the system kill some process.
+void check_host_memory(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world) {
+    if (machine.mesh.offload() == Offload::none) return;
+    const std::array mine{DryRun(spec, machine.layout, world.rank(), {Backend::cuda}).host_bytes(),
+                          host_memory(options, machine)};
+    const auto [needed, there] =
+        std::ranges::max(world.all_gather_values(mine), {}, [](const auto& rank) { return rank[0] - rank[1]; });
+    if (needed <= there) return;
+    refuse(fmt::format("--offload {} needs {} of the host's memory for a rank, and a rank has {} (--max-host-memory).",
+                       options.offload, format_bytes(needed), format_bytes(there)),
+           options, spec, machine, world);
 }
 
 }  // namespace
@@ -58,21 +84,29 @@ MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spe
         check = worst_of(
             world.all_gather_values(find_memory_limit(spec, layout, world.rank(), {device.backend(), machine.transport},
                                                       device.arena().capacity(), options.batch_size)));
-        if (check.fits()) limits[recompute] = check.limit;
+        if (check.fits() && !starves_gpu(check.limit, options, layout, device.backend()))
+            limits[recompute] = check.limit;
     }
-    if (limits.empty()) refuse("this model", check.least_bytes, options, spec, machine, world);
+    if (limits.empty()) refuse(shortage("this model", check.least_bytes, machine), options, spec, machine, world);
+    check_host_memory(options, spec, machine, world);
     return limits;
 }
 
 void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec, const Machine& machine,
                   const World& world) {
     const int64_t capacity = machine.device->arena().capacity();
-    if (step == 1) refuse("the first step", capacity + excess, options, spec, machine, world);
+    if (step == 1) refuse(shortage("the first step", capacity + excess, machine), options, spec, machine, world);
     throw BadSampleError("step {} needs {} for each rank, and a rank has {}. {}", step, format_bytes(capacity + excess),
                          format_bytes(capacity),
                          machine.layout.pipeline.schedule == Schedule::gpipe
                              ? "GPipe holds a whole batch, where --pp-schedule 1f1b does not"
                              : "Lower --max-tokens or --max-pixels, or use more ranks");
+}
+
+bool starves_gpu(const MemoryLimit& limit, const Options& options, const Layout& layout, Backend backend) {
+    const bool has_choice = options.trains() && options.recompute == "auto" && layout.recompute != Recompute::full;
+    return has_choice && backend == Backend::cuda && layout.offload == Offload::all &&
+           limit.tokens < packing_rules(options, layout, backend).micro_tokens / 2;
 }
 
 PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend) {

@@ -16,6 +16,10 @@ MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spe
 [[noreturn]] void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec,
                                const Machine& machine, const World& world);
 
+// Under --offload all, each micro-batch brings the whole model over PCIe, and only a long one hides that. Recomputing
+// costs less, so --recompute auto passes over a `limit` that leaves them short.
+bool starves_gpu(const MemoryLimit& limit, const Options& options, const Layout& layout, Backend backend);
+
 // Those of a run, but with no limit on memory.
 PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend);
 

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "model/io/folder.h"
 #include "model/io/weights.h"
+#include "model/memory.h"
 
 namespace titanite {
 namespace {
@@ -35,8 +36,6 @@ ModelSpec read_spec(const Options& options, const fs::path& folder) {
     spec.expert_layout = usual_expert_layout(spec.config);
     if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
     spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
-    spec.tuning = choose_tuning(options, spec);
-    spec.tuning.fp8 = options.fp8;
     if (options.fp8 && spec.dtype != DType::bf16)
         throw InputError("--fp8 needs --dtype bf16, and this run would be in fp32");
     return spec;
@@ -67,6 +66,10 @@ ModelFolder::ModelFolder(const Options& options) {
         folder = preset.emplace(name).path();
     }
     spec = read_spec(options, folder);
+    if (!options.adapter_folder.empty()) adapter = std::make_unique<PeftAdapter>(options.adapter_folder, spec);
+    spec.tuning = choose_tuning(options, spec, adapter.get());
+    spec.tuning.fp8 = options.fp8;
+    if (spec.tuning.unties) spec.config.decoder.tied = false;
     if (!planning || !spec.config.decoder.experts || options.from_scratch()) return;
     try {  // how the experts are stored decides which tensors --replicate and --replicate-below take
         spec.expert_layout = Checkpoint(folder).expert_layout(spec.config);
@@ -106,21 +109,24 @@ Encoder ModelFolder::make_encoder(const Options& options) const {
 
 ModelSource::ModelSource(const Options& options) : ModelFolder(options), encoder(make_encoder(options)) {
     if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
-    if (fs::exists(folder / "adapter_config.json")) {
+    std::error_code absent;
+    if (fs::exists(folder / "adapter_config.json") && !fs::equivalent(folder, options.adapter_folder, absent)) {
         throw InputError(
-            "{}: there is an adapter beside the weights, which transformers would apply. Give a merged model, such as "
-            "a "
-            "run's OUT/model, or move adapter_config.json away to use the weights without it",
+            "{}: there is an adapter beside the weights, which transformers would apply. Give this folder as --adapter "
+            "too, give a merged model such as a run's OUT/model, or move adapter_config.json away to use the weights "
+            "without it",
             folder.string());
     }
     checkpoint = std::make_unique<Checkpoint>(folder);
     spec.expert_layout = checkpoint->expert_layout(spec.config);
-    check_tensors(spec, *checkpoint);
+    check_tensors(spec, *checkpoint, adapter.get());
 }
 
 std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {
+    if (mesh.offload() != Offload::none)
+        mesh.device().host().reserve(DryRun(source.spec, mesh.layout(), mesh.rank(), {Backend::cuda}).host_bytes());
     auto model = std::make_unique<Model>(source.spec, mesh);
-    load_weights(*model, {source.checkpoint.get(), static_cast<uint64_t>(options.seed)});
+    load_weights(*model, {source.checkpoint.get(), static_cast<uint64_t>(options.seed), source.adapter.get()});
     return model;
 }
 

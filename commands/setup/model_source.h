@@ -7,6 +7,7 @@
 #include "data/chat/encoder.h"
 #include "model/config/presets.h"
 #include "model/io/checkpoint.h"
+#include "model/io/peft_adapter.h"
 #include "model/model.h"
 
 namespace titanite {
@@ -21,6 +22,7 @@ struct ModelFolder {
     std::optional<PresetFolder> preset;  // for `plan`
     fs::path folder;
     ModelSpec spec;
+    std::unique_ptr<PeftAdapter> adapter;  // that of --adapter
 };
 
 // The whole folder, read and checked but for the weights' values.

@@ -16,9 +16,9 @@ inline LrSchedule apply_training_defaults(Options& options, int64_t model_width,
     if (!options.steps) options.epochs = options.epochs.value_or(1);
     const int64_t steps = options.steps ? *options.steps : divide_up(*options.epochs * samples, options.batch_size);
     // Wider models need lower rates. This is close to what the GPT-3 paper used from 768 to 4,096.
-    options.lr = options.lr.value_or(scratch             ? std::min(1e-3, 0.5 / static_cast<double>(model_width))
-                                     : options.lora_rank ? 1e-4
-                                                         : 1e-5);
+    options.lr = options.lr.value_or(scratch              ? std::min(1e-3, 0.5 / static_cast<double>(model_width))
+                                     : options.has_lora() ? 1e-4
+                                                          : 1e-5);
     options.warmup_steps = options.warmup_steps.value_or(steps * (scratch ? 5 : 3) / 100);
     if (options.evaluates()) options.eval_every = options.eval_every.value_or(divide_up(steps, 10));
     options.beta2 = options.beta2.value_or(scratch ? 0.95 : 0.999);

@@ -182,9 +182,10 @@ void Checkpoints::join() {
 
 // Half of what is spare, since the data needs some too, and a later step may need more than any so far.
 bool Checkpoints::snapshot_fits(int64_t bytes) const {
-    const Device& device = state_.model.device();
+    Device& device = state_.model.device();
     const Arena& arena = device.arena();
-    return 2 * bytes <= (device.backend() == Backend::cpu ? arena.capacity() - arena.peak() : host_.memory_bytes);
+    return 2 * bytes <= (device.backend() == Backend::cpu ? arena.capacity() - arena.peak()
+                                                          : host_.memory_bytes - device.host().arena().capacity());
 }
 
 void Checkpoints::commit(Manifest manifest, const ModelFiles& files, const std::string& own_receipt) {

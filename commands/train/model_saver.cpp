@@ -58,7 +58,7 @@ ModelSaver::Trained ModelSaver::measure(Model& model) const {
 // The adapter comes first, since it needs little room and nothing of the input.
 fs::path ModelSaver::save(Model& model, const Trained& trained, const std::string& suffix) {
     const fs::path out = options_.out;
-    if (options_.lora_rank) {
+    if (options_.has_lora()) {
         folder_.replace("adapter" + suffix, [&](const fs::path& folder) {
             world_.together([&] {
                 if (world_.rank() != 0) return;

@@ -16,10 +16,10 @@ namespace {
 
 // A resume must find these unchanged, since they decide what the weights and the place in the data mean. A flag that is
 // unset or off is not recorded, so one can be added here without shutting out older checkpoints.
-const std::set<std::string> fixed_flags{"batch-size", "chat-format",  "eval-split",   "freeze",
-                                        "init",       "lora-alpha",   "lora-rank",    "lora-targets",
-                                        "no-shuffle", "seed",         "seq-len",      "chat-template",
-                                        "columns",    "data-weights", "template-var", "train-on"};
+const std::set<std::string> fixed_flags{"batch-size", "chat-format",   "eval-split",   "freeze",       "init",
+                                        "lora-alpha", "lora-rank",     "lora-targets", "no-shuffle",   "seed",
+                                        "seq-len",    "chat-template", "columns",      "data-weights", "template-var",
+                                        "train-on",   "quantize",      "unfreeze"};
 
 // These change the steps to come, which the user may well intend.
 const std::set<std::string> free_flags{"adam-eps",
@@ -72,10 +72,27 @@ void spell_out_tuning(const Tuning& tuning, Options& options) {
     for (const ModelPart part : all_parts) {
         if (tuning.frozen[static_cast<int>(part)]) options.freeze.emplace_back(name_of(part));
     }
-    if (!options.lora_rank) return;
-    options.lora_alpha = tuning.alpha;
-    const std::string modules = fmt::to_string(fmt::join(tuning.adapted, ","));
-    options.lora_targets = {fmt::format("{} modules, crc32 {}", tuning.adapted.size(), Checksum().add(modules).text())};
+    if (tuning.quantize == Quantize::none) options.quantize.clear();
+    if (!options.has_lora()) return;
+    const auto sum_up = [](const std::set<std::string>& names, const char* noun) {
+        return fmt::format("{} {}, crc32 {}", names.size(), noun,
+                           Checksum().add(fmt::to_string(fmt::join(names, ","))).text());
+    };
+    options.lora_rank = tuning.usual.rank;
+    options.lora_alpha = tuning.usual.alpha;
+    options.lora_targets = {sum_up(tuning.adapted, "modules")};
+    if (!tuning.unfrozen.empty()) options.unfreeze = {sum_up(tuning.unfrozen, "tensors")};
+}
+
+const std::string rslora_line = "rsLoRA";
+std::string size_line(const std::string& module) { return "rank and alpha of " + module; }
+
+// What no flag can say.
+void describe_adapter(const PeftAdapter& adapter, Manifest::Lines& lines) {
+    lines["adapter weights"] = std::string(checksum_mark) + fingerprint({adapter.path()});
+    if (adapter.tuning().rslora) lines[rslora_line] = "true";
+    for (const auto& [module, size] : adapter.tuning().exceptions)
+        lines[size_line(module)] = fmt::format("{} {}", size.rank, size.alpha);
 }
 
 std::vector<std::string> list_changes(const Manifest::Lines& before, const Manifest::Lines& now) {
@@ -128,6 +145,16 @@ Recompute recompute_of(const Manifest& resumed) {
     return line != resumed.free.end() ? recompute_choices(line->second)[0] : Recompute::none;
 }
 
+void read_lora_sizes(const Manifest& run, Tuning& tuning) {
+    tuning.usual = {std::stoll(run.fixed.at("--lora-rank")), std::stod(run.fixed.at("--lora-alpha"))};
+    tuning.rslora = run.fixed.contains(rslora_line);
+    for (const std::string& module : tuning.adapted) {
+        const auto line = run.fixed.find(size_line(module));
+        if (line == run.fixed.end()) continue;
+        tuning.exceptions[module] = {std::stoll(line->second), std::stod(line->second.substr(line->second.find(' ')))};
+    }
+}
+
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
                            const std::optional<Manifest>& resumed) {
     // The default is a share of the steps, and would send a run that is made longer back into its warm-up.
@@ -170,6 +197,7 @@ Manifest describe_run(Options options, const ModelSource& source, const DataFeed
     for (const auto& [name, content] : read_model_files(source.folder)) {
         if (affects_training(name)) run.fixed["model file " + name.string()] = mark + Checksum().add(content).text();
     }
+    if (source.adapter) describe_adapter(*source.adapter, run.fixed);
     spell_out_tuning(source.spec.tuning, options);
     options.video_markers = source.encoder.options().video.nested_markers ? "nested" : "flat";
     if (options.save_dtype == "auto") options.save_dtype.clear();

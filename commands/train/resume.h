@@ -20,6 +20,9 @@ Options keeping_dtype(Options options, const std::optional<Manifest>& resumed);
 // What a run with `--recompute auto` goes on with. A step that no longer fits so, as on fewer ranks, gets more.
 Recompute recompute_of(const Manifest& resumed);
 
+// Of the modules that `tuning` adapts.
+void read_lora_sizes(const Manifest& run, Tuning& tuning);
+
 // As apply_training_defaults, but a resumed run keeps its warm-up, and must not already be past its end.
 LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
                            const std::optional<Manifest>& resumed);

@@ -54,7 +54,7 @@ bool lies_in(const fs::path& path, const fs::path& place) {
 
 void check_spares_inputs(const Options& options) {
     const fs::path out = options.out;
-    std::vector<fs::path> inputs{options.model, options.chat_template};
+    std::vector<fs::path> inputs{options.model, options.adapter_folder, options.chat_template};
     inputs.insert(inputs.end(), options.media_roots.begin(), options.media_roots.end());
     inputs.insert(inputs.end(), options.data.begin(), options.data.end());
     inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
@@ -63,7 +63,7 @@ void check_spares_inputs(const Options& options) {
         if (file.is_symlink()) inputs.push_back(file);
     }
     std::vector<fs::path> outputs{out / "model", out / metrics_file};
-    if (options.lora_rank) outputs.push_back(out / "adapter");
+    if (options.has_lora()) outputs.push_back(out / "adapter");
     if (options.bad_samples == "skip") outputs.push_back(out / "skipped.jsonl");
     for (const int64_t step : checkpoint_steps(out)) outputs.push_back(checkpoint_path(out, step));
     for (const fs::path& output : outputs) {

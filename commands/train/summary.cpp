@@ -142,7 +142,7 @@ std::string summarize_run(const Options& options, bool has_vision, bool has_chat
             best.step != evaluation.back().step && fs::exists(kept))
             text += fmt::format("that step's model: titanite export --checkpoint {} --out DIR\n", for_shell(kept));
     }
-    if (options.lora_rank)
+    if (options.has_lora())
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());
     return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {} {}",
                               for_shell(out / "tensorboard"), for_shell(out / "model"),

@@ -84,6 +84,10 @@ public:
     void linear(int64_t rows, int64_t in, int64_t out, bool bias = false, bool fp32_result = false);
     void low_rank(int64_t rows, int64_t rank, int64_t width);
     void grouped_linear(const std::vector<int64_t>& rows, int64_t in, int64_t out);
+    void grouped_low_rank(const std::vector<int64_t>& rows, int64_t rank, int64_t width);
+
+    // nf4_cases.cpp. So many weights are skipped before each row.
+    void dequantize(int64_t rows, int64_t width, int64_t run = 64, int64_t skipped = 0);
 
     // fp8_cases.cpp
     void fp8_linear(int64_t rows, int64_t in, int64_t out, bool bias = false);

@@ -55,6 +55,7 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.balance({2}, 8, 4);
     cases.linear(8, 16, 24, true);
     cases.grouped_linear({3, 5}, 16, 24);
+    cases.dequantize(2, 64);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{5}}, {2, 1, 16}, true);
@@ -225,6 +226,14 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     for (const auto& [rows, width] : shapes) cases.fp8_swiglu(rows, std::min<int64_t>(width, 200));
     cases.fp8_swiglu(131, 72);
 
+    cases.grouped_low_rank({3, 0, 9}, 3, 13);
+    cases.grouped_low_rank({33, 1}, 16, 72);
+    cases.dequantize(0, 16);
+    cases.dequantize(5, 192);
+    cases.dequantize(7, 24, 8, 40);
+    cases.dequantize(9, 36, 4, 4);
+    cases.dequantize(11, 23, 1, 3);
+
     for (const auto& implementation : attention) {
         cases.treatment = {.layouts = {Layout::padded, Layout::dense}, .attention = implementation};
         if (implementation == AttentionKernels::cudnn)
@@ -265,6 +274,8 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.fp8_linear(2051, 1152, 4304, true);
     cases.fp8_linear(70001, 24, 40);
     cases.fp8_swiglu(4099, 3080);
+    cases.grouped_low_rank(uneven(128, 300), 16, 264);
+    cases.dequantize(2051, 512, 64, 1536);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);

@@ -107,6 +107,7 @@ void cuda::grouped_matmul_sm80(Gpu& gpu, const GroupedMatmul& op, bool thin) {
 }
 
 void GroupedMatmul::cuda(Gpu& gpu) const {
+    if (is_low_rank()) return grouped_low_rank(gpu, *this);
     if (prefers_sm90(gpu, *this)) return grouped_matmul_sm90(gpu, *this);
     // Two blocks must fit on a multiprocessor, so that one multiplies while the other waits or writes its sums.
     constexpr int64_t two_blocks = 2 * sizeof(Slices<Bf16, Product::a_bt, 64>);

@@ -23,4 +23,7 @@ void expert_gate_up_fused(Gpu& gpu, const ExpertGateUp& op);
 void expert_gate_up_sm90(Gpu& gpu, const ExpertGateUp& op, const Tensor& row_tokens, const Tensor& row_weights);
 bool prefers_sm90(Gpu& gpu, const ExpertGateUp& op);
 
+// For GroupedMatmul::is_low_rank(), on any GPU.
+void grouped_low_rank(Gpu& gpu, const GroupedMatmul& op);
+
 }  // namespace titanite::cuda

@@ -1,7 +1,9 @@
-// Which of a model's tensors a run trains, how fast, and which products get a LoRA adapter.
+// Which of a model's tensors a run trains, how fast, which matmuls get a LoRA adapter, and what is quantized.
 #pragma once
 
 #include <array>
+#include <cmath>
+#include <map>
 #include <set>
 #include <string>
 
@@ -21,7 +23,7 @@ inline ModelPart part_of(const std::string& tensor) {
     if (tensor.starts_with("model.visual."))
         return tensor.find("merger") != tensor.npos ? ModelPart::merger : ModelPart::vision;
     if (tensor.ends_with(".embed_tokens.weight")) return ModelPart::embedding;
-    if (tensor.ends_with(".mlp.gate.weight")) return ModelPart::router;
+    if (tensor.find(".mlp.gate.") != tensor.npos) return ModelPart::router;
     return tensor.starts_with("lm_head.") ? ModelPart::head : ModelPart::decoder;
 }
 
@@ -31,21 +33,63 @@ inline std::string lora_a(const std::string& module) { return module + ".lora_A.
 inline std::string lora_b(const std::string& module) { return module + ".lora_B.weight"; }
 inline bool is_adapter(const std::string& tensor) { return tensor.find(".lora_") != tensor.npos; }
 
-struct Tuning {
-    std::array<bool, all_parts.size()> frozen{};
-    std::array<double, all_parts.size()> lr_scales{1, 1, 1, 1, 1, 1};
+// However a checkpoint stores the experts, PEFT sees two stacks of matrices in each layer: "….experts.gate_up_proj" and
+// "….experts.down_proj". This is the one that a tensor is, or is in; empty for any other tensor.
+inline std::string stack_of(const std::string& tensor) {
+    const size_t at = tensor.find(".experts.");
+    if (at == tensor.npos || is_adapter(tensor)) return "";
+    return tensor.substr(0, at) +
+           (tensor.find("down_proj", at) != tensor.npos ? ".experts.down_proj" : ".experts.gate_up_proj");
+}
+inline std::string whole_tensor_of(const std::string& tensor) {
+    return stack_of(tensor).empty() ? tensor : stack_of(tensor);
+}
+// A stack counts as a module, with an adapter for each expert.
+inline std::string lora_module_of(const std::string& tensor) {
+    return stack_of(tensor).empty() ? module_of(tensor) : stack_of(tensor);
+}
 
-    // With adapters, nothing else is trained.
-    std::set<std::string> adapted;  // modules
+struct LoraSize {
     int64_t rank = 0;
     double alpha = 0;
 
+    bool operator==(const LoraSize&) const = default;
+};
+
+enum class Quantize { none, nf4 };
+
+struct Tuning {
+    std::array<bool, all_parts.size()> frozen{};
+    std::array<double, all_parts.size()> lr_scales{1, 1, 1, 1, 1, 1};
+    Quantize quantize = Quantize::none;
     bool fp8 = false;  // in the dense matmuls of the part `decoder`
 
-    float adapter_scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
+    // With adapters, nothing else is trained but what is unfrozen.
+    std::set<std::string> adapted;   // modules
+    std::set<std::string> unfrozen;  // whole tensors
+    LoraSize usual;
+    std::map<std::string, LoraSize> exceptions;  // by module
+    bool rslora = false;                         // the scale is alpha / √rank
+    bool unties = false;  // the head starts as a copy of the embedding to which the checkpoint ties it
+
+    LoraSize lora_of(const std::string& module) const {
+        return exceptions.contains(module) ? exceptions.at(module) : usual;
+    }
+    double scale_of(LoraSize size) const {
+        return size.alpha / (rslora ? std::sqrt(size.rank) : static_cast<double>(size.rank));
+    }
+    float adapter_scale(const std::string& module) const { return static_cast<float>(scale_of(lora_of(module))); }
     double lr_scale(const std::string& tensor) const { return lr_scales[static_cast<int>(part_of(tensor))]; }
+
     bool trains(const std::string& tensor) const {
-        return adapted.empty() ? !frozen[static_cast<int>(part_of(tensor))] : is_adapter(tensor);
+        if (adapted.empty()) return !frozen[static_cast<int>(part_of(tensor))];
+        return is_adapter(tensor) || (!unfrozen.empty() && unfrozen.contains(whole_tensor_of(tensor)));
+    }
+
+    // The frozen matrices of the decoder's layers.
+    bool quantizes(const std::string& tensor, size_t dimensions) const {
+        return quantize != Quantize::none && part_of(tensor) == ModelPart::decoder && !trains(tensor) &&
+               (dimensions == 2 || !stack_of(tensor).empty());
     }
 };
 

@@ -26,8 +26,10 @@ bool holds_weights(std::string_view name) {
 fs::path find_model_folder(const std::string& name) {
     std::error_code unreadable;
     if (fs::exists(fs::path(name) / "adapter_config.json", unreadable) && !fs::exists(fs::path(name) / "config.json"))
-        throw InputError("{}: this is an adapter, not a model; give the merged one, which a run leaves in OUT/model",
-                         name);
+        throw InputError(
+            "{}: this is an adapter, not a model; give it as --adapter beside its model, or give the merged one, which "
+            "a run leaves in OUT/model",
+            name);
     if (fs::is_directory(name, unreadable)) return name;
     if (fs::exists(name, unreadable))
         throw InputError("{}: this is a file; give the folder that holds config.json", name);

@@ -1,5 +1,7 @@
 #include "model/io/pieces.h"
 
+#include <charconv>
+
 namespace titanite {
 namespace {
 
@@ -21,6 +23,17 @@ std::vector<int64_t> walk_transposed(const Chunk& chunk, const Visit& visit) {
     }
     if (whole) visit(first, rows * columns);
     return places;
+}
+
+void for_each_share(ParamBuffer& buffer, const std::function<void(const Chunk&)>& visit) {
+    for (const Param& param : buffer.params()) {
+        int64_t place = param.offset;
+        for (const Piece& piece : param.pieces) {
+            const Extent mine = buffer.shard().within({place, piece.size()});
+            if (mine.count > 0) visit({buffer, param, piece, mine, place + mine.first});
+            place += piece.size();
+        }
+    }
 }
 
 }  // namespace
@@ -65,28 +78,43 @@ void Chunk::write(const SafetensorsFile& file, const std::string& name, std::spa
     }
 }
 
-void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit) {
-    for_each_share(model, [&](const Chunk& share) {
-        const auto& [buffer, param, piece, mine, in_buffer] = share;
-        const int64_t length = piece.transposed ? piece.shape[1] * piece.shape[2] : 1 << 18;
+void for_each_chunk(ParamBuffer& buffer, const std::function<void(const Chunk&)>& visit) {
+    for_each_share(buffer, [&](const Chunk& share) {
+        const Extent mine = share.extent;
+        const int64_t length = share.piece.transposed ? share.piece.matrix_size() : 1 << 18;
         for (int64_t first = mine.first, stop = 0; first < mine.end(); first = stop) {
             stop = std::min(mine.end(), (first / length + 1) * length);
-            visit({buffer, param, piece, {first, stop - first}, in_buffer + first - mine.first});
+            visit({buffer, share.param, share.piece, {first, stop - first}, share.in_buffer + first - mine.first});
         }
     });
 }
 
+void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit) {
+    for (ParamBuffer& buffer : model.parameters().buffers()) for_each_chunk(buffer, visit);
+}
+
 void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit) {
-    for (ParamBuffer& buffer : model.parameters().buffers()) {
-        for (const Param& param : buffer.params()) {
-            int64_t place = param.offset;
-            for (const Piece& piece : param.pieces) {
-                const Extent mine = buffer.shard().within({place, piece.size()});
-                if (mine.count > 0) visit({buffer, param, piece, mine, place + mine.first});
-                place += piece.size();
-            }
-        }
-    }
+    for (ParamBuffer& buffer : model.parameters().buffers()) for_each_share(buffer, visit);
+}
+
+bool is_linear(const Piece& tensor) {
+    const bool is_table = part_of(tensor.name) == ModelPart::embedding || tensor.name.ends_with(".pos_embed.weight");
+    return (tensor.shape.size() == 2 && !is_table) || !stack_of(tensor.name).empty();
+}
+
+int64_t expert_of(const std::string& tensor) {
+    constexpr std::string_view experts = ".experts.";
+    int64_t expert = -1;
+    if (const size_t at = tensor.find(experts); at != tensor.npos)
+        std::from_chars(tensor.data() + at + experts.size(), tensor.data() + tensor.size(), expert);
+    return expert;
+}
+
+int64_t row_in_stack(const Piece& piece) {
+    const int64_t expert = expert_of(piece.name);
+    if (expert < 0) return 0;
+    if (piece.name.ends_with(".down_proj.weight")) return expert * piece.shape[0];
+    return (2 * expert + (piece.name.ends_with(".up_proj.weight") ? 1 : 0)) * piece.shape[0];
 }
 
 std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too) {

@@ -25,12 +25,28 @@ struct Chunk {
     void write(const SafetensorsFile& file, const std::string& name, std::span<const float> values) const;
 };
 
-// Over this rank's shards. The second gives all that the rank has of a piece as one chunk, however large.
+using ChunkVisitor = std::function<void(const Chunk&, std::span<float>)>;
+
+// Over this rank's shards. The last gives all that the rank has of a piece as one chunk, however large.
+void for_each_chunk(ParamBuffer& buffer, const std::function<void(const Chunk&)>& visit);
 void for_each_chunk(Model& model, const std::function<void(const Chunk&)>& visit);
 void for_each_share(Model& model, const std::function<void(const Chunk&)>& visit);
 
 // The checkpoint's tensors, in the model's order.
 std::vector<Piece> all_tensors(const ModelSpec& spec, bool adapters_too = false);
+
+// A linear layer's matrix, a router's, or experts': what an adapter can be on.
+bool is_linear(const Piece& tensor);
+
+// For one expert's matrix that is a tensor of its own: the expert, and the matrix's first row in its stack. Any other
+// tensor gives -1 and 0.
+int64_t expert_of(const std::string& tensor);
+int64_t row_in_stack(const Piece& piece);
+
+// Where PEFT's (out, r E) matrix has an element of the experts' b, whose shape is (E, out, r).
+inline int64_t place_in_peft_b(const std::vector<int64_t>& shape, int64_t element) {
+    return element % (shape[1] * shape[2]) * shape[0] + element / (shape[1] * shape[2]);
+}
 
 // For values on their way to the disk.
 inline void expect_finite(const std::string& tensor, std::span<const float> values) {

@@ -200,10 +200,15 @@ void gather(Model& model, const World& world, ChunkKind kind, const std::functio
     });
 }
 
-Adapter adapter_from(const ModelSpec& spec, const ChunkWalk& matrices) {
-    Adapter adapter(spec);
-    matrices([&](const Chunk& chunk, std::span<float> values) { adapter.store(chunk, values); });
-    return adapter;
+// With LoRA, whatever else is trained is saved with it.
+std::vector<ChunkKind> kinds_in_adapter(const Tuning& tuning) {
+    if (tuning.adapted.empty()) return {};
+    if (tuning.unfrozen.empty()) return {ChunkKind::adapter};
+    return {ChunkKind::adapter, ChunkKind::trained};
+}
+
+void store_in(Adapter& adapter, const ChunkWalk& chunks) {
+    chunks([&](const Chunk& chunk, std::span<float> values) { adapter.store(chunk, values); });
 }
 
 bool is_all_fp32(const ModelSpec& spec, const SaveSource& source) {
@@ -225,7 +230,7 @@ RoundingLoss measure_rounding(const ModelSpec& spec, const SaveSource& source, c
     trained(add);
     if (adapter == nullptr) return loss;
     for_each_chunk_to_save(spec, {}, 0, ChunkKind::frozen, [&](const Chunk& chunk, std::span<float> values) {
-        if (!spec.tuning.adapted.contains(module_of(chunk.piece.name))) return;
+        if (!spec.tuning.adapted.contains(lora_module_of(chunk.piece.name))) return;
         source.first.fill(chunk, spec.config, values);
         adapter->merge_into(chunk, values);
         add(chunk, values);
@@ -289,12 +294,10 @@ std::vector<int64_t> weight_file_sizes(const ModelSpec& spec, const SaveSource& 
 }
 
 Adapter gather_adapter(Model& model, const World& world) {
-    std::optional<Adapter> adapter;
-    if (!model.spec().tuning.adapted.empty()) {
-        gather(model, world, ChunkKind::adapter,
-               [&](const ChunkWalk& matrices) { adapter.emplace(adapter_from(model.spec(), matrices)); });
-    }
-    return std::move(adapter).value_or(Adapter(model.spec()));
+    Adapter adapter(model.spec());
+    for (const ChunkKind kind : kinds_in_adapter(model.spec().tuning))
+        gather(model, world, kind, [&](const ChunkWalk& chunks) { store_in(adapter, chunks); });
+    return adapter;
 }
 
 // Each rank measures its own shards.
@@ -323,7 +326,9 @@ void save_model(Model& model, const World& world, const SaveSource& source, cons
 }
 
 Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill) {
-    return adapter_from(spec, filled_chunks(spec, ChunkKind::adapter, fill));
+    Adapter adapter(spec);
+    for (const ChunkKind kind : kinds_in_adapter(spec.tuning)) store_in(adapter, filled_chunks(spec, kind, fill));
+    return adapter;
 }
 
 bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const ChunkVisitor& fill) {

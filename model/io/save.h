@@ -25,7 +25,7 @@ std::vector<int64_t> weight_file_sizes(const ModelSpec& spec, const SaveSource& 
 
 // --- From a model in memory. Every rank must call these, and if they fail it is with a SharedError.
 
-// The LoRA matrices, which only rank 0 gets.
+// The LoRA matrices and unfrozen tensors, which only rank 0 gets.
 Adapter gather_adapter(Model& model, const World& world);
 
 // Whether the input's types would round away a noticeable part of what was learned. They are taken to if the input has
@@ -39,7 +39,6 @@ void save_model(Model& model, const World& world, const SaveSource& source, cons
 
 // --- The same in one process, for a model that is never in memory: `fill` gives the values of a trained chunk.
 
-using ChunkVisitor = std::function<void(const Chunk&, std::span<float>)>;
 Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill);
 bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const ChunkVisitor& fill);
 void write_model(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const fs::path& folder,

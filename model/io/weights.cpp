@@ -8,6 +8,7 @@
 
 #include "core/random.h"
 #include "model/io/carried.h"
+#include "model/io/quantize.h"
 
 namespace titanite {
 namespace {
@@ -49,9 +50,22 @@ void check_copy(const Checkpoint& checkpoint, const std::vector<std::string>& na
     }
 }
 
+// A tied checkpoint may have its table under either name, and an adapter may need both.
+std::string name_or_twin(const Checkpoint& checkpoint, const ModelConfig& config, const std::string& name) {
+    const std::string table = config.decoder_prefix() + ".embed_tokens.weight";
+    if (checkpoint.has(name) || (name != table && name != "lm_head.weight")) return name;
+    return name == table ? "lm_head.weight" : table;
+}
+
+std::vector<int32_t> quantized(ParamBuffer& buffer, const FirstWeights& first, const ModelConfig& config) {
+    return quantize_shard(buffer,
+                          [&](const Chunk& chunk, std::span<float> values) { first.fill(chunk, config, values); });
+}
+
 }  // namespace
 
-void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
+void check_tensors(ModelSpec spec, const Checkpoint& checkpoint, const PeftAdapter* adapter) {
+    spec.config.decoder.tied |= spec.tuning.unties;
     std::set<std::string> used;
     for (const Piece& piece : all_tensors(spec)) {
         for (const std::string& name : stored_names(piece, spec.config, checkpoint.types())) {
@@ -65,18 +79,26 @@ void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint) {
         throw InputError("{}: tensor {} has no place in the model that config.json describes",
                          checkpoint.file_of(name).file().path().string(), name);
     }
+    if (adapter == nullptr) return;
+    adapter->check_copies([&](const std::string& name, int64_t first, std::span<float> values) {
+        const std::string stored = name_or_twin(checkpoint, spec.config, name);
+        checkpoint.file_of(stored).read(stored, first, values);
+    });
 }
 
 void FirstWeights::fill(const Chunk& chunk, const ModelConfig& config, std::span<float> values) const {
+    if (adapter != nullptr && adapter->has(chunk.piece.name)) return adapter->read(chunk, values);
     if (checkpoint == nullptr || is_adapter(chunk.piece.name)) return draw(chunk, seed, values);
     const std::vector<std::string> names = stored_names(chunk.piece, config, checkpoint->types());
-    chunk.read(checkpoint->file_of(names[0]), names[0], values);
+    const std::string name = name_or_twin(*checkpoint, config, names[0]);
+    chunk.read(checkpoint->file_of(name), name, values);
     if (names.size() > 1) check_copy(*checkpoint, names, chunk, values);
 }
 
 void load_weights(Model& model, const FirstWeights& first) {
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
+        if (chunk.buffer.kind().quantized) return;
         values.resize(chunk.extent.count);
         first.fill(chunk, model.spec().config, values);
         // A row that no sample uses would pass every step, and come to light only when the model is saved.
@@ -84,13 +106,26 @@ void load_weights(Model& model, const FirstWeights& first) {
             throw RunError("{} is not finite before step 1, so the model's weights are damaged", chunk.piece.name);
         chunk.buffer.write(chunk.in_buffer, values);
     });
+    for (ParamBuffer& buffer : model.parameters().buffers()) {
+        const Tensor& shard = buffer.own().weights;
+        if (buffer.kind().quantized)
+            model.device().upload(shard, quantized(buffer, first, model.spec().config).data(), shard.bytes());
+    }
     model.parameters().gather_replicated();
 }
 
 void check_frozen_weights(Model& model, const FirstWeights& first) {
+    for (ParamBuffer& buffer : model.parameters().buffers()) {
+        if (!buffer.kind().quantized || !buffer.is_first_copy()) continue;
+        if (model.device().download<int32_t>(buffer.own().weights.as(DType::int32)) ==
+            quantized(buffer, first, model.spec().config))
+            continue;
+        throw InputError("{}: a tensor of {} was changed during the run, and the saved model needs it; put it back",
+                         first.checkpoint->folder().string(), buffer.name());
+    }
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
-        if (chunk.buffer.kind().trained || !chunk.buffer.is_first_copy()) return;
+        if (chunk.buffer.kind().trained || chunk.buffer.kind().quantized || !chunk.buffer.is_first_copy()) return;
         values.resize(chunk.extent.count);
         first.fill(chunk, model.spec().config, values);
         const Tensor held =

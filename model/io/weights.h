@@ -2,22 +2,23 @@
 #pragma once
 
 #include "model/io/checkpoint.h"
-#include "model/io/pieces.h"
+#include "model/io/peft_adapter.h"
 #include "model/model.h"
 
 namespace titanite {
 
-// Adapters are always drawn. A drawn element depends on the seed, its tensor's name and its place in that tensor, and
+// What no file has is drawn. A drawn element depends on the seed, its tensor's name and its place in that tensor, and
 // so not on the layout.
 struct FirstWeights {
     const Checkpoint* checkpoint = nullptr;  // null from scratch
     uint64_t seed = 0;
+    const PeftAdapter* adapter = nullptr;  // its tensors go before the checkpoint's
 
     void fill(const Chunk& chunk, const ModelConfig& config, std::span<float> values) const;
 };
 
 // An InputError unless the checkpoint has exactly the model's tensors, in the right shapes. Allocates nothing.
-void check_tensors(const ModelSpec& spec, const Checkpoint& checkpoint);
+void check_tensors(ModelSpec spec, const Checkpoint& checkpoint, const PeftAdapter* adapter = nullptr);
 
 void load_weights(Model& model, const FirstWeights& first);
 

@@ -17,19 +17,12 @@ struct Experts::Saved {
     int64_t room;  // the sorted tensors' rows
     Tensor gate_up;
 
-    // A matrix for each expert.
-    Tensor matmul(const Pass& pass, const Tensor& x, const Param& matrices, Product product) const {
-        Tensor y = pass.empty(room, product == Product::a_b ? matrices.columns : matrices.rows / (offsets.size() - 1));
-        pass.run(GroupedMatmul{y, x, matrices.weight(), product, offsets, false, slots.spare_rows});
-        return y;
+    Tensor matmul(const Pass& pass, const Tensor& x, const ExpertLinear& linear, Product product) const {
+        return linear.multiply(pass, {offsets, slots.spare_rows}, x, product);
     }
 
-    void add_gradient(const Pass& pass, const Param& matrices, const Tensor& x, const Tensor& dy) const {
-        if (!matrices.learns()) return;
-        pass.now_or_later([x, dy, &matrices, &device = pass.device, starts = offsets, spare = slots.spare_rows] {
-            const auto [dw, add] = matrices.gradient_to_write();
-            device.run(GroupedMatmul{dw, dy, x, Product::at_b, starts, add, spare});
-        });
+    void add_gradient(const Pass& pass, const ExpertLinear& linear, const Tensor& x, const Tensor& dy) const {
+        linear.add_gradients(pass, {offsets, slots.spare_rows}, x, dy);
     }
 
     Arriving all_gather(const Pass& pass, const Tensor& x) const {
@@ -46,19 +39,19 @@ struct Experts::Saved {
     }
 
     // Returns gate_up and hidden, or those of them that are wanted.
-    std::pair<Tensor, Tensor> first_half(const Pass& pass, Tensor all_x, const Param& matrices, bool wants_gate_up,
+    std::pair<Tensor, Tensor> first_half(const Pass& pass, Tensor all_x, const ExpertLinear& linear, bool wants_gate_up,
                                          bool wants_hidden) const {
-        const int64_t inner = matrices.rows / (offsets.size() - 1) / 2;
+        const int64_t inner = linear.outputs() / 2;
         const auto empty_if = [&](bool wanted, int64_t width) { return wanted ? pass.empty(room, width) : Tensor(); };
-        if (pass.device.backend() == Backend::cuda && pass.dtype == DType::bf16) {
+        if (pass.device.backend() == Backend::cuda && pass.dtype == DType::bf16 && linear.is_plain()) {
             const Tensor product = empty_if(wants_gate_up, 2 * inner);
             const Tensor hidden = empty_if(wants_hidden, inner);
-            pass.run(ExpertGateUp{hidden, product, all_x, matrices.weight(), offsets, weights, slots});
+            pass.run(ExpertGateUp{hidden, product, all_x, linear.weight(), offsets, weights, slots});
             return {product, hidden};
         }
         Tensor sorted = dispatch(pass, all_x);
         all_x = {};
-        const Tensor product = matmul(pass, std::exchange(sorted, {}), matrices, Product::a_bt);
+        const Tensor product = matmul(pass, std::exchange(sorted, {}), linear, Product::a_bt);
         const Tensor hidden = empty_if(wants_hidden, inner);
         if (hidden) pass.run(ExpertSwiglu{hidden, product, weights, slots});
         return {wants_gate_up ? product : Tensor(), hidden};
@@ -74,7 +67,7 @@ struct Experts::Saved {
 namespace {
 
 // Each expert has one (out, in) matrix for each of `parts`. Fused, they are stacked under `fused_name`.
-const Param& declare(const Scope& scope, ExpertLayout layout, const std::string& fused_name,
+ExpertLinear declare(const Scope& scope, ExpertLayout layout, const std::string& fused_name,
                      const std::vector<std::string>& parts, int64_t count, int64_t out, int64_t in) {
     Group& ep = scope.mesh().ep();
     const Extent mine = Cuts::even(count, ep.size())[ep.index()];
@@ -89,7 +82,7 @@ const Param& declare(const Scope& scope, ExpertLayout layout, const std::string&
         for (const std::string& part : parts)
             pieces.push_back((scope / std::to_string(expert) / part).weight({out, in}).only_rows(rows));
     }
-    return scope.split(ep).random(pieces);
+    return {scope, pieces, count};
 }
 
 }  // namespace
@@ -101,7 +94,7 @@ Experts::Experts(const Scope& scope, int64_t width, const ExpertsConfig& config,
       count_(config.count),
       per_token_(config.per_token),
       normalize_(config.normalize),
-      router_(scope.random({(scope / "gate").weight({count_, width})})),
+      router_(scope, {(scope / "gate").weight({count_, width})}, SplitBy::nothing),
       gate_up_(
           declare(scope / "experts", layout, "gate_up_proj", {"gate_proj", "up_proj"}, count_, config.width, width)),
       down_(declare(scope / "experts", layout, "down_proj", {"down_proj"}, count_, width, config.width)) {}

@@ -20,6 +20,7 @@
 #include "kernels/dispatch.h"
 #include "kernels/router.h"
 #include "model/config/config.h"
+#include "model/layers/expert_linear.h"
 #include "model/layers/mlp.h"
 
 namespace titanite {
@@ -53,8 +54,8 @@ private:
     int64_t per_token_;
     bool normalize_;
     Linear router_;
-    const Param& gate_up_;  // (E 2I / ep, H)
-    const Param& down_;     // (E H / ep, I)
+    ExpertLinear gate_up_;  // (E 2I / ep, H)
+    ExpertLinear down_;     // (E H / ep, I)
 };
 
 }  // namespace titanite

@@ -19,39 +19,42 @@ Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
     const auto holder = [&](SplitBy way) { return split == way ? scope.split() : scope; };
     std::vector<Piece> a;
     int64_t output = 0;
+    Extent inner;
     for (auto piece = weight.pieces.begin(); piece != weight.pieces.end();) {
         const Piece& first = *piece;
         const std::string module = module_of(first.name);
+        const int64_t rank = tuning.lora_of(module).rank;
         std::vector<Piece> b;
         Extent outputs{output, 0};
         for (; piece != weight.pieces.end() && piece->name == first.name; ++piece) {
-            b.push_back(Piece(lora_b(module), {first.shape[0], tuning.rank}).only_rows(piece->rows));
+            b.push_back(Piece(lora_b(module), {first.shape[0], rank}).only_rows(piece->rows));
             outputs.count += piece->rows.count;
         }
         output = outputs.end();
         if (!tuning.adapted.contains(module)) continue;
-        modules_.push_back({holder(SplitBy::outputs).zeros(b), outputs, Extent{std::ssize(a), 1}.times(tuning.rank)});
-        a.push_back(Piece(lora_a(module), {tuning.rank, first.shape[1]}).only_columns(first.columns));
+        inner = {inner.end(), rank};
+        modules_.push_back({holder(SplitBy::outputs).zeros(b), outputs, inner, tuning.adapter_scale(module)});
+        a.push_back(Piece(lora_a(module), {rank, first.shape[1]}).only_columns(first.columns));
     }
     if (a.empty()) return;
     a_ = &holder(SplitBy::inputs).uniform(a, 1 / std::sqrt(static_cast<float>(a[0].shape[1])));
-    scale_ = tuning.adapter_scale();
 }
 
 Tensor Lora::project(const Pass& pass, const Tensor& x) const {
     Tensor u = pass.empty(x.rows(), a_->rows);
-    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .product = Product::a_bt, .scale = scale_});
+    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .product = Product::a_bt});
     return u;
 }
 
 void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
     if (a_ == nullptr) return;
     const Tensor u = project(pass, x);
-    for (const auto& [b, outputs, inner] : modules_) {
+    for (const auto& [b, outputs, inner, scale] : modules_) {
         pass.run(Matmul{.out = columns(y, outputs),
                         .a = columns(u, inner),
                         .b = b.weight(),
                         .product = Product::a_bt,
+                        .scale = scale,
                         .add = true});
     }
 }
@@ -59,12 +62,12 @@ void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
 Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy) const {
     if (a_ == nullptr) return {};
     Tensor du = pass.empty(dy.rows(), a_->rows);
-    for (const auto& [b, outputs, inner] : modules_) {
+    for (const auto& [b, outputs, inner, scale] : modules_) {
         pass.run(Matmul{.out = columns(du, inner),
                         .a = columns(dy, outputs),
                         .b = b.weight(),
                         .product = Product::a_b,
-                        .scale = scale_});
+                        .scale = scale});
     }
     pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .product = Product::a_b, .add = true});
     return du;
@@ -73,12 +76,14 @@ Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor
 // These are too small to fill a pipeline's bubbles, so they are never put off.
 void Lora::add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, const Tensor& du) const {
     if (a_ == nullptr) return;
-    const auto add_gradient = [&](const Param& matrix, const Tensor& doutput, const Tensor& input) {
-        pass.run(Matmul{.out = matrix.gradient(), .a = doutput, .b = input, .product = Product::at_b, .add = true});
+    const auto add_gradient = [&](const Param& matrix, const Tensor& doutput, const Tensor& input, float scale) {
+        pass.run(Matmul{
+            .out = matrix.gradient(), .a = doutput, .b = input, .product = Product::at_b, .scale = scale, .add = true});
     };
     const Tensor u = project(pass, x);
-    for (const auto& [b, outputs, inner] : modules_) add_gradient(b, columns(dy, outputs), columns(u, inner));
-    add_gradient(*a_, du, x);
+    for (const auto& [b, outputs, inner, scale] : modules_)
+        add_gradient(b, columns(dy, outputs), columns(u, inner), scale);
+    add_gradient(*a_, du, x, 1);
 }
 
 }  // namespace titanite

@@ -1,9 +1,9 @@
 // LoRA: a frozen product y = x wᵀ learns through two thin matrices, a: (r, in) and b: (out, r).
 //
-//     u = s x aᵀ        y += u bᵀ                              s = alpha / r
-//     du = s dy b       dx += du a       db += dyᵀ u       da += duᵀ x
+//     u = x aᵀ          y += s u bᵀ                            s = alpha / r
+//     du = s dy b       dx += du a       db += s dyᵀ u     da += duᵀ x
 //
-// The second line is a linear layer's backward twice over, with s moved into du so that it is applied once.
+// The second line is a linear layer's backward twice over.
 //
 // Tensor parallelism needs no collective of its own. Where w is split by outputs, so is b; where by inputs, so is a.
 // The other matrix is whole on every rank, which makes one term of its gradient, as it does of a norm's.
@@ -30,13 +30,13 @@ private:
         const Param& b;
         Extent outputs;  // of the product
         Extent inner;    // of u
+        float scale;
     };
 
     Tensor project(const Pass& pass, const Tensor& x) const;
 
     const Param* a_ = nullptr;     // all the adapters', one below the other, so that x is read once
     std::vector<Module> modules_;  // those that have an adapter
-    float scale_ = 0;
 };
 
 }  // namespace titanite

@@ -73,11 +73,24 @@ public:
     // With any other first values.
     const Param& add(std::vector<Piece> pieces, Init init) const {
         const std::string& tensor = pieces[0].name;
-        const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor)};
+        const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor),
+                                tuning().quantizes(tensor, pieces[0].shape.size())};
+        if (!tuning().unfrozen.empty()) check_alike(pieces);
         return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, learning, site_.tower, parts_));
     }
 
 private:
+    void check_alike(const std::vector<Piece>& pieces) const {
+        if (!site_.parameters.is_trained() && tuning().quantize == Quantize::none) return;
+        for (const Piece& piece : pieces) {
+            if (tuning().trains(piece.name) == tuning().trains(pieces[0].name)) continue;
+            throw InputError(
+                "--adapter: {} and {} are one matrix here, so for training or --quantize its modules_to_save must have "
+                "both or neither",
+                pieces[0].name, piece.name);
+        }
+    }
+
     Site site_;
     Block& block_;
     std::string name_;

@@ -38,7 +38,8 @@ Tensor PatchEmbedding::forward(const Pass& pass, std::any& /*saved*/, const Inpu
 
 // x is a sum, so both its terms get dy.
 Block::Inputs PatchEmbedding::backward(const Pass& pass, const std::any& /*saved*/, Tensor dy) const {
-    pass.run(PositionsBackward{positions_.gradient(), dy, pass.batch.patch_places, table_side_});
+    if (positions_.learns())
+        pass.run(PositionsBackward{positions_.gradient(), dy, pass.batch.patch_places, table_side_});
     projection_.add_gradients(pass, pass.batch.patches, dy);  // pixels need no gradient
     return {};
 }

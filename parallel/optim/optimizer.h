@@ -38,6 +38,8 @@ public:
 
 private:
     Tensor sum_squares(const Tensor& losses);
+    int64_t window() const;
+    void update_shard(Conveyor& conveyor, const ShardState& state, double lr, const Tensor& clip) const;
 
     Parameters& parameters_;
     AdamSettings settings_;

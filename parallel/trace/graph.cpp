@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/host_memory.h"
+
 namespace titanite {
 namespace {
 
@@ -39,6 +41,8 @@ void Recorder::before_kernel(const OpInfo& info) {
     if (in_call_) return;
     add({.kernel = info.name, .flops = info.flops, .bytes = bytes_moved(info), .stream = "kernels"}, kernels_++,
         present(info.reads), present(info.writes));
+    if (const HostCopy* copy = HostCopy::in(info); copy != nullptr && !copy->is_wait)
+        graph_.nodes.back().bytes = copy->on_host.bytes();
     if (graph_.nodes.back().kernel == "download") last_download_ = static_cast<int>(graph_.nodes.size()) - 1;
 }
 

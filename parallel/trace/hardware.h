@@ -43,6 +43,8 @@ struct Hardware {
     Wire network;          // between hosts
     int architecture = 0;  // 90 for sm_90
     int multiprocessors = 0;
+    double host_bandwidth = 0;              // PCIe's, in each direction
+    int64_t host_memory_bytes = INT64_MAX;  // for a rank's offloaded tensors
 
     const Efficiency& efficiency() const { return backend == Backend::cuda ? gpu_efficiency : cpu_efficiency; }
 
@@ -62,9 +64,10 @@ struct GpuModel {
     const char* full_name;  // as the driver gives it
     double gibibytes;
     double fp32_teraflops;    // without the tensor cores
-    double memory_bandwidth;  // GB/s, as are the next two
+    double memory_bandwidth;  // GB/s, as are the next three
     double link_bandwidth;    // NVLink, or else PCIe
     double network_bandwidth;
+    double host_bandwidth;
     int architecture;
     int multiprocessors;
 
@@ -78,20 +81,21 @@ struct GpuModel {
                 {link_bandwidth * 1e9, 1e-6},
                 {network_bandwidth * 1e9, 5e-6},
                 architecture,
-                multiprocessors};
+                multiprocessors,
+                host_bandwidth * 1e9};
     }
 };
 
 // Nominal figures. The network is that of the usual host, which for the SXM forms has an adapter for each GPU.
 inline constexpr GpuModel gpu_models[]{
-    {"a100", "NVIDIA A100-SXM4-80GB", 80, 19.5, 2039, 300, 25, 80, 108},
-    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40, 19.5, 1555, 300, 25, 80, 108},
-    {"h100", "NVIDIA H100 80GB HBM3", 79.6, 67, 3350, 450, 50, 90, 132},
-    {"h100-pcie", "NVIDIA H100 PCIe", 79.6, 51, 2000, 64, 12.5, 90, 114},
-    {"h200", "NVIDIA H200", 140.4, 67, 4800, 450, 50, 90, 132},
-    {"b200", "NVIDIA B200", 179, 75, 7700, 900, 50, 100, 148},
-    {"l40s", "NVIDIA L40S", 45, 91.6, 864, 32, 6.25, 89, 142},
-    {"rtx4090", "NVIDIA GeForce RTX 4090", 24, 82.6, 1008, 16, 1.25, 89, 128},
+    {"a100", "NVIDIA A100-SXM4-80GB", 80, 19.5, 2039, 300, 25, 32, 80, 108},
+    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40, 19.5, 1555, 300, 25, 32, 80, 108},
+    {"h100", "NVIDIA H100 80GB HBM3", 79.6, 67, 3350, 450, 50, 64, 90, 132},
+    {"h100-pcie", "NVIDIA H100 PCIe", 79.6, 51, 2000, 64, 12.5, 64, 90, 114},
+    {"h200", "NVIDIA H200", 140.4, 67, 4800, 450, 50, 64, 90, 132},
+    {"b200", "NVIDIA B200", 179, 75, 7700, 900, 50, 64, 100, 148},
+    {"l40s", "NVIDIA L40S", 45, 91.6, 864, 32, 6.25, 32, 89, 142},
+    {"rtx4090", "NVIDIA GeForce RTX 4090", 24, 82.6, 1008, 16, 1.25, 32, 89, 128},
 };
 
 inline constexpr const GpuModel& usual_gpu = gpu_models[2];

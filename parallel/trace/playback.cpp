@@ -209,6 +209,7 @@ void Tracer::before_kernel(const OpInfo& info) {
             1.0 * most_effort, 1.0 * most_flops);
     }
     flops_ += info.flops;
+    if (const HostCopy* copy = HostCopy::in(info)) trace_.work += trace_.offload.add(*copy, trace_.work, hardware_);
     const int64_t bytes = bytes_moved(info);
     if (bytes == 0) return;  // nothing is launched
     auto total = std::find_if(trace_.kernels.begin(), trace_.kernels.end(), [&](const KernelTotal& other) {
@@ -322,6 +323,9 @@ Replay::Replay(const Device& device, const Hardware& hardware, const PlayedRank&
 
 void Replay::before_kernel(const OpInfo& info) {
     const double start = now_;
+    if (const HostCopy* copy = HostCopy::in(info)) {  // on the same clock as in the trace, which has no calls' stalls
+        now_ += offload_.add(*copy, now_ - stalled_, hardware_);
+    }
     now_ += hardware_.kernel_seconds(info, bytes_moved(info));
     times.kernels.push_back({start, now_});
 }

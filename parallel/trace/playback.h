@@ -7,6 +7,7 @@
 
 #include "parallel/trace/graph.h"
 #include "parallel/trace/hardware.h"
+#include "parallel/trace/host_traffic.h"
 
 namespace titanite {
 
@@ -62,7 +63,8 @@ struct Trace {
     std::vector<Message> messages;
     std::vector<Event> events;
     std::vector<KernelTotal> kernels;  // the slowest first
-    double work = 0;
+    HostTraffic offload;
+    double work = 0;            // the kernels' seconds, and their waits for offloaded tensors
     int64_t product_flops = 0;  // that MFU counts
     int64_t effort = 0;         // a rough count of what the dry run had to do
 };
@@ -125,7 +127,10 @@ public:
     Replay(const Device& device, const Hardware& hardware, const PlayedRank& played);
 
     void before_kernel(const OpInfo& info) override;
-    void after_wait(int64_t number) override { now_ += played_.calls[number - first_call_].stall; }
+    void after_wait(int64_t number) override {
+        now_ += played_.calls[number - first_call_].stall;
+        stalled_ += played_.calls[number - first_call_].stall;
+    }
 
     Times times;
 
@@ -133,7 +138,9 @@ private:
     const Hardware& hardware_;
     const PlayedRank& played_;
     int64_t first_call_;
+    HostTraffic offload_;
     double now_ = 0;
+    double stalled_ = 0;  // of that, for calls
 };
 
 }  // namespace titanite

@@ -62,6 +62,7 @@ double experts_seconds(const Hardware& gpu, const Tensor& a, int64_t rows, int64
 
 double grouped_seconds(const Hardware& gpu, const GroupedMatmul& op) {
     const int64_t rows = op.a.rows() - op.spare_rows;
+    if (op.is_low_rank()) return 0;  // its bytes are the limit
     if (op.product != Product::at_b) return experts_seconds(gpu, op.a, rows, op.experts(), op.out.columns());
     const TileShape tile = tile_of_experts(gpu, op.a);
     const auto experts = static_cast<double>(op.experts());

@@ -106,8 +106,10 @@ TEST_CASE("gpu: too little memory is refused with the size needed") {
                       "--init",        "scratch", "--out",
                       scratch / "run", "--data",  scratch.write("a.jsonl", R"({"text": "some words"})")};
     // 16 bytes for each of 1.24 billion parameters.
-    check_refused(train + Words{"--dtype", "fp32"}, {"needs at least 18.", "GiB", "It would fit", "--fsdp"}, 1,
+    check_refused(train + words_of("--dtype fp32 --max-host-memory 100"), {"It would fit", "--offload all"}, 1,
                   emulated({"TITANITE_SIMT_MEMORY=5G"}));
+    check_refused(train + words_of("--dtype fp32 --max-host-memory 1"),
+                  {"needs at least 18.", "GiB", "It would fit", "--fsdp"}, 1, emulated({"TITANITE_SIMT_MEMORY=5G"}));
     const Outcome tiny = attempt(one_token(on_gpu), 1, emulated({"TITANITE_SIMT_MEMORY=1M"}));
     CHECK(tiny.status != 0);
     check_mentions(tiny.errors, {"out of GPU memory", "64.0 MiB"});

@@ -64,6 +64,11 @@ TEST_CASE("tuning: LoRA, in layouts that cover every axis") {
     check_case("lora-all", 4, "--tp 2 --vision-tp 2 --ep 2 --pp 2 --recompute full");
 }
 
+TEST_CASE("tuning: QLoRA, in layouts that cut through NF4's blocks") {
+    check_case("qlora-odd", 3, "--tp 3");
+    check_case("qlora-odd", 4, "--pp 2 --recompute full");
+}
+
 TEST_CASE("tuning: the backward pass stops where nothing earlier is trained") {
     DryStep full({}), merger({.freeze = {"vision"}}), head({.freeze = {"vision,merger,embedding,decoder,router"}});
     const int64_t layers = full.spec.config.decoder.layers;
@@ -158,6 +163,11 @@ TEST_CASE("tuning: what matches nothing, or leaves nothing, is refused with what
     refused("vl-moe", "--lora-rank 4 --lora-targets q_proj,gate", {"gate matches no", "k_proj, o_proj", "linear_fc1"});
     refused("qwen3", "--lora-rank 4 --lora-targets lm_head", {"tied"});
     refused("llama", "--lora-rank 4 --freeze decoder", {"nothing to train", "no adapters"});
+    refused("llama", "--lora-rank 4 --lora-targets experts", {"experts matches no"});
+    refused("llama", "--unfreeze head", {"--unfreeze needs --lora-rank"});
+    refused("llama", "--lora-rank 4 --unfreeze decoder", {"nothing to adapt"});
+    refused("llama", "--lora-rank 4 --unfreeze head --freeze head", {"both name head"});
+    refused("llama", "--quantize nf4 --freeze head", {"--quantize nf4", "--lora-rank"});
     refused("llama", "--lora-alpha 4", {"needs --lora-rank"});
     CHECK(!fs::exists(scratch / "run"));
 }

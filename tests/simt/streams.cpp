@@ -282,6 +282,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     const Lock lock(runtime_mutex());
     const Mark mark = mark_of(event, "cudaStreamWaitEvent");
     if (settings().broken == "wait for " + event->after) return cudaSuccess;
+    if (settings().broken ==
+        fmt::format("wait of stream {} for {}", checked(stream, "a wait").number, mark.stream->number))
+        return cudaSuccess;
     add(checked(stream, "cudaStreamWaitEvent"), {nullptr, mark});
     log_call(fmt::format("stream {}", stream->number), "cudaStreamWaitEvent");
     return cudaSuccess;

@@ -85,4 +85,26 @@ void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, i
     }
 }
 
+void Cases::grouped_low_rank(const std::vector<int64_t>& counts, int64_t rank, int64_t width) {
+    const int64_t rows = total(counts);
+    const int64_t experts = std::ssize(counts);
+    const std::string sizes = fmt::format("{} x {}, rank {}, {} experts", rows, width, rank, experts);
+    for (const Product product : {Product::a_bt, Product::a_b}) {
+        const bool is_forward = product == Product::a_bt;
+        const auto stack = [=](Operands& in, int64_t from, int64_t to) {
+            return is_forward ? in.input(experts * to, from, matrix) : in.input(experts * from, to, matrix);
+        };
+        declare("grouped_matmul", (is_forward ? "u, scaled: " : "du, scaled: ") + sizes, [=](Operands& in) {
+            return Call(GroupedMatmul{in.output(rows, rank), in.input(rows, width), stack(in, width, rank), product,
+                                      offsets_of(in, counts), false, 0, 0.75F},
+                        product_of(in, width));
+        });
+        declare("grouped_matmul", (is_forward ? "y +=: " : "dx +=: ") + sizes, [=](Operands& in) {
+            return Call(GroupedMatmul{in.input(rows, width), in.input(rows, rank), stack(in, rank, width), product,
+                                      offsets_of(in, counts), true},
+                        product_of(in, rank + 1));
+        });
+    }
+}
+
 }  // namespace titanite::bench

@@ -86,6 +86,9 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
                  {std::pair{DType::fp32, false}, {DType::bf16, false}, {DType::bf16, true}}) {
                 spec.dtype = dtype;
                 spec.tuning.fp8 = fp8;
+                const bool quantizes = tp > 1 && dtype == DType::fp32;
+                spec.tuning.frozen[static_cast<int>(ModelPart::decoder)] = quantizes;
+                spec.tuning.quantize = quantizes ? Quantize::nf4 : Quantize::none;
                 Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
                 Model model(spec, mesh);
                 Optimizer optimizer(model.parameters(), {});

@@ -1,0 +1,25 @@
+// PEFT's adapter_config.json, as far as it decides what a LoRA adapter computes.
+#pragma once
+
+#include "core/json.h"
+#include "model/config/tuning.h"
+
+namespace titanite {
+
+class PeftConfig {
+public:
+    // Refuses by name every option that is not implemented.
+    explicit PeftConfig(const fs::path& folder);
+
+    const Settings& settings() const { return settings_; }
+    LoraSize usual() const;
+    LoraSize size_of(const std::string& target) const;  // a module's or a parameter's name, by the patterns
+    bool saves(const std::string& tensor) const;        // it lies in one of modules_to_save
+
+private:
+    std::optional<double> pattern_value(const char* patterns, const std::string& target) const;
+
+    Settings settings_;
+};
+
+}  // namespace titanite
