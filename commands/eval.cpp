@@ -19,7 +19,8 @@ void run_eval(const Options& options, World& world) {
     data.warn_if_lowered(options.micro_tokens);
     prepare_attention(machine, source.spec, options.batch_size, data.micro_tokens());
     const auto model = build_model(options, source, machine.mesh);
-    log::note(fmt::format("scoring {} on {}{}", options.from_scratch() ? "random weights" : options.model,
+    log::note(fmt::format("scoring {}{} on {}{}", options.from_scratch() ? "random weights" : options.model,
+                          source.adapter ? " with " + options.adapter_folder : "",
                           options.eval_split ? "the samples held out of " : "", fmt::join(options.data, ", ")));
 
     const Scores all = score_all(*model, data, world);

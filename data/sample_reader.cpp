@@ -158,7 +158,8 @@ void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) co
     }
     if (shape.labels + 1 == shape.tokens)  // a document
         advice += fmt::format(" or, to lose none of the text, --seq-len {}", limit.tokens);
-    throw InputError("its {} tokens cannot fit in memory; {} would do, and so may --cp{}", shape.tokens, advice,
+    throw InputError("its {} tokens cannot fit in memory; {} would do, and so may --cp or a GPU's --offload{}",
+                     shape.tokens, advice,
                      limits_.contains(Recompute::full) ? "" : " or, in training, --recompute auto");
 }
 

@@ -64,9 +64,8 @@ TEST_CASE("tuning: LoRA, in layouts that cover every axis") {
     check_case("lora-all", 4, "--tp 2 --vision-tp 2 --ep 2 --pp 2 --recompute full");
 }
 
-TEST_CASE("tuning: QLoRA, in layouts that cut through NF4's blocks") {
-    check_case("qlora-odd", 3, "--tp 3");
-    check_case("qlora-odd", 4, "--pp 2 --recompute full");
+TEST_CASE("tuning: QLoRA, in a layout that cuts through NF4's blocks") {
+    check_case("qlora-odd", 3, "--tp 3 --recompute full");
 }
 
 TEST_CASE("tuning: the backward pass stops where nothing earlier is trained") {

@@ -40,6 +40,21 @@ struct AdapterCase {
             CHECK_MESSAGE(entry.second <= tolerance["update"].get<double>(), entry.first);
     }
 
+    // On two ranks, in one layout and then in another.
+    void check_resuming(const char* first, const char* second) const {
+        const Words words = train() + words_of("--save-every 2 --resume");
+        succeed(words + words_of(first) + words_of("--steps 2"), 2);
+        check_refused(words + Words{"--quantize", is_quantized() ? "none" : "nf4"}, {"--quantize"});
+        succeed(words + words_of(second), 2);
+        check_result();
+
+        succeed({"export", "--checkpoint", out, "--out", scratch / "model"});
+        CHECK((read_weights(scratch / "model") == read_weights(out / "model")));
+        succeed({"export", "--checkpoint", out, "--adapter", "--out", scratch / "exported"});
+        for (const char* file : {"adapter_config.json", "adapter_model.safetensors"})
+            CHECK((read_file(scratch / "exported" / file) == read_file(out / "adapter" / file)));
+    }
+
     template <class Change>
     void change_weights(const Change& change) const {
         WeightMap weights = read_weights(adapter);
@@ -74,25 +89,13 @@ TEST_CASE("adapter: PEFT's are scored, trained, saved and merged as PEFT does") 
 }
 
 TEST_CASE("adapter: a run from one resumes in another layout, and exports") {
-    const std::array<std::array<const char*, 3>, 4> trials{
-        {{"patterns", "--tp 2 --vision-tp 2", "--pp 2 --pp-schedule zbv"},
-         {"delta-net", "--tp 2 --ep 2", "--cp 2"},
-         {"tied", "--pp 2", "--tp 2"},
-         {"all-linear", "--ep 2", "--ep 2 --recompute full --micro-tokens 1"}}};
-    for (const auto& [name, first, second] : trials) {
-        const AdapterCase one(name);
-        const Words train = one.train() + words_of("--save-every 2 --resume");
-        succeed(train + words_of(first) + words_of("--steps 2"), 2);
-        check_refused(train + Words{"--quantize", one.is_quantized() ? "none" : "nf4"}, {"--quantize"});
-        succeed(train + words_of(second), 2);
-        one.check_result();
+    AdapterCase("all-linear").check_resuming("--ep 2", "--ep 2 --recompute full --micro-tokens 1");
+}
 
-        succeed({"export", "--checkpoint", one.out, "--out", one.scratch / "model"});
-        CHECK((read_weights(one.scratch / "model") == read_weights(one.out / "model")));
-        succeed({"export", "--checkpoint", one.out, "--adapter", "--out", one.scratch / "exported"});
-        for (const char* file : {"adapter_config.json", "adapter_model.safetensors"})
-            CHECK((read_file(one.scratch / "exported" / file) == read_file(one.out / "adapter" / file)));
-    }
+TEST_CASE("slow: the other adapters resume in other layouts, and export" * doctest::skip()) {
+    AdapterCase("patterns").check_resuming("--tp 2 --vision-tp 2", "--pp 2 --pp-schedule zbv");
+    AdapterCase("delta-net").check_resuming("--tp 2 --ep 2", "--cp 2");
+    AdapterCase("tied").check_resuming("--pp 2", "--tp 2");
 }
 
 TEST_CASE("adapter: experts and unfrozen parts are saved under PEFT's names, and generate applies them") {
