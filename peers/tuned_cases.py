@@ -17,6 +17,7 @@ from peers.reference import Encoder, Model, Trainer, batches, load_model
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 DECODER = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 VISION = ["attn.qkv", "attn.proj", "linear_fc1", "linear_fc2"]
 
 # The case whose model and data it uses, titanite's further flags, and PEFT's target_modules.
@@ -29,6 +30,11 @@ CASES: dict[str, tuple[str, Json, list[str]]] = {
     "lora-q-v": ("qwen3-moe", {"lora-rank": 8, "lora-alpha": 8, "lora-targets": "q_proj,v_proj"}, ["q_proj", "v_proj"]),
     "lora-odd": ("vl-odd", {"lora-rank": 3, "lora-alpha": 5, "lora-targets": "all-linear"}, DECODER + VISION),
     "qlora-odd": ("vl-odd", {"lora-rank": 3, "quantize": "nf4"}, DECODER),
+    "lora-qwen35": (
+        "qwen35-moe-text",
+        {"lora-rank": 2},
+        [*ATTENTION, *DELTA_NET, "shared_expert_gate", *(f"shared_expert.{name}" for name in DECODER[4:])],
+    ),
     "lora-all": (
         "vl-moe",
         {"lora-rank": 2, "lora-targets": "all-linear,lm_head", "lr-scale": "vision=0.5"},

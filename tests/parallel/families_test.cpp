@@ -31,6 +31,7 @@ TEST_CASE("families: mixed layouts") {
     check_family("qwen35-vl", 8, "--tp 2 --cp 2 --pp 2 --vision-tp 2 --pp-schedule zbv --recompute selective");
     check_family("qwen35-moe", 4, "--tp 4 --ep 2 --recompute full");  // more ranks than attention has key heads
     check_family("qwen35-text", 4, "--cp 2 --fsdp 2 --micro-tokens 150");
+    check_family("tuned/lora-qwen35", 4, "--tp 2 --cp 2");
     check_family("qwen2", 4, "--tp 4");
     check_family("mistral", 4, "--tp 2 --cp 2");
     check_family("smollm3", 4, "--pp 2 --cp 2");
