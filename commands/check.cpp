@@ -16,6 +16,7 @@
 #include "core/text.h"
 #include "kernels/bench/compare.h"
 #include "kernels/bench/sizes.h"
+#include "kernels/cudnn_layout.h"
 #include "parallel/comm/check.h"
 #include "parallel/connections.h"
 
@@ -193,10 +194,12 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
                                 .fp8_too = spec.tuning.fp8};
     bench::Comparer comparer(device);
     GpuSettings& settings = device.gpu()->settings;
+    const bool too_wide =
+        spec.config.decoder.head_size > largest_cudnn_backward_head(device.gpu()->facts().architecture);
     for (bench::Case& chosen : cases_of_model(spec.config, little, attention_to_try(device))) {
         const bool is_cudnn = chosen.treatment.attention == AttentionKernels::cudnn;
         if (!chosen.takes(spec.dtype) || (is_cudnn && settings.attention == AttentionKernels::native)) continue;
-        if (is_cudnn && settings.deterministic && settings.attention == AttentionKernels::automatic &&
+        if (is_cudnn && (settings.deterministic || too_wide) && settings.attention == AttentionKernels::automatic &&
             chosen.kernel == "attention_backward")
             chosen.treatment.attention.reset();  // as training will choose
         chosen.treatment.layouts = {bench::Layout::padded};

@@ -74,6 +74,7 @@ void CudnnLayout::round_shape(const AttentionForward& op, int architecture) {
     shape.causal = op.sequences.causal;
     shape.packed_lse = generation != 8 && generation != 12;
     wasteful_ = !shape.packed_lse || (shape.deterministic && generation != 10);
+    too_wide_ = shape.backward && op.head_size() > largest_cudnn_backward_head(architecture);
     const int64_t count = op.sequences.count();
     shape.slots = wasteful_ ? bucket(count, 1, 2) : bucket(count, fewest_slots, growth);
     shape.longest = wasteful_ ? bucket(op.sequences.longest, 128, 2) : bucket(op.sequences.longest, shortest, growth);

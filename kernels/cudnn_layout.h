@@ -45,6 +45,8 @@ struct CudnnShape {
 // On Hopper and Blackwell, whose own instructions it uses. Elsewhere it needs far more memory, and has had more faults.
 inline bool prefers_cudnn(int architecture) { return architecture / 10 == 9 || architecture / 10 == 10; }
 
+inline int64_t largest_cudnn_backward_head(int architecture) { return architecture / 10 == 9 ? 256 : 128; }
+
 // Self-attention in bf16 without a window, with something to compute.
 bool suits_cudnn(const AttentionForward& op);
 
@@ -67,6 +69,7 @@ public:
 
     // Then cuDNN needs memory for every slot at full length, or for every pair of tokens in it.
     bool is_wasteful() const { return wasteful_; }
+    bool is_too_wide() const { return too_wide_; }  // for the backward on this GPU
     int64_t scratch_bound() const { return workspace_at + shape.workspace_bound(); }
     int launches() const;  // one to fill the slots, the copies, and cuDNN's call
 
@@ -85,6 +88,7 @@ private:
     void cut_scratch();
 
     bool wasteful_ = false;
+    bool too_wide_ = false;
 };
 
 }  // namespace titanite

@@ -30,7 +30,7 @@ public:
 
 private:
     void add(const CudnnLayout& layout) {
-        if (!layout.is_wasteful()) examples.insert(layout.shape);
+        if (!layout.is_wasteful() && !layout.is_too_wide()) examples.insert(layout.shape);
     }
 
     const Gpu& gpu_;

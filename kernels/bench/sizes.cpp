@@ -79,8 +79,10 @@ void add_awkward_delta_net(Cases& cases) {
     cases.delta_rule({1, 66}, {1, 2, 16, 24}, true);
 }
 
-// Heads of 256, and windows narrower and wider than a tile.
+// Heads of 256, and windows narrower and wider than a tile. cuDNN takes the first on only some GPUs, and the second
+// never.
 void add_wide_and_windowed_attention(Cases& cases) {
+    if (cases.treatment.attention == AttentionKernels::cudnn) return;
     cases.attention({{67}, {3}}, {2, 1, 256}, true);
     cases.attention({{35}}, {1, 1, 136}, true);
     cases.attention({{2}, {70}}, {2, 1, 16}, true, 0, 1);
@@ -279,7 +281,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);
-        cases.attention({{1100}, {1}, {700}}, {4, 1, 256}, true);
+        if (implementation != AttentionKernels::cudnn) cases.attention({{1100}, {1}, {700}}, {4, 1, 256}, true);
         cases.attention({{2051}, {700}}, {4, 2, 128}, true, 0, 512);
         cases.attention({{1200}, {64}, {900}}, {4, 4, 72}, false);
         cases.attention(std::vector<Length>(300, {37}), {4, 4, 64}, false);

@@ -167,6 +167,9 @@ std::string obstacle(Gpu& gpu, const CudnnLayout& layout, int64_t declared_bytes
         return fmt::format("it is {}, older than {}", version_text(Cudnn::version()), version_text(oldest_version));
     if (layout.shape.deterministic && !layout.shape.packed_lse)
         return fmt::format("on sm_{} it has no backward for --deterministic", gpu.facts().architecture);
+    if (layout.is_too_wide())
+        return fmt::format("on sm_{} it has no backward for heads of {}", gpu.facts().architecture,
+                           layout.shape.head_size);
     const CudnnPlan& plan = gpu.library<Library>().cudnn.plan(layout.shape);
     if (!plan.graph) return fmt::format("it declined, saying \"{}\"", plan.refusal);
 
@@ -184,7 +187,7 @@ bool is_wanted(const Gpu& gpu, const AttentionForward& op) {
 
 bool run(Gpu& gpu, const AttentionForward& op, CudnnLayout layout, int64_t declared_bytes) {
     const bool demanded = gpu.settings.attention == AttentionKernels::cudnn;
-    if (layout.is_wasteful() && !demanded) return false;
+    if ((layout.is_wasteful() || layout.is_too_wide()) && !demanded) return false;
     Library& library = gpu.library<Library>();
     // A prepared plan may be for more tokens. Its workspace is then larger, but is given back at once.
     const CudnnShape prepared = library.cudnn.nearest(layout.shape);

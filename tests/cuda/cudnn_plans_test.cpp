@@ -18,6 +18,7 @@ TEST_CASE("real cuDNN: plans for Hopper fit the declared scratch, with little to
         {"Qwen3-VL-2B", {"16", "8", "128", "2048", "3", "900", "causal"}},
         {"Qwen3-VL-4B and 8B", {"32", "8", "128", "8000", "20", "1500", "causal"}},
         {"Qwen3-VL-30B-A3B", {"32", "4", "128", "32768", "1", "32768", "causal"}},
+        {"Qwen3.5-9B", {"16", "4", "256", "8000", "20", "1500", "causal"}},
         {"Llama 3.2 1B", {"32", "8", "64", "4100", "300", "40", "causal"}},
         {"the ViT of 2B and 4B", {"16", "16", "64", "65536", "1", "65536"}},
         {"the ViT of 8B and 30B-A3B", {"16", "16", "72", "7000", "9", "1024"}}};

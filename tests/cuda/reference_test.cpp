@@ -194,7 +194,8 @@ TEST_CASE("gpu reference: generate gives the greedy answer") {
 
 TEST_CASE("gpu reference: Qwen3.5, and a sliding window") {
     check_start("qwen35-moe-text", 2, words_of("--cp 2 --ep 2 --no-check"), {"TITANITE_SIMT_SEED=1"});
-    check_start("qwen35-text", 1, words_of("--dtype bf16"));
+    for (const char* gpu : {"TITANITE_SIMT_ARCH=90", "TITANITE_SIMT_ARCH=100"})  // only one has cuDNN's backward at 256
+        ReferenceCase("qwen35-text").check_first_steps(1, 1, on_gpu + words_of("--dtype bf16"), emulated({gpu}));
     check_start("qwen2", 1, words_of("--dtype bf16"));
     const ReferenceCase reference("qwen35-text");
     CHECK(succeed(reference.generate_words() + on_gpu + Words{"--dtype", "fp32"}, 1, emulated()).out ==
