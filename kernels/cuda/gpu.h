@@ -37,8 +37,6 @@ class NoGpuError : public InputError {
 
 class Gpu final : public Device {
 public:
-    static constexpr int64_t largest_head = 128;
-
     // How many this process can see. If none, an InputError says whether the driver or the GPU is missing.
     static int count();
 
