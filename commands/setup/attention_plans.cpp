@@ -3,6 +3,7 @@
 #include <set>
 
 #include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/gpu.h"
 #include "model/memory.h"
 
 namespace titanite {
