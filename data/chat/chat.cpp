@@ -29,11 +29,10 @@ bool wrote(const jinja::Text& text, std::span<const TextSource> sources, size_t 
 
 // A template that loops over a turn's parts says which it is at. Otherwise it is the next, of that turn if there is
 // one.
-const Part* find_media(std::span<const TextSource> sources, jinja::Origin origin, Part::Kind kind, size_t& next) {
+const Part* find_media(std::span<const TextSource> sources, jinja::Origin origin, size_t& next) {
     const int turn = sources[origin].turn;
     const auto fits = [&](const TextSource& source) {
-        return source.media != nullptr && source.media->kind == kind &&
-               (turn == TextSource::no_turn || source.turn == turn);
+        return source.media != nullptr && (turn == TextSource::no_turn || source.turn == turn);
     };
     if (fits(sources[origin])) return sources[origin].media;
     while (next < sources.size() && !fits(sources[next])) next++;
@@ -107,8 +106,7 @@ std::vector<ChatPiece> ChatTemplate::cut(const jinja::Text& text, std::span<cons
         ChatPiece& piece = pieces.emplace_back(ChatPiece{token});
         const bool is_image = wrote(text, sources, at, image_markers);
         if (is_image || wrote(text, sources, at, video_markers)) {
-            piece.media =
-                find_media(sources, text.origin(at), is_image ? Part::Kind::image : Part::Kind::video, next_media);
+            piece.media = find_media(sources, text.origin(at), next_media);
             start = at + (is_image ? image_markers : video_markers).size();
         } else {
             start = at + name.size();

@@ -85,11 +85,11 @@ jinja::Value Messages::text_of_turn(std::string_view text, int turn) {
     return value;
 }
 
-jinja::Value Messages::parts_of(const Turn& turn, int index) {
+jinja::Value Messages::parts_of(const Turn& turn, int index, bool knows_videos) {
     jinja::List parts;
     for (const Part& part : turn.parts) {
         const bool is_text = part.kind == Part::Kind::text;
-        const jinja::Value type = jinja::Text(is_text ? "text" : part.video ? "video" : "image");
+        const jinja::Value type = jinja::Text(is_text ? "text" : part.video && knows_videos ? "video" : "image");
         jinja::Dict entry{
             {{jinja::Text("type", part_syntax_origin), type}, {type, is_text ? text_of_turn(part.text, index) : type}}};
         if (!is_text) entry.origin = add({TextSource::Kind::media, index, &part});
@@ -128,7 +128,7 @@ jinja::Value Messages::message_of(const Turn& turn, int index, const Shapes& sha
     if (turn.content >= Turn::Content::null && shapes.null_content) {
         if (turn.content == Turn::Content::null) set("content", jinja::None{});
     } else if (has_media || (turn.content == Turn::Content::parts ? shapes.parts[role] : !shapes.string[role])) {
-        set("content", parts_of(turn, index));
+        set("content", parts_of(turn, index, shapes.videos));
     } else {
         std::string text;
         for (const Part& part : turn.parts) text += part.text;

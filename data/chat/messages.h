@@ -29,6 +29,7 @@ struct Shapes {
     std::array<bool, 4> parts{true, true, true, true};
     bool null_content = true;
     bool arguments_as_string = true;
+    bool videos = true;  // or else a video takes the place that an image would
 };
 
 // It points into the record.
@@ -49,7 +50,7 @@ private:
     jinja::Value text_value(std::string_view text, jinja::Origin origin);
     jinja::Value value_of(const Json& json, jinja::Origin origin);
     jinja::Value text_of_turn(std::string_view text, int turn);
-    jinja::Value parts_of(const Turn& turn, int index);
+    jinja::Value parts_of(const Turn& turn, int index, bool knows_videos);
     jinja::Value call_of(const Json& call, int turn, bool arguments_as_string);
     jinja::Value message_of(const Turn& turn, int index, const Shapes& shapes);
 };

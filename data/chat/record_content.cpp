@@ -53,8 +53,9 @@ Part read_image_part(const Json& value, std::span<const fs::path> roots) {
 
 // Qwen's own examples write the rate as a string.
 double read_rate(const Json& value) {
-    std::string text = value.is_string() ? value.get<std::string>() : json_line(value);
-    if (!value.is_string()) text.pop_back();  // the line's end
+    const std::string text = value.is_string()   ? value.get<std::string>()
+                             : value.is_number() ? value.dump()
+                                                 : value.type_name();
     double rate = 0;
     const char* end = std::from_chars(text.data(), text.data() + text.size(), rate).ptr;
     if (end == text.data() + text.size() && rate >= 1e-6 && rate <= 1e6) return rate;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "data/chat/markers.h"
+
 namespace titanite {
 namespace {
 
@@ -52,6 +54,7 @@ public:
         *std::ranges::find(call.turns, Role::assistant, &Turn::role) = {
             Role::assistant, {}, Turn::Content::null, true, call_fields({{"x", "y"}})};
         shapes.null_content = can_show(call, Role::user, TextSource::Kind::content);
+        shapes.videos = has_place_for_video();
         return shapes;
     }
 
@@ -129,6 +132,16 @@ private:
     bool can_show(Record record, Role role, TextSource::Kind kind) const {
         try {
             return shows(run(std::move(record)), role, kind);
+        } catch (const InputError&) {
+            return false;
+        }
+    }
+
+    bool has_place_for_video() const {
+        Record record = chat(1);
+        record.turns.end()[-2].parts.push_back({.kind = Part::Kind::video, .video = std::make_shared<VideoSource>()});
+        try {
+            return run(std::move(record)).text.bytes().find(marker::video_pad) != std::string::npos;
         } catch (const InputError&) {
             return false;
         }

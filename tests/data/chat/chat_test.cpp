@@ -226,6 +226,14 @@ TEST_CASE("chat: content takes the shape that its template can read") {
     CHECK(Chatter(chatml("{{ " + joined + " }}"))(parts) == gives("a+b"));
 }
 
+TEST_CASE("chat: a template that knows only images puts a video in the place of one") {
+    const Chatter chatter(read_chat_template(fixture("vl-dense/model"), true)->text);
+    const Record record = parse_record(R"({"query": "<video><image>", "response": "A", "video": "v", "image": "i"})");
+    const std::vector<ChatPiece> pieces = chatter.chat_template.render(record, {}).pieces;
+    CHECK(pieces.at(2).media == &record.turns[0].parts[0]);
+    CHECK(pieces.at(3).media == &record.turns[0].parts[1]);
+}
+
 TEST_CASE("chat: variables come from the tokenizer, the flags and the record") {
     const Chatter chatter("{{ bos_token }}{{ pad_token }}{{ a }}{{ b }}" + chatml(), Json{{"a", 1}, {"b", 2}});
     CHECK(chatter(R"({"chat_template_kwargs": {"b": [true], "a": null}, "messages": [)" + says("user", "Q") + "]}") ==
