@@ -109,7 +109,8 @@ jinja::Value Messages::call_of(const Json& call, int turn, bool arguments_as_str
     }
     jinja::Dict whole = *value_of(call, add({.kind = TextSource::Kind::call, .turn = turn, .letters = 1})).dict();
     jinja::Dict function = *whole.find("function")->dict();
-    const int64_t letters = arguments.is_structured() ? !arguments.empty() : arguments.is_string() && arguments != "";
+    const int64_t letters = arguments.is_string() ? !arguments.get_ref<const std::string&>().empty()
+                                                  : arguments.is_structured() && !arguments.empty();
     function.set(jinja::Text("arguments"),
                  value_of(arguments, add({.kind = TextSource::Kind::arguments, .turn = turn, .letters = letters})));
     whole.set(jinja::Text("function"), std::move(function));

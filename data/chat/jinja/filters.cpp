@@ -379,6 +379,7 @@ const std::unordered_map<std::string_view, std::string_view> comparing_tests{
 
 }  // namespace
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the filter counts in it what it takes
 Value apply_filter(std::string_view name, const Value& value, Arguments arguments) {
     const auto filter = filters.find(name);
     if (filter == filters.end()) unsupported(fmt::format("the filter {:.80}", name));
