@@ -1,6 +1,6 @@
 # make          builds ./titanite, with the CUDA back end if there is a CUDA Toolkit (see scripts/cuda.mk)
 # make demo     trains a small Qwen3-VL from scratch on Fashion-MNIST
-# make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name
+# make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name, and JOBS says how many run at once
 # make quick    runs those that cover most for their time, in under a minute
 # make install  copies the program and its manual under PREFIX, by default /usr/local; `make uninstall` removes them
 # make dist     packs them for any machine with AVX2 and Open MPI; `make test-dist` tries that archive
@@ -61,7 +61,7 @@ test:
 	@scripts/packages build test $(if $(filter slow%,$(TESTS)),demo) $(CUDA_PACKAGES) $(SIMT_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist $(BUILD)/run_tests $(CUDA_TEST_PROGRAMS)
 	@$(if $(CUDA_MISSING),echo "The CUDA back end is left untested: $(CUDA_MISSING)." >&2)
-	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) $(BUILD)/run_tests $(if $(TESTS),--no-skip --test-case='$(TESTS)')
+	TITANITE=$(PROGRAM) TITANITE_BUILD=$(BUILD) tests/run $(BUILD)/run_tests $(if $(TESTS),--no-skip --test-case='$(TESTS)')
 
 quick:
 	@scripts/packages build test $(CUDA_PACKAGES) $(SIMT_PACKAGES)
