@@ -319,9 +319,9 @@ private:
     Node with_sign() {
         if (!at_any({"-", "+"})) return with_postfix(primary());
         const Nesting nesting(depth_, deepest_nesting);
-        Node result = named(Kind::arithmetic, next().text, constant(int64_t{0}));
-        add(result, with_sign());
-        return result;
+        const int64_t sign = next().text == "-" ? -1 : 1;
+        Node number = named(Kind::arithmetic, "-", with_sign(), constant(int64_t{0}));  // refuses any other type
+        return named(Kind::arithmetic, "*", std::move(number), constant(sign));
     }
 
     Node with_postfix(Node result) {
