@@ -24,6 +24,17 @@ Scores score_all(Model& model, DataFeed& data, const World& world) {
     return all;
 }
 
+// A folder that has no split to hold out stands for its training files.
+static void warn_if_trained_on(const Dataset& held_out, const Dataset& training) {
+    if (!held_out.is_open()) return;
+    const std::vector<fs::path> trained = training.paths();
+    for (const fs::path& path : held_out.paths()) {
+        if (std::ranges::count(trained, path) == 0) continue;
+        return log::warning(fmt::format(
+            "--eval-data: {} is trained on too; to hold samples out, pass --eval-split instead", path.string()));
+    }
+}
+
 Evaluation::Evaluation(const Options& options, const ModelSource& source, const Layout& layout,
                        const DataFeed& training, const World& world)
     : options_(options), source_(source), training_(training), world_(world) {
@@ -34,6 +45,7 @@ Evaluation::Evaluation(const Options& options, const ModelSource& source, const 
         other.command = Command::eval;
         other.data = options.eval_data;
         data_.emplace(open_dataset(other, source.encoder, world, layout.reads_data(world.rank())), source, training);
+        warn_if_trained_on(data_->dataset, training.dataset);
     }
     while (data_ && data_->loader.next()) continue;
 }

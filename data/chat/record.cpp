@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "data/chat/record_columns.h"
 #include "data/chat/record_content.h"
 #include "data/chat/record_fields.h"
 #include "data/chat/record_tools.h"
@@ -89,7 +90,7 @@ bool says_only(const Turn& turn, const Json& text) {
     return turn.parts.size() == 1 && turn.parts[0].kind == Part::Kind::text && text == turn.parts[0].text;
 }
 
-// ms-swift's ShareGPT form has a question and its answer in one entry.
+// ms-swift's ShareGPT form, like the Cauldron's, has a question and its answer in one entry.
 void add_pair(const Json& pair, ContentReader& contents, std::vector<Turn>& turns) {
     refuse_weights(pair);
     refuse_media_lists(pair, "list it in the record");
@@ -101,7 +102,7 @@ void add_pair(const Json& pair, ContentReader& contents, std::vector<Turn>& turn
         if (latest == turns.rend() || !says_only(*latest, *system))
             add_message(message_of("system", *system), contents, turns);
     }
-    add_message(message_of("user", pair["human"]), contents, turns);
+    add_message(message_of("user", required(pair, {"human", "user"}, "it")), contents, turns);
     add_message(message_of("assistant", required(pair, {"assistant"}, "it")), contents, turns);
 }
 
@@ -121,7 +122,9 @@ std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentRe
     for (size_t index = 0; index < messages.size(); ++index) {
         try {
             const Json& message = messages[index];
-            (field(message, "human") != nullptr ? add_pair : add_message)(message, contents, turns);
+            const bool is_pair = field(message, "human") != nullptr ||
+                                 (field(message, "user") != nullptr && field(message, "role") == nullptr);
+            (is_pair ? add_pair : add_message)(message, contents, turns);
         } catch (const InputError& error) {
             throw InputError("message {}: {}", index + 1, error.what());
         }
@@ -293,12 +296,34 @@ Json alpaca_messages(const Json& object) {
 InputError unknown_form(const Json& value) {
     std::string found = value.is_object() ? "" : fmt::format("a JSON {}", value.type_name());
     for (auto item = value.begin(); value.is_object() && item != value.end() && found.size() < 100; ++item)
-        found += (found.empty() ? "" : ", ") + excerpt(item.key());
+        found += (found.empty() ? "" : ", ") + excerpt(item.key()) + (item->is_null() ? " (empty)" : "");
     return InputError(
         R"(found {}, but a record is an object with "messages", "conversations", "instruction" and "output", )"
         R"("prompt" and "completion", or "text". To read those from other keys, pass --columns, as in )"
         "--columns instruction=question output=answer",
         found.empty() ? "no keys" : found);
+}
+
+Record read_any_form(const Json& object, const RecordRules& rules) {
+    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
+                "preferences cannot be trained on, so keep only the wanted chat, as with --columns messages=chosen "
+                "rejected=");
+    refuse_weights(object);
+
+    const Json* text = field(object, "text");
+    const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
+    if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, rules);
+    const auto has = [&](const char* key) { return field(object, key) != nullptr; };
+    const bool asks = has("instruction") || has("query") || (has("input") && !has("completion"));
+    const bool answers = filled_field(object, "output") != nullptr || filled_field(object, "response") != nullptr;
+    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), rules);
+    if (text == nullptr && has("prompt") && has("completion"))
+        return read_completion(object, object["prompt"], object["completion"], rules);
+    if (text == nullptr) {
+        if (messages != nullptr) throw InputError("the chat is empty; remove the record");
+        throw unknown_form(object);
+    }
+    return read_document(object, *text);
 }
 
 }  // namespace
@@ -328,31 +353,12 @@ void rename_columns(Json& record, const RecordRules& rules) {
 
 Record read_record(Json object, const RecordRules& rules) {
     if (!object.is_object()) throw unknown_form(object);
-    for (const char* key : {"messages", "conversations", "conversation", "history", "images", "videos"}) {
-        const Json* cell = field(object, key);  // a table may hold a list as JSON in a string
-        const std::string_view text = cell != nullptr && cell->is_string() ? text_of(*cell, key) : std::string_view();
-        if (text.starts_with('[') && text.ends_with(']')) object[key] = unwrap(*cell, excerpt(key));
-    }
+    normalise_columns(object, rules);
     drop_padding_nulls(object);
-    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
-                "preferences cannot be trained on, so keep only the wanted chat, as with --columns messages=chosen "
-                "rejected=");
-    refuse_weights(object);
-
-    const Json* text = field(object, "text");
-    const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
-    if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, rules);
-    const auto has = [&](const char* key) { return field(object, key) != nullptr; };
-    const bool asks = has("instruction") || has("query") || (has("input") && !has("completion"));
-    const bool answers = filled_field(object, "output") != nullptr || filled_field(object, "response") != nullptr;
-    if (asks && (answers || text == nullptr)) return read_chat(object, alpaca_messages(object), rules);
-    if (text == nullptr && has("prompt") && has("completion"))
-        return read_completion(object, object["prompt"], object["completion"], rules);
-    if (text == nullptr) {
-        if (messages != nullptr) throw InputError("the chat is empty; remove the record");
-        throw unknown_form(object);
-    }
-    return read_document(object, *text);
+    Record record = read_any_form(object, rules);
+    if (rules.sees_images && !chat_has(record, Part::Kind::image) && !chat_has(record, Part::Kind::video))
+        check_for_unread_pictures(object, record);
+    return record;
 }
 
 }  // namespace titanite

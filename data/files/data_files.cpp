@@ -10,7 +10,6 @@
 #include "data/files/folders.h"
 #include "data/files/json_text.h"
 #include "data/files/table.h"
-#include "data/files/unpacked.h"
 #include "data/files/webdataset.h"
 #include "data/setup_error.h"
 #include "data/tokenizer/unicode.h"
@@ -127,7 +126,7 @@ void DataFiles::Source::identify() {
     };
     kind = kind_of(File::open(path));
     if (kind < FileKind::table) return;
-    unpacked = unpack(File::open(path), kind);
+    unpacked.emplace(File::open(path), kind);
     if (kind == FileKind::table) return;
     kind = kind_of(open());
     if (kind >= FileKind::table)
@@ -163,10 +162,13 @@ DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const Recor
         if (rules.media_roots.empty()) source.rules.media_roots = {path.parent_path()};
         source.identify();
         source.make_index(text_in_pieces);
-        if (source.end == source.first) throw InputError("{}:1: the file is empty; leave it out", path.string());
+        // Filtering a dataset can leave one of its tables without a row.
+        if (source.end == source.first && source.kind != FileKind::table)
+            throw InputError("{}:1: the file is empty; leave it out", path.string());
         sources_.push_back(std::move(source));
     }
     EXPECT(!sources_.empty());
+    if (size() == 0) throw InputError("{}: the table has no row", sources_[0].path.string());
 }
 
 int64_t DataFiles::bytes_indexed() const {
@@ -192,7 +194,7 @@ const DataFiles::Source& DataFiles::source_of(int64_t entry) const {
 // records bad, so they are not skipped.
 File DataFiles::Source::open() const {
     try {
-        if (unpacked) return unpacked->duplicate(path);
+        if (unpacked) return unpacked->open(path);
         File file = File::open(path);
         if (file.size() < bytes) throw InputError("the file was shortened during the run");
         if (shard && file.size() > bytes) throw InputError("the file was changed during the run");

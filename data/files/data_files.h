@@ -10,6 +10,7 @@
 #include "data/files/file_kinds.h"
 #include "data/files/record_index.h"
 #include "data/files/token_shard.h"
+#include "data/files/unpacked.h"
 
 namespace titanite {
 
@@ -52,7 +53,7 @@ private:
         fs::path path;
         RecordRules rules;
         FileKind kind = FileKind::json_lines;
-        std::optional<File> unpacked;  // read instead, if there is one
+        std::optional<UnpackedCopy> unpacked;  // read instead, if there is one
         int64_t bytes = 0;
         int64_t first = 0;  // of its entries
         int64_t end = 0;

@@ -112,7 +112,8 @@ bool is_named_as_text(const fs::path& path) { return has_extension(path, {".txt"
 bool is_named_as_video(const fs::path& path) { return has_extension(path, {".mp4", ".mkv", ".webm", ".mov", ".avi"}); }
 
 bool is_named_as_media(const fs::path& path) {
-    return has_extension(path, {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}) ||
+    return has_extension(
+               path, {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".jfif", ".avif", ".heic"}) ||
            is_named_as_video(path);
 }
 

@@ -1,7 +1,10 @@
 #include "data/files/folders.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "core/error.h"
 #include "core/hub.h"
@@ -63,20 +66,43 @@ void keep_one_split(std::vector<fs::path>& files, bool held_out) {
 }
 
 // The hub keeps a dataset's files in data/, and the datasets library those of each split in a folder of its name.
-std::vector<fs::path> data_folders_among(std::vector<fs::path> entries, const fs::path& folder, bool held_out) {
-    std::erase_if(entries, [](const fs::path& path) { return !fs::is_directory(path); });
-    for (const char* usual : {"data", "default"}) {
-        if (std::ranges::count(entries, folder / usual) > 0) return {folder / usual};
+// Any other subfolders are subsets, among which the user has to choose.
+std::vector<fs::path> data_folders_among(std::vector<fs::path> folders, bool held_out) {
+    for (const fs::path& path : folders) {
+        if (path.filename() == "data" || path.filename() == "default") return {path};
     }
-    const std::string example = entries.empty() ? "" : ", as in " + entries[0].string();
-    std::erase_if(entries, [](const fs::path& path) {
-        return split_of(path) == Split::train && !name_has(path, {"train", "training"});
+    const size_t count = folders.size();
+    std::erase_if(folders, [](const fs::path& path) {
+        constexpr std::array splits{"train", "training", "validation", "valid", "val",
+                                    "dev",   "test",     "testing",    "eval",  "evaluation"};
+        return std::ranges::count(splits, lower_case(path.filename().string())) == 0;
     });
-    if (entries.empty())
-        throw InputError("{}: the folder has no data file; name one of its subfolders, or the files{}", folder.string(),
-                         example);
-    keep_one_split(entries, held_out);
-    return entries;
+    if (folders.size() < count && std::ranges::count(folders, Split::train, split_of) == 0) return {};
+    keep_one_split(folders, held_out);
+    return folders;
+}
+
+// The hub names a split's files SPLIT-00000-of-00002.parquet, and two splits may both have "train" in their names.
+void check_one_hub_split(const std::vector<fs::path>& files) {
+    std::set<std::string> splits;
+    for (const fs::path& file : files) {
+        const std::string name = file.filename();
+        const size_t at = name.find("-00000-of-");
+        if (at != name.npos && file.extension() == ".parquet") splits.insert(name.substr(0, at));
+    }
+    if (splits.size() < 2) return;
+    throw InputError("{0}: it has the splits {1}; name the files of those that you want, as in {0}/{2}-*",
+                     files[0].parent_path().string(), fmt::join(splits, ", "), *splits.rbegin());
+}
+
+// As the hub stores one. A text that lies beside such a folder is a note.
+bool holds_a_dataset(const fs::path& folder) {
+    const bool is_repository = fs::exists(folder.parent_path() / ".gitattributes");
+    std::error_code unreadable;
+    return std::ranges::any_of(fs::directory_iterator(folder, unreadable), [&](const fs::path& file) {
+        return has_extension(file, {".parquet", ".arrow"}) ||
+               (is_repository && has_extension(file, {".json", ".jsonl", ".csv", ".tar"}));
+    });
 }
 
 std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
@@ -98,9 +124,20 @@ std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
         const bool is_text = finding.kind == FileKind::plain_text || (is_packed && is_named_as_text(path));
         if (finding.is_data) (is_tar ? tars : is_text ? texts : files).push_back(path);
     }
-    if (files.empty()) files = tars.empty() ? texts : tars;
-    if (files.empty()) return list_data_files(data_folders_among(entries, folder, held_out), held_out);
+    if (files.empty()) {
+        std::vector<fs::path> folders = entries;
+        std::erase_if(folders, [](const fs::path& path) { return !fs::is_directory(path); });
+        if (std::ranges::any_of(folders, holds_a_dataset)) texts.clear();
+        files = tars.empty() ? texts : tars;
+        const std::vector<fs::path> below = files.empty() ? data_folders_among(folders, held_out) : files;
+        if (below.empty()) {
+            throw InputError("{}: the folder has no data file; name the files, or one of its subfolders{}",
+                             folder.string(), folders.empty() ? "" : ", as in " + folders[0].string());
+        }
+        if (files.empty()) return list_data_files(below, held_out);
+    }
     keep_one_split(files, held_out);
+    check_one_hub_split(files);
 
     std::vector<fs::path> others;
     std::set_difference(entries.begin(), entries.end(), files.begin(), files.end(), std::back_inserter(others));

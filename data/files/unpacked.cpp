@@ -94,7 +94,9 @@ void allow_all_descriptors() {
 
 }  // namespace
 
-File unpack(const File& packed, FileKind kind) {
+UnpackedCopy::Link::~Link() { unlink(path.c_str()); }
+
+UnpackedCopy::UnpackedCopy(const File& packed, FileKind kind) {
     allow_all_descriptors();
     struct stat source {};
     fstat(packed.descriptor(), &source);
@@ -103,17 +105,25 @@ File unpack(const File& packed, FileKind kind) {
     const fs::path link = folder / fmt::format("titanite-{:x}-{:x}-{:x}-{:x}", geteuid(), source.st_dev, source.st_ino,
                                                packed.changed_at());
     std::string name = link.string() + "-XXXXXX";
-    const File copy = File::adopt(folder, mkostemp(name.data(), O_CLOEXEC));
+    const File& copy = file_.emplace(File::adopt(folder, mkostemp(name.data(), O_CLOEXEC)));
     if (copy.descriptor() < 0) {
         throw InputError("{}: cannot unpack it in {}: {}; set TMPDIR to another folder", packed.path().string(),
                          folder.string(), std::strerror(errno));
     }
     unlink(name.c_str());
     flock(copy.descriptor(), LOCK_EX);
-    if (symlink(fmt::format("/proc/{}/fd/{}", getpid(), copy.descriptor()).c_str(), link.c_str()) != 0) {
-        if (std::optional<File> shared = wait_for_copy(link, packed.path())) return std::move(*shared);
+    const auto publish = [&] {
+        return symlink(fmt::format("/proc/{}/fd/{}", getpid(), copy.descriptor()).c_str(), link.c_str()) == 0;
+    };
+    for (int attempt = 0; attempt < 3 && !publish(); attempt++) {
+        if (std::optional<File> shared = wait_for_copy(link, packed.path())) {
+            file_ = std::move(shared);
+            return;
+        }
+        unlink(link.c_str());  // its process has ended, or has failed
     }
-    const std::unique_ptr<const char, int (*)(const char*)> unlinked_at_end(link.c_str(), unlink);
+    link_ = std::make_unique<Link>();
+    link_->path = link;
 
     CopyWriter writer(packed, copy, kind == FileKind::table ? most_table_growth : most_growth);
     if (kind == FileKind::table) {
@@ -123,7 +133,6 @@ File unpack(const File& packed, FileKind kind) {
     }
     fchmod(copy.descriptor(), S_IRUSR);
     flock(copy.descriptor(), LOCK_UN);
-    return copy.duplicate(packed.path());
 }
 
 }  // namespace titanite

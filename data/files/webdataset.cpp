@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/text.h"
+#include "data/chat/record.h"
 #include "data/files/archive_reader.h"
 #include "data/files/file_kinds.h"
 #include "data/files/json_text.h"
@@ -15,14 +17,25 @@ struct TarName {
     std::string ending;  // such as "jpg" or "left.png"
 };
 
-// Nothing for folders, links and hidden files, such as those that macOS adds.
+// Nothing for folders, links, a README and hidden files, such as those that macOS adds.
 std::optional<TarName> name_in_tar(archive_entry* member) {
     const char* path = archive_entry_pathname(member);
     if (path == nullptr || archive_entry_filetype(member) != AE_IFREG) return std::nullopt;
     const std::string whole = fs::path(path).lexically_normal();
     const size_t base = whole.rfind('/') + 1, dot = whole.find('.', base);
     if (dot == base || dot == whole.npos) return std::nullopt;
+    if (const std::string stem = lower_case(whole.substr(base, dot - base)); stem == "readme" || stem == "license")
+        return std::nullopt;
     return TarName{whole, whole.substr(0, dot), whole.substr(dot + 1)};
+}
+
+// Without a byte order mark, Windows's line ends or a last line break.
+std::string text_in_tar(std::string_view bytes) {
+    if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
+    bytes = bytes.substr(0, bytes.find_last_not_of("\r\n") + 1);
+    std::string text;
+    for (size_t at = 0; at < bytes.size(); at++) text += bytes.substr(at, bytes.substr(at).starts_with("\r\n") ? 0 : 1);
+    return text;
 }
 
 struct TarMedia {
@@ -30,15 +43,16 @@ struct TarMedia {
     Json bytes;
 };
 
-// Returns whether the record names any.
-bool embed_named(Json& value, const std::vector<TarMedia>& media, bool is_address) {
+// Returns whether the record names any, under a key that is read as an address.
+bool embed_named(Json& value, const std::vector<TarMedia>& media, bool is_address, int depth = 0) {
+    constexpr std::array keys_of_parts{"image", "image_url", "video", "video_url", "path", "url"};
     bool found = false;
-    if (value.is_structured()) {
-        for (auto item = value.begin(); item != value.end(); ++item) {
-            const std::string_view key = value.is_object() ? item.key() : std::string_view();
-            const bool names_media = key.starts_with("image") || key.starts_with("video") || key == "path";
-            found |= embed_named(*item, media, value.is_object() ? names_media : is_address);
-        }
+    for (auto item = value.begin(); value.is_structured() && item != value.end(); ++item) {
+        const std::string key = value.is_object() ? item.key() : "";
+        if (depth == 0 && !is_record_key(key)) continue;
+        const bool names_media = depth == 0 ? key.starts_with("image") || key.starts_with("video")
+                                            : std::ranges::count(keys_of_parts, key) > 0;
+        found |= embed_named(*item, media, value.is_object() ? names_media : is_address, depth + 1);
     }
     if (!is_address || !value.is_string()) return found;
     const auto named = std::ranges::find_if(media, [&](const TarMedia& file) {
@@ -82,13 +96,15 @@ Json parse_tar_sample(std::string_view members) {
             throw InputError("{} is a sparse file", excerpt(name->whole));
         std::string bytes(archive_entry_size(member), '\0');
         room -= reader.read(bytes);
+        if (has_extension(name->whole, {".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"}))
+            throw InputError("{} is audio, and only text, images and videos can be trained on", excerpt(name->whole));
         if (is_named_as_media(name->whole)) {
             media.push_back({*name, Json::binary({bytes.begin(), bytes.end()})});
         } else if (name->ending == "json") {
             record = parse_json(bytes);
         } else {
             check_json_limits(0, texts.size());
-            texts[name->ending] = bytes.substr(0, bytes.find_last_not_of("\r\n") + 1);
+            texts[name->ending] = text_in_tar(bytes);
         }
     }
     if (!record.is_object()) return record;
@@ -111,12 +127,12 @@ void use_caption(Json& record) {
         std::ranges::any_of(
             std::array{"messages", "conversations", "conversation", "instruction", "query", "completion"}, has))
         return;
-    Json sample = Json::object();
-    for (const char* key : {"image", "images", "video", "videos"}) {
-        if (has(key)) sample[key] = std::move(record[key]);
+    Json sample{{"text", record["txt"]}};
+    for (const auto& [key, value] : record.items()) {
+        if (key.ends_with(".txt"))
+            throw InputError("the sample has a .txt and a .{:.80}; a sample's name ends at its first dot", key);
+        if (key == "image" || key == "images" || key == "video" || key == "videos") sample[key] = value;
     }
-    sample.update(sample.empty() ? Json{{"text", record["txt"]}}
-                                 : Json{{"instruction", ""}, {"output", record["txt"]}});
     record = std::move(sample);
 }
 

@@ -105,10 +105,18 @@ TextSteps read_text_steps(const Settings& file) {
     return steps;
 }
 
+// transformers goes by the model's type where no class is named, and for Qwen2 whatever is.
+std::string class_of(const Settings& config, const fs::path& folder) {
+    const std::string type =
+        fs::exists(folder / "config.json") ? Settings(folder / "config.json").get<std::string>("model_type", "") : "";
+    if (type != "qwen2" && (config.has("tokenizer_class") || !type.starts_with("qwen")))
+        return config.get<std::string>("tokenizer_class", "");
+    return type.starts_with("qwen3_5") ? "Qwen3_5Tokenizer" : "Qwen2Tokenizer";
+}
+
 // For some of its classes, transformers keeps only the vocabulary of tokenizer.json and supplies the steps itself.
 // SmolLM2 is one such: its file splits off digits first, and transformers does not.
-std::optional<TextSteps> steps_of_class(const Settings& config) {
-    const auto name = config.get<std::string>("tokenizer_class", "");
+std::optional<TextSteps> steps_of_class(const Settings& config, const std::string& name) {
     const bool prefix_space = config.get("add_prefix_space", false);
     if (name.starts_with("Qwen2Tokenizer")) return TextSteps{true, {WordPattern(qwen_pattern)}, prefix_space, {}};
     if (name.starts_with("Qwen3_5Tokenizer")) return TextSteps{true, {WordPattern(qwen3_5_pattern)}, prefix_space, {}};
@@ -240,7 +248,7 @@ TokenizerParts read_tokenizer(const fs::path& model_folder) {
 
     const Bpe::Options file_options = read_bpe_options(file.child("model"));
     const TextSteps file_steps = read_text_steps(file);
-    const std::optional<TextSteps> class_steps = steps_of_class(config);
+    const std::optional<TextSteps> class_steps = steps_of_class(config, class_of(config, model_folder));
     TokenizerParts parts = at_place(path, [&] {
         Bpe bpe(std::move(json.vocabulary), json.merges, class_steps ? Bpe::Options{} : file_options);
         return TokenizerParts{std::move(bpe), class_steps.value_or(file_steps)};

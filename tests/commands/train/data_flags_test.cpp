@@ -65,7 +65,7 @@ TEST_CASE_FIXTURE(SmallRun,
     const Words flags =
         Words{"--chat-template", file} + words_of("--template-var colon=: --columns instruction=q output=a");
     const Words train = words("--steps 1 --resume", out, data) + flags;
-    succeed(train);
+    check_mentions(succeed(train + Words{"--eval-data", data}).errors, {"a.csv is trained on too"});
     CHECK(read_file(out / "model/chat_template.jinja") == source);
     const Words inspect{"inspect", "--model", out / "model", "--data", data, "--columns", "instruction=q", "output=a"};
     check_mentions(succeed(inspect).out, {"user:Q<|im_end|>assistant:⟦A<|im_end|>⟧"});

@@ -68,12 +68,55 @@ TEST_CASE("formats: a dataset in the hub cache is found by its name") {
     scratch.write("datasets--us--two/refs/main", "def");
     for (const char* subset : {"hard", "main"})
         scratch.write(fmt::format("datasets--us--two/snapshots/def/{}/train.parquet", subset), table);
+    scratch.write("datasets--us--one/snapshots/abc/CHANGELOG.md", "Not data");
+    scratch.write("datasets--us--two/snapshots/def/hard_eval/train.parquet", table);
+    for (const char* name : {"train_gen", "train_sft"})
+        scratch.write(fmt::format("datasets--us--two/snapshots/def/both/{}-00000-of-00001.parquet", name), table);
     const Words inspect{"inspect", "--json", "--model", fixture("vl-video/model"), "--data"};
     const Words cache{"HF_HUB_CACHE=" + scratch.path().string()};
     CHECK(succeed(inspect + Words{"us/one", "us/two/main"}, 1, cache).json_lines().size() == 9);
-    check_refused(inspect + Words{"us/two"}, {"subfolders", "hard"}, 1, cache);
+    check_refused(inspect + Words{"us/two"}, {"subfolders", "both"}, 1, cache);
+    check_refused(inspect + Words{"us/two/both"}, {"splits train_gen, train_sft"}, 1, cache);
     check_refused(inspect + Words{"us/three"}, {"hf download us/three --repo-type dataset"}, 1, cache);
     check_refused(inspect + Words{"us/three.jsonl"}, {"cannot open"}, 1, cache);
+}
+
+TEST_CASE("formats: whoever opens a file while it is unpacked shares that copy, and nothing stays behind") {
+    const Scratch scratch;
+    const char* outer = std::getenv("TMPDIR");
+    const std::string before = outer != nullptr ? outer : "";
+    setenv("TMPDIR", scratch.path().c_str(), 1);
+    {
+        const File packed = File::open(fixture("datasets/hub.parquet"));
+        const UnpackedCopy first(packed, FileKind::table), second(packed, FileKind::table);
+        const File a = first.open("a"), b = second.open("b");
+        CHECK(fs::equivalent(fmt::format("/proc/self/fd/{}", a.descriptor()),
+                             fmt::format("/proc/self/fd/{}", b.descriptor())));
+    }
+    before.empty() ? unsetenv("TMPDIR") : setenv("TMPDIR", before.c_str(), 1);
+    CHECK(fs::is_empty(scratch.path()));
+    succeed({"train", "--model", fixture("qwen3/model"), "--data", fixture("inputs/jsonl-gz/data.jsonl.gz"), "--out",
+             scratch / "run"},
+            2, {"TMPDIR=" + scratch.path().string()});
+    for (const fs::path& left : fs::directory_iterator(scratch.path())) CHECK(!fs::is_symlink(left));
+}
+
+TEST_CASE("formats: a picture in a column is read, or the user is told") {
+    const Scratch scratch;
+    const RecordRules sees{.sees_images = true};
+    scratch.write("train/a.png", "xx");
+    scratch.write("train/metadata.jsonl",
+                  R"({"file_name": "a.png", "text": "A caption."})"
+                  "\n"
+                  R"({"file_name": "a.png", "texts": [{"user": "Q", "assistant": "A", "source": "s"}]})"
+                  "\n"
+                  R"({"file_name": "a.png", "instruction": "How many?", "output": 42})");
+    CHECK(contents_of(scratch.path(), {.columns = {{"messages", "texts"}}, .sees_images = true}) ==
+          "(2)|A caption.|\n(2)Q|A|\n(2)How many?|42|\n");
+    const Json file{{"bytes", Json::binary({1})}};
+    check_mentions(input_error([&] { read_record({{"text", "a"}, {"scan", file}}, sees); }), {"--columns image=scan"});
+    check_mentions(read_record({{"text", "a"}, {"img", "a.JPG"}}, sees).warnings.at(0), {"--columns image=img"});
+    CHECK(read_record({{"text", "a"}, {"scan", file}, {"file_name", "a.png"}}, {}).text == "a");
 }
 
 TEST_CASE("formats: a compressed file is whatever it holds") {
@@ -152,6 +195,7 @@ TEST_CASE("formats: a table is the same however a spreadsheet saved it") {
     refused("text,Text\na,b\n", {"a.csv:1: ", "twice"});
     refused("a,b;c\n1,2;3\n", {"a.csv:1: ", "both"});
     refused("text\ncaf\xe9\n", {"UTF-8"});
+    refused("prompt,completion\nQ,\n", {R"("completion" (empty))"});
     refused("question,answer\nQ,A\n", {"\"question\"", "--columns"});
     refused("instruction,output,label\nQ,A,FALSE\n", {"\"label\""});
     refused("instruction,output\n", {"empty"});
@@ -164,9 +208,13 @@ TEST_CASE("formats: a WebDataset's neighbouring files are one sample") {
     scratch.write("s/1.b.png", "xx");
     scratch.write("s/2.jpg", "xxx");
     scratch.write("s/2.json", R"({"url": "u", "text": "alt"})");
-    scratch.write("s/2.txt", "A caption.\n");
+    scratch.write("s/2.txt",
+                  "\xef\xbb\xbf"
+                  "A caption.\r\n");
+    scratch.write("s/README.md", "About");
     scratch.write("s/._2.txt", "of macOS");
-    scratch.write("s/3.json", R"({"query": "Q", "response": "A", "image": "elsewhere/cat.jpg"})");
+    scratch.write("s/3.json",
+                  R"({"query": "Q", "response": "A", "image": "elsewhere/cat.jpg", "image_format": "jpg"})");
     scratch.write("s/3.jpg", "xxxx");
     scratch.write("s/" + std::string(120, '4') + ".txt", "A document.");
     scratch.write("set/README.md", "About");
