@@ -148,6 +148,13 @@ SafetensorsFile SafetensorsFile::create(const fs::path& path, Tensors tensors) {
     return {std::move(file), std::move(tensors)};
 }
 
+void SafetensorsFile::rename(const std::function<std::string(const std::string&)>& name_for) {
+    for (auto& [name, tensor] : std::exchange(tensors_, {})) {
+        if (!tensors_.emplace(name_for(name), std::move(tensor)).second)
+            throw InputError("{}: it has the tensor {} under two names", file_.path().string(), name_for(name));
+    }
+}
+
 void SafetensorsFile::read(const std::string& name, int64_t first, std::span<float> values) const {
     const StoredTensor& tensor = tensors_.at(name);
     const int64_t count = std::ssize(values);

@@ -2,6 +2,7 @@
 // Tensors are read and written a range at a time, so no file is ever held whole.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -37,6 +38,9 @@ public:
 
     const File& file() const { return file_; }
     const Tensors& tensors() const { return tensors_; }
+
+    // From here on, the tensors have the names that `name_for` makes of those in the file.
+    void rename(const std::function<std::string(const std::string&)>& name_for);
 
     // From element `first` on, converting to or from float.
     void read(const std::string& name, int64_t first, std::span<float> values) const;

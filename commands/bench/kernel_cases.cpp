@@ -137,7 +137,8 @@ private:
     void delta_net(const DeltaNetConfig& config, int64_t width) {
         const std::vector<int64_t> lengths = bench::cut_lengths(tokens_, workload_.longest);
         const bench::DeltaHeads heads{config.key_heads, config.value_heads, config.key_size, config.value_size};
-        linear("decoder delta in", tokens_, width, config.value_width() + config.channels() + 2 * heads.value);
+        linear("decoder delta in", tokens_, width, config.value_width() + config.channels());
+        linear("delta gates in", tokens_, width, 2 * heads.value);
         part("delta net").conv(lengths, config.channels(), config.taps);
         cases.head_norm(tokens_, 2 * heads.key, heads.key_size, false);
         cases.delta_gates(tokens_, heads.value);

@@ -5,7 +5,10 @@
 
 namespace titanite {
 
-Checkpoint::Checkpoint(const fs::path& folder) : folder_(folder) {
+Checkpoint::Checkpoint(const fs::path& folder)
+    : folder_(folder),
+      is_text_part_(fs::exists(folder / "config.json") &&
+                    Settings(folder / "config.json").get<std::string>("model_type", "").ends_with("_text")) {
     if (fs::exists(folder / single_weights_file)) {
         add_file(single_weights_file);
     } else if (fs::exists(folder / weights_index_file)) {
@@ -27,6 +30,12 @@ Checkpoint::Checkpoint(const fs::path& folder) : folder_(folder) {
     changed_at_opening_ = changed_at();
 }
 
+// transformers saves a text model that it took out of a vision model under the names that it had there.
+std::string Checkpoint::usual_name(const std::string& stored) const {
+    constexpr std::string_view nested = "model.language_model.";
+    return is_text_part_ && stored.starts_with(nested) ? "model." + stored.substr(nested.size()) : stored;
+}
+
 void Checkpoint::open_shards() {
     const fs::path path = folder_ / weights_index_file;
     // The index can name tens of thousands of tensors, too many for an ordered Json.
@@ -44,7 +53,7 @@ void Checkpoint::open_shards() {
             }
             add_file(file);
         }
-        if (!files_.at(file).tensors().contains(entry.key())) {
+        if (!files_.at(file).tensors().contains(usual_name(entry.key()))) {
             throw InputError("{}: it lacks tensor {}, which {} says is there; the files are not from one checkpoint",
                              (folder_ / file).string(), entry.key(), weights_index_file);
         }
@@ -52,7 +61,8 @@ void Checkpoint::open_shards() {
 }
 
 void Checkpoint::add_file(const std::string& name) {
-    const SafetensorsFile& file = files_.emplace(name, SafetensorsFile::open(folder_ / name)).first->second;
+    SafetensorsFile& file = files_.emplace(name, SafetensorsFile::open(folder_ / name)).first->second;
+    if (is_text_part_) file.rename([&](const std::string& stored) { return usual_name(stored); });
     for (const auto& [tensor, stored] : file.tensors()) {
         types_[tensor] = stored.dtype;
         if (!file_of_.emplace(tensor, &file).second) {

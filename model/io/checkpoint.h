@@ -38,10 +38,12 @@ public:
     ExpertLayout expert_layout(const ModelConfig& config) const;
 
 private:
+    std::string usual_name(const std::string& stored) const;
     void open_shards();
     void add_file(const std::string& name);
 
     fs::path folder_;
+    bool is_text_part_;
     std::map<std::string, SafetensorsFile> files_;
     std::map<std::string, const SafetensorsFile*> file_of_;
     TensorTypes types_;

@@ -77,8 +77,9 @@ Tensor DeltaNet::backward(const Pass& pass, const std::any& kept, const Tensor& 
     Arriving all_x = context.tp.all_gather(x);
 
     const int64_t width = made_.value_width() + made_.channels() + 2 * made_.value_heads;
-    const Tensor dall =
-        cp_.size() == 1 ? pass.empty(dmixed.rows(), width) : pass.device.zeros(pass.dtype, dmixed.rows(), width);
+    const Tensor dall = (cp_.size() == 1 ? pass.empty(dmixed.rows(), in_.row_stride())
+                                         : pass.device.zeros(pass.dtype, dmixed.rows(), in_.row_stride()))
+                            .slice_columns(0, width);
     const Tensor dz = dall.slice_columns(0, made_.value_width()), dinputs = columns_from(dall, made_.value_width());
     pass.run(HeadNormBackward{dmixed,
                               gradient_of(pass, &norm_),
@@ -191,9 +192,14 @@ Linear delta_net_inputs(const Scope& scope, const DeltaNetConfig& all, int64_t w
     std::vector<Piece> pieces{my_rows(scope, (scope / "in_proj_z").weight({all.value_width(), width}))};
     for (const Extent rows : channels_of(all, scope.tp().size(), scope.tp().index()))
         pieces.push_back((scope / "in_proj_qkv").weight({all.channels(), width}).only_rows(rows));
+    return {scope, pieces, SplitBy::outputs};
+}
+
+Linear delta_net_gates(const Scope& scope, const DeltaNetConfig& all, int64_t width) {
+    std::vector<Piece> pieces;
     for (const char* name : {"in_proj_a", "in_proj_b"})
         pieces.push_back(my_rows(scope, (scope / name).weight({all.value_heads, width})));
-    return {scope, pieces, SplitBy::outputs};
+    return Linear(scope, pieces, SplitBy::outputs).without_fp8();
 }
 
 // The channels of each rank of cp lie together.
@@ -228,6 +234,7 @@ DeltaNet::DeltaNet(const Scope& scope, const DecoderConfig& config, int64_t laye
            Extent{scope.tp().index(), 1}.times(made_.value_width()), false),
       inputs_exchange_(cp_.size()),
       output_exchange_(cp_.size()) {
+    in_.append(delta_net_gates(scope, *config.delta_net, config.width));
     plan_exchanges();
 }
 

@@ -35,6 +35,12 @@ public:
         return {scope, {scope.weight({out, in}).only_rows(mine)}, SplitBy::outputs, bias};
     }
 
+    // For a gate, whose few outputs would gain nothing from FP8, and steer all that follows.
+    Linear without_fp8() && {
+        fp8_ = false;
+        return std::move(*this);
+    }
+
     int64_t outputs() const { return weight_.rows; }
 
     Tensor forward(const Pass& pass, const Tensor& x) const {

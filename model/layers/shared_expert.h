@@ -16,7 +16,7 @@ public:
     WithSharedExpert(const Scope& scope, int64_t width, const ExpertsConfig& config, ExpertLayout layout, int64_t layer)
         : routed_(scope, width, config, layout, layer),
           shared_(scope / "shared_expert", width, config.shared_width),
-          gate_(scope, {(scope / "shared_expert_gate").weight({1, width})}, SplitBy::nothing) {}
+          gate_(Linear(scope, {(scope / "shared_expert_gate").weight({1, width})}, SplitBy::nothing).without_fp8()) {}
 
     Tensor forward(const Pass& pass, const Split& tp, std::any& kept, const Tensor& x) const override {
         Saved& saved = kept.emplace<Saved>();

@@ -33,9 +33,12 @@ public:
         outputs_ += parts_.back().linear.outputs();
     }
 
+    // Of y and dy. A narrow part must not spoil the alignment that the others need for the tensor cores' full speed.
+    int64_t row_stride() const { return parts_.size() > 1 ? round_up(outputs_, 16) : outputs_; }
+
     Tensor forward(const Pass& pass, const Split& tp, const Tensor& my_x) const {
         const Tensor x = pass.await(tp.all_gather(my_x));
-        Tensor y = pass.empty(x.rows(), outputs_);
+        Tensor y = pass.empty(x.rows(), row_stride()).slice_columns(0, outputs_);
         for (const Part& part : parts_) part.linear.forward_into(pass, part.columns_of(y), x);
         return y;
     }

@@ -61,6 +61,18 @@ TEST_CASE("families: Qwen3.5 resumes in another layout") {
     reference.check_run(scratch / "run", false);
 }
 
+TEST_CASE("families: a text model loads under the names that it had inside a vision model") {
+    const ReferenceCase reference("qwen35-text");
+    const Scratch scratch;
+    const fs::path model = scratch.copy(reference.folder / "model", "model");
+    WeightMap nested;
+    for (const auto& [name, weights] : read_weights(model))
+        nested[name.starts_with("model.") ? "model.language_model" + name.substr(5) : name] = weights;
+    write_weights(model / "model.safetensors", nested);
+    succeed(reference.train_words(scratch / "run") + Words{"--model", model});
+    reference.check_run(scratch / "run", false);
+}
+
 TEST_CASE("families: generate gives the greedy answer from a cached state, and within a window") {
     for (const char* name : {"qwen35-text", "qwen35-moe", "qwen35-moe-text", "qwen2", "mistral", "smollm3"}) {
         INFO(name);
