@@ -131,7 +131,7 @@ class Judge:
     def ours(self, template: str, records: list[Json]) -> list[Json | None]:
         write_lines(self.model / "data.jsonl", records)
         (self.model / "chat_template.jinja").write_text(template, encoding="utf-8")
-        words = ["inspect", "--json", "--model", self.model, "--data", self.model / "data.jsonl", "--threads", "1"]
+        words = ["inspect", "--json", "--threads=1", f"--model={self.model}", f"--data={self.model}/data.jsonl"]
         done = subprocess.run([self.binary, *words], capture_output=True, text=True)
         samples = {sample["line"]: sample for sample in map(json.loads, done.stdout.splitlines())}
         return [samples.get(line + 1) for line in range(len(records))]

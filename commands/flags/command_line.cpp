@@ -119,6 +119,7 @@ void aim_at_result(Options& options, const fs::path& config, const Options& run,
         if (!trained.empty()) options.model = trained;
         if (!given.contains("init")) options.init = "pretrained";
         if (!given.contains("adapter")) options.adapter_folder.clear();
+        if (!given.contains("adapter") && !given.contains("quantize") && run.lora_rank) options.quantize = "none";
     }
     if (options.command != Command::eval || given.contains("data")) return;
     if (!run.eval_data.empty()) options.data = run.eval_data;
@@ -155,7 +156,7 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
             entry.words == std::vector<std::string>{"true"} || entry.words == std::vector<std::string>{"false"};
         if (entry.name == "adapter" && is_switch != (options.command == Command::export_model)) continue;
         if (!given.contains(entry.name)) set_among(flags, options.command);
-        if (uses_result && (entry.name == "out" || entry.name.starts_with("eval-")))
+        if (uses_result && (entry.name == "out" || entry.name == "lora-rank" || entry.name.starts_with("eval-")))
             set_among(run_flags, Command::train);
     }
     if (uses_result) aim_at_result(options, path, run, given);

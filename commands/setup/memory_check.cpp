@@ -4,6 +4,7 @@
 #include "commands/setup/choose_layout.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "model/io/pieces.h"
 
 namespace titanite {
 namespace {
@@ -61,7 +62,11 @@ std::string shortage(const char* what, int64_t bytes, const Machine& machine) {
 // Pinned memory cannot be swapped out, so taking too much would have the system kill some process.
 void check_host_memory(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world) {
     if (machine.mesh.offload() == Offload::none) return;
-    const std::array mine{DryRun(spec, machine.layout, world.rank(), {Backend::cuda}).host_bytes(),
+    int64_t saving = 0;  // rank 0 gathers the unfrozen tensors whole, to write the adapter
+    for (const Piece& tensor :
+         world.rank() == 0 && !spec.tuning.unfrozen.empty() ? all_tensors(spec) : std::vector<Piece>())
+        saving += spec.tuning.trains(tensor.name) ? 4 * tensor.whole_size() : 0;
+    const std::array mine{DryRun(spec, machine.layout, world.rank(), {Backend::cuda}).host_bytes() + saving,
                           host_memory(options, machine)};
     const auto [needed, there] =
         std::ranges::max(world.all_gather_values(mine), {}, [](const auto& rank) { return rank[0] - rank[1]; });

@@ -141,6 +141,9 @@ private:
         const bool is_stack = weight.shape.size() == 3;
         if (is_stack || (part_of(weight.name) == ModelPart::router && config_.settings().has("target_parameters")))
             target += parameter;
+        if (!is_stack && part_of(weight.name) != ModelPart::router && config_.rules_out(target))
+            refuse(key,
+                   "is on a module that adapter_config.json leaves out, so PEFT would not apply it; make them agree");
         const LoraSize size = config_.size_of(target);
         const int64_t inner = (is_stack ? weight.shape[0] : 1) * size.rank;
         expect_shape(a, {inner, weight.shape.back()});
@@ -261,8 +264,12 @@ void PeftAdapter::check_copies(
             std::vector<float> base(copy.size());
             file_.read(key, first, copy);
             read_base(name, first, base);
-            round_as_stored(stored.dtype, base);
-            if (copy == base) continue;
+            const auto is_base_in = [&](const std::string& loaded_as) {  // the type in which PEFT had the model
+                std::vector<float> rounded = base;
+                for (const std::string& type : {loaded_as, stored.dtype}) round_as_stored(type, rounded);
+                return copy == rounded;
+            };
+            if (is_base_in("F32") || is_base_in("F16") || is_base_in("BF16")) continue;
             throw InputError(
                 "{}: tensor {} differs from the model's {}, and is not among modules_to_save. Is the adapter for "
                 "another model?",

@@ -108,6 +108,19 @@ LoraSize PeftConfig::size_of(const std::string& target) const {
             pattern_value("alpha_pattern", target).value_or(usual().alpha)};
 }
 
+bool PeftConfig::rules_out(const std::string& module) const {
+    const auto option = [&](const char* key) { return settings_.json().value(key, Json()); };
+    const auto names_it = [&](const Json& name) {
+        return name.is_string() && ("." + module).ends_with("." + name.get<std::string>());
+    };
+    const Json targets = option("target_modules"), excluded = option("exclude_modules"),
+               layers = option("layers_to_transform");
+    if (excluded.is_array() && std::ranges::any_of(excluded, names_it)) return true;
+    if (!targets.is_array() || std::ranges::count(targets, Json(module)) > 0) return false;
+    const auto holds_it = [&](const Json& layer) { return module.find("." + layer.dump() + ".") != module.npos; };
+    return std::ranges::none_of(targets, names_it) || (!layers.empty() && std::ranges::none_of(layers, holds_it));
+}
+
 bool PeftConfig::saves(const std::string& tensor) const {
     return std::ranges::any_of(settings_.json().value("modules_to_save", Json()), [&](const Json& module) {
         return ("." + tensor).find("." + module.get<std::string>() + ".") != std::string::npos;

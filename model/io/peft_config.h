@@ -14,6 +14,7 @@ public:
     const Settings& settings() const { return settings_; }
     LoraSize usual() const;
     LoraSize size_of(const std::string& target) const;  // a module's or a parameter's name, by the patterns
+    bool rules_out(const std::string& module) const;    // by a list of target_modules, exclude_modules or layers
     bool saves(const std::string& tensor) const;        // it lies in one of modules_to_save
 
 private:

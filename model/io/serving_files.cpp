@@ -50,8 +50,9 @@ void add_stop_tokens(ModelFiles& files, std::vector<int32_t> stops, const std::v
 // transformers 5 goes by the key at the top, but transformers 4 and vLLM by the one in text_config.
 void agree_on_tying(ModelFiles& files, bool tied) {
     edit_json(files, "config.json", [&](Json& config) {
+        const Json usual = find_family(config["model_type"].get<std::string>())->defaults.tied;
         for (Json* part : {&config, &text_part(config)}) {
-            if ((part->value("tie_word_embeddings", Json()) == true) != tied) (*part)["tie_word_embeddings"] = tied;
+            if ((part->value("tie_word_embeddings", usual) == true) != tied) (*part)["tie_word_embeddings"] = tied;
         }
     });
 }

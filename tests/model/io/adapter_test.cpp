@@ -85,7 +85,23 @@ TEST_CASE("adapter: PEFT's are scored, trained, saved and merged as PEFT does") 
         CHECK(one.loss({"--model", one.out / "model"}) == doctest::Approx(exact).epsilon(6e-6).scale(0));
         const Outcome by_config = succeed({"eval", "--config", one.out / "config.toml", "--json"});
         CHECK(by_config.json_lines()[0]["loss"].get<double>() == one.expected("loss_after"));
+        if (!one.is_quantized()) continue;
+        const Outcome merged =
+            succeed({"eval", "--config", one.out / "config.toml", "--json", "--model", one.out / "model"});
+        CHECK(merged.json_lines()[0]["loss"].get<double>() == doctest::Approx(exact).epsilon(6e-6).scale(0));
     }
+}
+
+TEST_CASE("adapter: one that unties a model whose family is tied by default says so in the saved config") {
+    const ReferenceCase reference("smollm3");
+    const Scratch scratch;
+    const fs::path model = scratch.copy(reference.folder / "model", "model");
+    patch_json(model / "config.json", R"({"tie_word_embeddings": null})");
+    const Words train = reference.words("train") + Words{"--model", model} + words_of("--steps 1 --out");
+    succeed(train + Words{scratch / "first"} + words_of("--lora-rank 2 --unfreeze embedding"));
+    patch_json(scratch / "first/adapter/adapter_config.json", R"({"ensure_weight_tying": false})");
+    succeed(train + Words{scratch / "second", "--adapter", scratch / "first/adapter"});
+    CHECK(read_json(scratch / "second/model/config.json")["tie_word_embeddings"] == false);
 }
 
 TEST_CASE("adapter: a run from one resumes in another layout, and exports") {
@@ -154,6 +170,8 @@ TEST_CASE("adapter: what cannot be applied is refused by name") {
     refused_with(R"({"peft_type": "IA3"})", {"peft_type", "IA3"});
     refused_with(R"({"init_lora_weights": "pissa"})", {"init_lora_weights", "pissa"});
     refused_with(R"({"bias": "all"})", {"bias"});
+    refused_with(R"({"target_modules": ["attn.qkv", "v_proj", "q_proj"]})", {"up_proj", "leaves out"});
+    refused_with(R"({"layers_to_transform": 0})", {"layers.1.", "leaves out"});
     refused_with(R"({"r": 4})", {"lora_A.weight has shape [2, 32]", "[4, 32]"});
     refused_with(R"({"alpha_pattern": {"[": 2}})", {"alpha_pattern", "regular expression"});
     refused_with(R"({"modules_to_save": ["lm_head"]})", {"input_layernorm.weight differs"});
