@@ -111,6 +111,7 @@ fs::path trained_model(const fs::path& config, fs::path out) {
 // A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
 // trained model, and the data that was held out.
 void aim_at_result(Options& options, const fs::path& config, const Options& run, const std::set<std::string>& given) {
+    const bool had_adapters = run.lora_rank || !options.adapter_folder.empty();
     const fs::path trained = given.contains("model") || given.contains("adapter") ? "" : trained_model(config, run.out);
     // Quantizing the merged model would not give the weights that the adapter was trained on.
     if (!trained.empty() && options.quantize != "none" && fs::exists(trained.parent_path() / "adapter")) {
@@ -119,7 +120,7 @@ void aim_at_result(Options& options, const fs::path& config, const Options& run,
         if (!trained.empty()) options.model = trained;
         if (!given.contains("init")) options.init = "pretrained";
         if (!given.contains("adapter")) options.adapter_folder.clear();
-        if (!given.contains("adapter") && !given.contains("quantize") && run.lora_rank) options.quantize = "none";
+        if (!given.contains("adapter") && !given.contains("quantize") && had_adapters) options.quantize = "none";
     }
     if (options.command != Command::eval || given.contains("data")) return;
     if (!run.eval_data.empty()) options.data = run.eval_data;

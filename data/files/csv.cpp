@@ -130,6 +130,9 @@ CsvFile::CsvFile(const TextFile& file, const RecordRules& rules, RecordIndex& in
         } catch (const InputError& error) {
             throw InputError("{}:{}: {}", file.path().string(), header.line, error.what());
         }
+        if (index.spans.empty())
+            throw InputError("{}:{}: the table is empty but for this row, which names its columns",
+                             file.path().string(), header.line);
     }
 }
 

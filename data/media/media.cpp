@@ -67,7 +67,7 @@ Media from_data_uri(std::string_view uri) {
     const size_t comma = uri.find(',');
     if (comma == uri.npos || !uri.substr(0, comma).ends_with(";base64"))
         throw InputError("{} is not base64; write it as data:image/png;base64,...", excerpt(uri));
-    return Media::holding(decode_base64(uri.substr(comma + 1)));
+    return Media::holding(decode_base64(uri.substr(comma + 1)), "a data: URI");
 }
 
 // By how a PNG, JPEG, GIF, WebP, BMP or TIFF file starts in base64, which has no dot.
@@ -94,8 +94,9 @@ fs::path find_under(std::span<const fs::path> roots, const fs::path& path) {
     return roots.empty() ? path : roots[0] / path;
 }
 
-Media Media::holding(std::string bytes) {
+Media Media::holding(std::string bytes, const char* name) {
     Media media;
+    media.bytes_name = name;
     media.bytes = std::make_shared<const std::string>(std::move(bytes));
     return media;
 }

@@ -19,12 +19,13 @@ struct Media {
     // `address` is a path, a file: or data: URI, or an image in base64. A relative path is looked for under each of the
     // `roots` in turn. Anything else is an InputError. Nothing is ever fetched.
     static Media at(std::string_view address, std::span<const fs::path> roots);
-    static Media holding(std::string bytes);
+    static Media holding(std::string bytes, const char* name = "a file inside the record");
 
-    std::string name() const { return bytes ? "a file inside the record" : path.string(); }
+    std::string name() const { return bytes ? bytes_name : path.string(); }
 
     fs::path path;
     std::shared_ptr<const std::string> bytes;  // instead of the path
+    const char* bytes_name = "";
 };
 
 // The first of the roots that has it, or else the first.

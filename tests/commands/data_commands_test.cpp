@@ -145,7 +145,7 @@ TEST_CASE_FIXTURE(DataCommands, "seq-len: a text file gives the tokens of one do
     }
     check_refused(on("inspect", "llama", {scratch.write("c.txt", "one\ncaf\xe9")}), {"c.txt:1: line 2", "UTF-8"});
     check_refused(on("inspect", "llama", {scratch / "c.txt", "--seq-len", "8"}), {"c.txt:2: ", "UTF-8"});
-    check_refused(on("inspect", "llama", {scratch.write("d.csv", "question,answer\n")}), {"d.csv:1: ", ".txt", "JSON"});
+    check_refused(on("inspect", "llama", {scratch.write("d.tab", "question,answer\n")}), {"d.tab:1: ", ".txt", "JSON"});
 }
 
 TEST_CASE_FIXTURE(DataCommands, "prepare: writes llm.c's bytes, and training on them is training on the joined text") {
