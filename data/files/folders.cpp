@@ -56,13 +56,13 @@ void keep_one_split(std::vector<fs::path>& files, bool held_out) {
                        : has(Split::test)             ? Split::test
                                                       : Split::train;
     const auto others =
-        std::ranges::stable_partition(files, [&](const fs::path& path) { return split_of(path) == kept; });
-    if (others.empty()) return;
+        std::stable_partition(files.begin(), files.end(), [&](const fs::path& path) { return split_of(path) == kept; });
+    const int64_t left_out = files.end() - others;
+    if (left_out == 0) return;
     log::note(fmt::format("{}{}: left out, as of another split than {}; to read a file anyway, name it",
-                          others.front().string(),
-                          others.size() > 1 ? fmt::format(" and {} more", others.size() - 1) : "",
+                          others->string(), left_out > 1 ? fmt::format(" and {} more", left_out - 1) : "",
                           std::array{"training", "validation", "test"}[static_cast<int>(kept)]));
-    files.erase(others.begin(), others.end());
+    files.erase(others, files.end());
 }
 
 // The hub keeps a dataset's files in data/, and the datasets library those of each split in a folder of its name.
