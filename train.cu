@@ -14,16 +14,16 @@ namespace {
 void take_steps(TrainingRun& run, World& world) {
     int64_t step = run.first_step();  // 1, unless the run is resumed
     for (; const std::optional<Batch> batch = run.next_batch(step); step++) {
-        // The plan has the shapes of the whole batch, and the packs are this rank's micro-batches. In PyTorch:
+        // The plan has the shapes of the whole batch, and the micro-batches are this rank's. In PyTorch:
         //
-        //     for pack in packs:
-        //         (summed_loss(model(pack)) / plan.labels).backward()
+        //     for micro_batch in micro_batches:
+        //         (summed_loss(model(micro_batch)) / plan.labels).backward()
         //     clip_grad_norm_(model.parameters(), grad_clip)
         //     optimizer.step()
         //     optimizer.zero_grad()
-        const auto& [plan, packs] = *batch;
+        const auto& [plan, micro_batches] = *batch;
         const double lr = run.schedule().at(step);
-        const BatchResult result = train_on_batch(run.model(), run.optimizer(), plan, packs, step, lr);
+        const BatchResult result = train_on_batch(run.model(), run.optimizer(), plan, micro_batches, step, lr);
         if (!result.norm.fault.empty()) throw overflow_error(step, result.norm.fault);  // there was no update
 
         // The loss is the mean over all the batch's labels, however the ranks have shared them out.
@@ -40,8 +40,8 @@ void take_steps(TrainingRun& run, World& world) {
     run.finish(step - 1);
 }
 
-void train(const Options& options, World& world) {
-    TrainingRun run(options, world);  // the device, the data, the model and the optimizer
+void train(const Settings& settings, World& world) {
+    TrainingRun run(settings, world);  // the device, the data, the model and the optimizer
     try {
         take_steps(run, world);
     } catch (const std::exception& error) {

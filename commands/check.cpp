@@ -11,6 +11,7 @@
 #include "commands/bench/kernel_flags.h"
 #include "commands/commands.h"
 #include "commands/setup/machine.h"
+#include "commands/setup/placement.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -23,6 +24,19 @@
 namespace titanite {
 namespace {
 
+// It has as many kinds of group as the ranks allow: of neighbours, of ranks that lie apart, and of a placed tower,
+// whose members are in another order.
+Layout layout_to_check(int ranks, const std::vector<std::string>& hosts) {
+    Layout layout = place_towers({}, hosts, true);
+    for (int rank = ranks - 1; rank >= 0; rank--) layout.lists[static_cast<int>(Tower::vision)].push_back(rank);
+    for (int* degree : {&layout.tp, &layout.pipeline.stages, &layout.cp, &layout.dp}) {
+        while (ranks > 1 && (*degree == 1 || ranks % *degree != 0)) ++*degree;
+        ranks /= *degree;
+    }
+    layout.fsdp = ranks;
+    return layout;
+}
+
 // The first that any rank had. It travels by the host, since the device and its link are what is in doubt.
 std::string shared_problem(const World& world, const std::string& mine) {
     const std::vector<std::string> all = world.all_gather(mine);
@@ -32,9 +46,9 @@ std::string shared_problem(const World& world, const std::string& mine) {
     return "";
 }
 
-bool wants_large_cases(const Options& options, const World& world, const Device& device) {
+bool wants_large_cases(const KernelSettings& settings, const World& world, const Device& device) {
     const std::vector<int> large = world.all_gather_values<int>(is_large(device));
-    return options.sizes == "all" || (options.sizes == "auto" && std::count(large.begin(), large.end(), 0) == 0);
+    return settings.large_sizes.value_or(std::ranges::count(large, 0) == 0);
 }
 
 // A short check tries only the messages that training would send.
@@ -61,16 +75,19 @@ struct Line {
 
 class Check {
 public:
-    Check(const Options& options, World& world)
-        : options_(options), world_(world), machine_(options, world), comparer_(*machine_.device) {}
+    Check(const KernelSettings& settings, const MachineSettings& machine, World& world)
+        : settings_(settings),
+          world_(world),
+          machine_(machine, layout_to_check(world.size(), host_names(world)), world),
+          comparer_(*machine_.device) {}
 
     void run() {
         const Device& device = *machine_.device;
         bench::Cases cases;
         const bench::Implementations attention = common_attention();
         add_awkward_cases(cases, attention);
-        if (wants_large_cases(options_, world_, device)) add_large_cases(cases, attention);
-        require_known_kernels(options_, cases.list, collective_names());
+        if (wants_large_cases(settings_, world_, device)) add_large_cases(cases, attention);
+        require_known_kernels(settings_, cases.list, collective_names());
         if (std::ranges::min(world_.all_gather_values<int>(has_fp8(device))) == 0) {
             std::erase_if(cases.list, [](const bench::Case& chosen) { return chosen.is_fp8(); });
             log::note("this GPU has no FP8, so the kernels of --fp8 are left out");
@@ -83,7 +100,7 @@ public:
 
         std::vector<std::string> done;
         for (const bench::Case& first : cases.list) {
-            if (!is_picked(options_, first) || std::count(done.begin(), done.end(), first.name()) > 0) continue;
+            if (!is_picked(settings_, first) || std::count(done.begin(), done.end(), first.name()) > 0) continue;
             done.push_back(first.name());
             report(check_kernel(first.name(), cases.list));
         }
@@ -104,7 +121,7 @@ private:
 
     Line check_kernel(const std::string& name, const std::vector<bench::Case>& cases) {
         Line line{name};
-        for (const DType dtype : dtypes_to_try(options_)) {
+        for (const DType dtype : dtypes_to_try(settings_)) {
             bench::Verdict verdict;
             bool tried = false;
             for (const bench::Case& chosen : cases) {
@@ -130,7 +147,7 @@ private:
     void check_groups() {
         if (world_.size() == 1) {
             const std::vector<std::string> names = collective_names();
-            const auto picked = [&](const std::string& name) { return is_picked(options_, name); };
+            const auto picked = [&](const std::string& name) { return is_picked(settings_, name); };
             if (std::none_of(names.begin(), names.end(), picked)) return;
             log::note("on one rank the collectives send nothing; try them under mpirun");
         }
@@ -145,7 +162,7 @@ private:
         if (!line.problem.empty()) failed_.push_back(line.name);
         cases_ += line.cases;
         if (world_.rank() != 0) return;
-        fmt::print("{}", options_.json ? to_json(line) : to_text(line));
+        fmt::print("{}", settings_.json ? to_json(line) : to_text(line));
         std::fflush(stdout);  // a kernel that faults may end the process
     }
 
@@ -173,7 +190,7 @@ private:
                            line.problem.empty() ? "" : ": " + line.problem);
     }
 
-    const Options& options_;
+    const KernelSettings& settings_;
     World& world_;
     Machine machine_;
     bench::Comparer comparer_;
@@ -231,6 +248,8 @@ void check_quickly(const World& world, Mesh& mesh, const ModelSpec& spec) {
                                         : fmt::format("the collective {} is wrong: {}", verdict.name, verdict.problem));
 }
 
-void run_check(const Options& options, World& world) { Check(options, world).run(); }
+void run_check(const KernelSettings& settings, const MachineSettings& machine, World& world) {
+    Check(settings, machine, world).run();
+}
 
 }  // namespace titanite

@@ -15,30 +15,35 @@
 namespace titanite {
 namespace {
 
-void run_command(const Options& options, World& world, Train train) {
+void run_command(const Settings& settings, World& world, Train train) {
     const bool first = world.rank() == 0;
-    const Watchdog watchdog(world, options.timeout);
-    switch (options.command) {
+    const Watchdog watchdog(world, settings.machine.timeout);
+    const auto with_dtype = [&] {
+        Settings typed = settings;
+        if (!typed.model.dtype) typed.model.dtype = usual_dtype(settings.machine, settings.command, world);
+        return typed;
+    };
+    switch (settings.command) {
         case Command::train:
-            return train(options, world);
+            return train(settings, world);
         case Command::eval:
-            return run_eval(with_dtype(options, world), world);
+            return run_eval(with_dtype(), world);
         case Command::generate:
-            return run_generate(with_dtype(options, world), world);
+            return run_generate(with_dtype(), world);
         case Command::check:
-            return run_check(options, world);
+            return run_check(settings.kernels, settings.machine, world);
         case Command::microbench:
-            return run_microbench(options, world);
+            return run_microbench(settings.kernels, settings.machine, world);
         case Command::inspect:
-            return first ? run_inspect(options) : void();
+            return first ? run_inspect(settings) : void();
         case Command::prepare:
-            return first ? run_prepare(options) : void();
+            return first ? run_prepare(settings) : void();
         case Command::export_model:
-            return first ? run_export(options) : void();
+            return first ? run_export(settings.export_model) : void();
         case Command::plan:
-            return run_plan(with_dtype(options, world), world);
+            return run_plan(with_dtype(), world);
         case Command::new_model:
-            return first ? run_new(options) : void();
+            return first ? run_new(settings.new_model) : void();
     }
 }
 
@@ -56,7 +61,7 @@ std::string with_address_limit(const std::string& error) {
 }  // namespace
 
 int run_program(int argc, char** argv, Train train) {
-    // Each image's pixels, and the buffers of any product left to oneDNN, come from malloc. These keep the heap from
+    // Each image's pixels, and the buffers of any matmul left to oneDNN, come from malloc. These keep the heap from
     // handing them back to the system in between, to be faulted in again.
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
@@ -76,7 +81,7 @@ int run_program(int argc, char** argv, Train train) {
     World world;
     try {
         if (mistake) std::rethrow_exception(mistake);
-        run_command(line.options, world, train);
+        run_command(line.settings, world, train);
         if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
     } catch (const std::exception& error) {
         world.fail(exit_status_for(error), with_address_limit(error.what()));

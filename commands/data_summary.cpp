@@ -93,7 +93,7 @@ std::string DataSummary::text(int64_t bad_samples) const {
                                    count_of(tokens, "token"), format_count(labels_), count_of(images_, "image"));
     text += lengths_text() + images_text() + videos_text() + packing_text();
     text += fmt::format("cut: {}, without a supervised token: {}, {}: {}\n", cut_.count, unlabelled_.count,
-                        options_.bad_samples == "skip" ? "skipped as bad" : "bad", bad_samples);
+                        skips_ ? "skipped as bad" : "bad", bad_samples);
     if (cut_.count > 0) text += "--max-tokens cuts " + count_of(cut_tokens_, "token") + " off" + text_of(cut_);
     if (unlabelled_.count > 0) text += "no token is supervised in" + text_of(unlabelled_);
     for (const auto& [warning, finding] : warnings_) text += warning + ", in" + text_of(finding);
@@ -134,28 +134,28 @@ std::string DataSummary::videos_text() const {
 
 // Plans the first steps as training on one CPU would.
 std::string DataSummary::packing_text() const {
-    const int64_t budget = packing_rules(options_, Layout(), Backend::cpu).micro_tokens;
-    Passes order(samples(), options_.seed);
+    const int64_t budget = packing_rules(batch_, Layout(), Backend::cpu).micro_tokens;
+    Passes order(samples(), seed_);
     int64_t steps = 0;
     int64_t tokens = 0;
-    int64_t packs = 0;
+    int64_t micro_batches = 0;
     int64_t room = 0;
     int64_t padded = 0;
-    for (int64_t first = 0; first < std::min(samples(), samples_packed); first += options_.batch_size, steps++) {
+    for (int64_t first = 0; first < std::min(samples(), samples_packed); first += batch_.size, steps++) {
         std::vector<SampleShape> shapes;
         int64_t longest = 0;
-        for (int64_t place = first; place < std::min(samples(), first + options_.batch_size); place++)
+        for (int64_t place = first; place < std::min(samples(), first + batch_.size); place++)
             longest = std::max(longest, shapes.emplace_back(SampleShape{lengths_[order.at(place)]}).tokens);
         padded += longest * std::ssize(shapes);
         const BatchPlan plan = plan_batch(std::move(shapes), 1, budget);
         tokens += plan.tokens;
-        packs += std::ssize(plan.packs[0]);
-        for (const Pack& pack : plan.packs[0]) room += std::max(budget, pack.tokens);
+        micro_batches += std::ssize(plan.micro_batches[0]);
+        for (const MicroBatchShape& micro_batch : plan.micro_batches[0]) room += std::max(budget, micro_batch.tokens);
     }
     return fmt::format(
         "packing efficiency: {} of --micro-tokens {} is used, in {:.1f} micro-batches for --batch-size {}\n"
         "  Nothing is padded. In batches padded to their longest sample, {} of the tokens would be real.\n",
-        percent(tokens, room), budget, static_cast<double>(packs) / static_cast<double>(steps), options_.batch_size,
+        percent(tokens, room), budget, static_cast<double>(micro_batches) / static_cast<double>(steps), batch_.size,
         percent(tokens, padded));
 }
 

@@ -3,15 +3,15 @@
 
 #include <map>
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "data/dataset.h"
 
 namespace titanite {
 
 class DataSummary {
 public:
-    DataSummary(const Options& options, const Dataset& dataset, const Encoder& encoder)
-        : options_(options), dataset_(dataset), encoder_(encoder) {}
+    DataSummary(const BatchSettings& batch, int64_t seed, bool skips, const Dataset& dataset, const Encoder& encoder)
+        : batch_(batch), seed_(seed), skips_(skips), dataset_(dataset), encoder_(encoder) {}
 
     void add(int64_t index, const Sample& sample);
     int64_t samples() const { return std::ssize(lengths_); }
@@ -32,7 +32,9 @@ private:
     std::string packing_text() const;
     std::string text_of(const Finding& finding) const;
 
-    const Options& options_;
+    const BatchSettings& batch_;
+    int64_t seed_;
+    bool skips_;  // bad samples
     const Dataset& dataset_;
     const Encoder& encoder_;
     std::vector<int64_t> lengths_;

@@ -12,16 +12,17 @@
 
 namespace titanite {
 
-void run_eval(const Options& options, World& world) {
-    const ModelSource source(options);
-    Machine machine(options, world, &source.spec);
-    DataFeed data(options, source, machine, world);
-    data.warn_if_lowered(options.micro_tokens);
-    prepare_attention(machine, source.spec, options.batch_size, data.micro_tokens());
-    const auto model = build_model(options, source, machine.mesh);
-    log::note(fmt::format("scoring {}{} on {}{}", options.from_scratch() ? "random weights" : options.model,
-                          source.adapter ? " with " + options.adapter_folder : "",
-                          options.eval_split ? "the samples held out of " : "", fmt::join(options.data, ", ")));
+void run_eval(const Settings& settings, World& world) {
+    const ModelSource source(settings.model, Command::eval);
+    Machine machine(settings.machine, settings.layout, world, source.spec);
+    DataFeed data(settings, source, machine, world);
+    data.warn_if_lowered(settings.batch.micro_tokens);
+    prepare_attention(machine, source.spec, settings.batch.size, data.micro_tokens());
+    const auto model = build_model(source, machine.mesh, settings.seed);
+    log::note(fmt::format("scoring {}{} on {}{}", settings.model.from_scratch ? "random weights" : settings.model.name,
+                          source.adapter ? " with " + settings.model.tuning.adapter : "",
+                          settings.data.eval_split ? "the samples held out of " : "",
+                          fmt::join(settings.data.files, ", ")));
 
     const Scores all = score_all(*model, data, world);
     log::end_progress();
@@ -32,7 +33,7 @@ void run_eval(const Options& options, World& world) {
     if (!std::isfinite(loss))
         throw RunError("the loss is not finite, so the model's weights are damaged or have diverged");
     if (world.rank() != 0) return;
-    if (options.json) {
+    if (settings.json) {
         fmt::print("{}", json_line({{"loss", loss},
                                     {"perplexity", std::exp(loss)},
                                     {"samples", all.samples},

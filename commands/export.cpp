@@ -33,10 +33,11 @@ Manifest read_whole(const fs::path& folder) {
 }
 
 // Where the tensors that were not trained are. Null for a run from scratch, whose seed gives them.
-std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& manifest) {
+std::unique_ptr<HfWeights> open_base(const ExportSettings& settings, const Manifest& manifest) {
     if (!manifest.fixed.contains(weights_line)) return nullptr;
-    const fs::path folder = options.model.empty() ? fs::path(manifest.model_folder) : find_model_folder(options.model);
-    auto base = fs::is_directory(folder) ? std::make_unique<Checkpoint>(folder) : nullptr;
+    const fs::path folder =
+        settings.model.empty() ? fs::path(manifest.model_folder) : find_model_folder(settings.model);
+    auto base = fs::is_directory(folder) ? std::make_unique<HfWeights>(folder) : nullptr;
     if (base && manifest.fixed.at(weights_line).ends_with(base->fingerprint())) return base;
     throw InputError(
         "{}: {}, but the tensors that the run did not train come from there. Pass the run's model as --model",
@@ -45,17 +46,18 @@ std::unique_ptr<Checkpoint> open_base(const Options& options, const Manifest& ma
 
 // A checkpoint has its run's flags written into its files, so this changes only one that lacks what servers need.
 ModelFiles files_to_save(const Manifest& manifest) {
-    Options run{.command = Command::export_model, .model = manifest.folder};
-    if (manifest.free.contains("--video-markers")) run.video_markers = manifest.free.at("--video-markers");
-    if (manifest.free.contains("--video-fps")) run.video_fps = std::stod(manifest.free.at("--video-fps"));
-    const ModelFolder model(run);
-    return files_for_serving(manifest.folder, model.spec.config, model.make_encoder(run));
+    ModelSettings run{.name = manifest.folder};
+    const Manifest::Lines& lines = manifest.free;
+    if (lines.contains("--video-markers")) run.encoding.nested_video_markers = lines.at("--video-markers") != "flat";
+    if (lines.contains("--video-fps")) run.encoding.video_fps = std::stod(lines.at("--video-fps"));
+    const ModelFolder model(run, Command::export_model);
+    return files_for_serving(manifest.folder, model.spec.config, model.make_encoder(run.encoding));
 }
 
 // What the run trained shows in its shards.
 Tuning find_tuning(const ModelSpec& spec, const Manifest& manifest, const StateReader& shards) {
     Tuning tuning;
-    for (const Piece& tensor : all_tensors(spec)) {
+    for (const TensorSlice& tensor : all_tensors(spec)) {
         tuning.frozen[static_cast<int>(part_of(tensor.name))] =
             manifest.fixed.contains("--freeze") && !shards.has(tensor.name);
         if (shards.has(lora_a(lora_module_of(tensor.name)))) tuning.adapted.insert(lora_module_of(tensor.name));
@@ -83,31 +85,33 @@ void write_out(const fs::path& out, const std::function<void(const fs::path&)>& 
 
 }  // namespace
 
-void run_export(const Options& options) {
-    if (fs::exists(options.out) && !(fs::is_directory(options.out) && fs::is_empty(options.out)))
-        throw InputError("--out {} already holds files; choose a new folder", options.out);
-    const Manifest manifest = read_whole(find_checkpoint(options.checkpoint));
+void run_export(const ExportSettings& settings) {
+    if (fs::exists(settings.out) && !(fs::is_directory(settings.out) && fs::is_empty(settings.out)))
+        throw InputError("--out {} already holds files; choose a new folder", settings.out);
+    const Manifest manifest = read_whole(find_checkpoint(settings.checkpoint));
     StateReader shards(manifest);
     const auto read = [&](const Chunk& chunk, std::span<float> values) { shards.read(chunk, master_weights, values); };
     ModelSpec spec{.config = ModelConfig::load(manifest.folder, false), .expert_layout = manifest.expert_layout};
     spec.tuning = find_tuning(spec, manifest, shards);
-    if (options.adapter) {
+    if (settings.adapter) {
         if (spec.tuning.adapted.empty())
             throw InputError("--adapter: {} is of a run without --lora-rank", manifest.folder.string());
-        write_out(options.out, [&](const fs::path& folder) {
+        write_out(settings.out, [&](const fs::path& folder) {
             read_adapter(spec, read).write(folder, manifest.fixed.contains(weights_line) ? manifest.model_folder : "");
         });
-        return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, options.out));
+        return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, settings.out));
     }
 
-    SaveSource source{files_to_save(manifest), manifest.types, options.save_dtype};
+    SaveSource source{files_to_save(manifest), manifest.types,
+                      settings.save_dtype ? name_of(*settings.save_dtype) : ""};
     if (source.dtype.empty() && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
     if (source.dtype == "auto") source.dtype.clear();
-    std::unique_ptr<Checkpoint> base;
+    std::unique_ptr<HfWeights> base;
     try {
-        base = open_base(options, manifest);
+        base = open_base(settings, manifest);
     } catch (const InputError&) {
-        if (!std::ranges::all_of(all_tensors(spec), [&](const Piece& piece) { return spec.tuning.trains(piece.name); }))
+        if (!std::ranges::all_of(all_tensors(spec),
+                                 [&](const TensorSlice& slice) { return spec.tuning.trains(slice.name); }))
             throw;
     }
     if (base) {
@@ -124,8 +128,8 @@ void run_export(const Options& options) {
         source.dtype = "fp32";
         log::note("the model is saved in fp32, since 16 bits could round away part of what was learned");
     }
-    write_out(options.out, [&](const fs::path& folder) { write_model(spec, source, adapter, folder, read); });
-    log::note(fmt::format("the model after step {} is in {}", manifest.step, options.out));
+    write_out(settings.out, [&](const fs::path& folder) { write_model(spec, source, adapter, folder, read); });
+    log::note(fmt::format("the model after step {} is in {}", manifest.step, settings.out));
 }
 
 }  // namespace titanite

@@ -17,26 +17,25 @@
 namespace titanite {
 namespace {
 
-Sample encode_prompt(const Options& options, const Encoder& encoder) {
-    Encoder::Prompt prompt{*options.prompt, {}, options.system, options.raw, options.no_think};
-    const std::vector<fs::path> roots(options.media_roots.begin(), options.media_roots.end());
-    for (const std::string& image : options.images) prompt.images.push_back(find_under(roots, image));
-    for (const std::string& video : options.videos) prompt.videos.push_back(find_under(roots, video));
+Sample encode_prompt(const GenerateSettings& settings, const std::vector<fs::path>& roots, const Encoder& encoder) {
+    Encoder::Prompt prompt{*settings.prompt, {}, settings.system, settings.raw, settings.no_think};
+    for (const std::string& image : settings.images) prompt.images.push_back(find_under(roots, image));
+    for (const std::string& video : settings.videos) prompt.videos.push_back(find_under(roots, video));
     Sample sample = encoder.encode_prompt(prompt);
     for (const std::string& warning : sample.warnings) log::warning(warning);
     return sample;
 }
 
 // --max-tokens limits the prompt and the answer together, as it does a training sample.
-int64_t answer_limit(const Options& options, int64_t prompt_tokens) {
-    if (!options.max_tokens) return options.max_new_tokens;
-    if (*options.max_tokens <= prompt_tokens) {
+int64_t answer_limit(const GenerateSettings& settings, std::optional<int64_t> max_tokens, int64_t prompt_tokens) {
+    if (!max_tokens) return settings.max_new_tokens;
+    if (*max_tokens <= prompt_tokens) {
         throw InputError(
             "the prompt has {} tokens, so --max-tokens {} leaves no room for an answer; --max-new-tokens limits the "
             "answer alone",
-            prompt_tokens, *options.max_tokens);
+            prompt_tokens, *max_tokens);
     }
-    return std::min(options.max_new_tokens, *options.max_tokens - prompt_tokens);
+    return std::min(settings.max_new_tokens, *max_tokens - prompt_tokens);
 }
 
 // A token can end inside a character. Text is held back until it is whole, and what never is becomes U+FFFD.
@@ -59,20 +58,22 @@ private:
 
 }  // namespace
 
-void run_generate(const Options& options, World& world) {
-    const ModelSource source(options);
+void run_generate(const Settings& settings, World& world) {
+    const ModelSource source(settings.model, Command::generate);
     const Tokenizer& tokenizer = source.encoder.tokenizer();
     const std::vector<int32_t> stops = source.encoder.stop_tokens();
-    Sample unseen = encode_prompt(options, source.encoder);
-    const int64_t limit = answer_limit(options, std::ssize(unseen.input_ids));
-    const Machine machine(options, world, &source.spec);
+    Sample unseen = encode_prompt(settings.generate,
+                                  {settings.data.media_roots.begin(), settings.data.media_roots.end()}, source.encoder);
+    const int64_t limit =
+        answer_limit(settings.generate, settings.model.encoding.max_tokens, std::ssize(unseen.input_ids));
+    const Machine machine(settings.machine, Layout{.fsdp = world.size()}, world, &source.spec);
     if (world.rank() != 0) return;  // one sequence is no work to share
 
     Mesh alone(*machine.device);
-    const auto model = build_model(options, source, alone);
+    const auto model = build_model(source, alone, settings.seed);
     Generator generator(*model, std::ssize(unseen.input_ids) + limit);
-    const Sampling sampling{options.temperature, options.top_k, options.top_p};
-    const Random random(options.seed, "sampling");
+    const Sampling sampling{settings.generate.temperature, settings.generate.top_k, settings.generate.top_p};
+    const Random random(settings.seed, "sampling");
     AnswerPrinter printer;
     int64_t count = 0;
     for (; count < limit; count++) {

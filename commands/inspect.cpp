@@ -37,8 +37,8 @@ std::string to_json(const Sample& sample, const Place& place) {
     return line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";  // in ASCII, which no terminal obeys
 }
 
-bool wants_colour(const Options& options) {
-    if (options.color != "auto") return options.color == "always";
+bool wants_colour(std::optional<bool> asked) {
+    if (asked) return *asked;
     const char* refused = std::getenv("NO_COLOR");
     return isatty(STDOUT_FILENO) != 0 && (refused == nullptr || *refused == 0);
 }
@@ -86,13 +86,14 @@ std::pair<SampleReport, Sample> read_sample(const SampleReader& reader, int64_t 
 
 }  // namespace
 
-void run_inspect(const Options& options) {
-    const ModelSource source(options);
-    const Dataset dataset = open_dataset(options, source.encoder);
+void run_inspect(const Settings& settings) {
+    if (settings.machine.threads) omp_set_num_threads(static_cast<int>(*settings.machine.threads));
+    const ModelSource source(settings.model, Command::inspect);
+    const Dataset dataset = open_dataset(settings.data, source.encoder);
     const SampleReader reader(dataset, source.encoder, {});
-    const bool skip = options.bad_samples == "skip";
-    const int64_t threads = options.threads.value_or(omp_get_max_threads());
-    DataSummary summary(options, dataset, source.encoder);
+    const bool skip = settings.data.skip_bad_samples;
+    const int64_t threads = omp_get_max_threads();
+    DataSummary summary(settings.batch, settings.seed, skip, dataset, source.encoder);
     int64_t bad = 0;
     std::set<std::string> warned;
     Stopwatch shown;
@@ -110,10 +111,10 @@ void run_inspect(const Options& options) {
             for (const std::string& warning : report.warnings) {
                 if (warned.insert(warning).second) log::warning(place.text() + ": " + warning);
             }
-            if (options.json) {
+            if (settings.json) {
                 fmt::print("{}", to_json(sample, place));
-            } else if (summary.samples() < options.show) {
-                show(sample, place, source.encoder, wants_colour(options));
+            } else if (summary.samples() < settings.inspect.show) {
+                show(sample, place, source.encoder, wants_colour(settings.inspect.color));
             }
             summary.add(report.index, sample);
         }
@@ -123,7 +124,7 @@ void run_inspect(const Options& options) {
     }
     log::end_progress();
     if (summary.samples() == 0) throw InputError("every sample is bad; correct them as listed above");
-    if (!options.json) fmt::print("{}", printable(summary.text(bad)));
+    if (!settings.json) fmt::print("{}", printable(summary.text(bad)));
     if (bad == 0) return;
     const std::string count = fmt::format("{} of {}", count_of(bad, "bad sample"), format_count(dataset.size()));
     if (!skip) throw InputError("{}, listed above\nTo leave such samples out, pass --bad-samples skip", count);

@@ -20,9 +20,9 @@ struct ModelShapes {
     ModelConfig config;
 };
 
-std::vector<ModelShapes> read_models(const Options& options) {
+std::vector<ModelShapes> read_models(const KernelSettings& settings) {
     std::vector<std::string> names{"qwen3-vl-2b", "qwen3-vl-8b", "qwen3-vl-30b-a3b", "qwen3.5-9b"};
-    if (!options.model.empty()) names = {options.model};
+    if (!settings.model.empty()) names = {settings.model};
     std::vector<ModelShapes> models;
     for (const std::string& name : names) models.push_back({name, shapes_of(name)});
     return models;
@@ -30,9 +30,12 @@ std::vector<ModelShapes> read_models(const Options& options) {
 
 class Microbench {
 public:
-    Microbench(const Options& options, World& world)
-        : options_(options), models_(read_models(options)), machine_(options, world), device_(*machine_.device) {
-        const int64_t tokens = options.micro_tokens.value_or(is_large(device_) ? 8192 : 128);
+    Microbench(const KernelSettings& settings, const MachineSettings& machine, World& world)
+        : settings_(settings),
+          models_(read_models(settings)),
+          machine_(machine, Layout{.fsdp = world.size()}, world),
+          device_(*machine_.device) {
+        const int64_t tokens = settings.tokens.value_or(is_large(device_) ? 8192 : 128);
         timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true, .fp8_too = has_fp8(device_)};
         checked_ = {.tokens = std::min<int64_t>(tokens, 200),
                     .longest = 136,
@@ -48,10 +51,10 @@ public:
         for (const ModelShapes& model : models_) {
             for (bench::Case& one : cases_of(model, timed_)) all.push_back(std::move(one));
         }
-        require_known_kernels(options_, all);
+        require_known_kernels(settings_, all);
 
         bandwidth_ = bench::measure_bandwidth(device_);
-        for (const DType dtype : dtypes_to_try(options_)) {
+        for (const DType dtype : dtypes_to_try(settings_)) {
             flops_ = bench::measure_flops(device_, dtype);
             print_peaks(dtype);
             results_.clear();
@@ -68,34 +71,34 @@ private:
     void run_model(const ModelShapes& model, DType dtype) {
         const std::vector<bench::Case> timed = cases_of(model, timed_);
         const std::vector<bench::Case> checked = cases_of(model, checked_);
-        if (!options_.json) {
+        if (!settings_.json) {
             fmt::print("\n{}, {}\n{:<28}{:<17}{:<42}{:>11}{:>19}{:>9}\n", model.name, name_of(dtype), "kernel", "part",
                        "sizes", "time", "rate", "of peak");
         }
         for (size_t i = 0; i < timed.size(); i++) {
-            if (!is_picked(options_, timed[i]) || !timed[i].takes(dtype)) continue;
+            if (!is_picked(settings_, timed[i]) || !timed[i].takes(dtype)) continue;
             const auto [known, is_new] = results_.try_emplace(timed[i].name() + " " + timed[i].sizes);
             bench::Measurement& result = known->second;
             if (is_new) result = bench::measure(device_, {checked[i]}, timed[i], dtype);
             if (result.failed()) failed_.insert(timed[i].name());
-            fmt::print("{}", options_.json ? to_json(model, timed[i], dtype, result) : to_text(timed[i], result));
+            fmt::print("{}", settings_.json ? to_json(model, timed[i], dtype, result) : to_text(timed[i], result));
             std::fflush(stdout);
         }
     }
 
     double share_of_peak(const bench::Timing& timing) const {
-        return timing.rate() / (timing.is_product ? flops_ : bandwidth_);
+        return timing.rate() / (timing.is_matmul ? flops_ : bandwidth_);
     }
 
     void print_peaks(DType dtype) const {
         const std::string device = name_of(device_);
-        if (options_.json) {
+        if (settings_.json) {
             fmt::print("{}", json_line({{"device", device},
                                         {"dtype", name_of(dtype)},
                                         {"peak_gb_per_s", bandwidth_ / 1e9},
                                         {"peak_tflop_per_s", flops_ / 1e12}}));
         } else {
-            fmt::print("\nMeasured peaks of {}: {:.4g} GB/s in a copy, {:.4g} TFLOP/s in a product of {}\n", device,
+            fmt::print("\nMeasured peaks of {}: {:.4g} GB/s in a copy, {:.4g} TFLOP/s in a matmul of {}\n", device,
                        bandwidth_ / 1e9, flops_ / 1e12, name_of(dtype));
         }
     }
@@ -118,7 +121,7 @@ private:
                            result.timing ? fmt::format("{:>8.0f}%", 100 * share_of_peak(*result.timing)) : "");
     }
 
-    const Options& options_;
+    const KernelSettings& settings_;
     std::vector<ModelShapes> models_;
     Machine machine_;
     Device& device_;
@@ -132,10 +135,10 @@ private:
 
 }  // namespace
 
-void run_microbench(const Options& options, World& world) {
+void run_microbench(const KernelSettings& settings, const MachineSettings& machine, World& world) {
     if (world.size() > 1) throw InputError("microbench times one device; run it without mpirun");
-    if (!options.ladder.empty()) return run_ladders(options, world);
-    Microbench(options, world).run();
+    if (!settings.ladder.empty()) return run_ladders(settings, machine, world);
+    Microbench(settings, machine, world).run();
 }
 
 }  // namespace titanite

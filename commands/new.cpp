@@ -23,13 +23,13 @@ void copy_tokenizer(const fs::path& from, const fs::path& to) {
     }
 }
 
-void write_folder(const Options& options, const fs::path& folder) {
-    if (options.tokenizer.empty()) {
+void write_folder(const NewSettings& settings, const fs::path& folder) {
+    if (settings.tokenizer.empty()) {
         write_byte_tokenizer(folder);
     } else {
-        copy_tokenizer(find_model_folder(options.tokenizer), folder);
+        copy_tokenizer(find_model_folder(settings.tokenizer), folder);
     }
-    write_preset(options.model, Tokenizer(folder), folder);
+    write_preset(settings.preset, Tokenizer(folder), folder);
     const bool vision = ModelConfig::load(folder, false).vision.has_value();
     if (vision &&
         read_chat_template(folder, true).value_or(TemplateSource{}).text.find(marker::image_pad) == std::string::npos) {
@@ -41,14 +41,15 @@ void write_folder(const Options& options, const fs::path& folder) {
 
 }  // namespace
 
-void run_new(const Options& options) {
-    if (!is_preset(options.model)) {
-        throw InputError("--model {:.80} is not a preset; they are {}", options.model, fmt::join(preset_names(), ", "));
+void run_new(const NewSettings& settings) {
+    if (!is_preset(settings.preset)) {
+        throw InputError("--model {:.80} is not a preset; they are {}", settings.preset,
+                         fmt::join(preset_names(), ", "));
     }
-    const fs::path folder = create_out_folder(options.out);
-    if (!fs::is_empty(folder)) throw InputError("--out {} already holds files; choose a new folder", options.out);
+    const fs::path folder = create_out_folder(settings.out);
+    if (!fs::is_empty(folder)) throw InputError("--out {} already holds files; choose a new folder", settings.out);
     try {
-        write_folder(options, folder);
+        write_folder(settings, folder);
     } catch (...) {  // half a folder would block the next try
         for (const fs::directory_entry& written : fs::directory_iterator(folder)) fs::remove(written);
         throw;
@@ -56,7 +57,7 @@ void run_new(const Options& options) {
     log::note(
         fmt::format("wrote {0}. Edit its config.json if you like, then:\n  titanite train --model {0} --init scratch "
                     "--data FILE --out DIR",
-                    options.out));
+                    settings.out));
 }
 
 }  // namespace titanite

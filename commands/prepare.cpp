@@ -20,11 +20,11 @@ namespace {
 
 constexpr int64_t entries_per_thread = 256;  // in memory at once
 
-Encoder choose_encoder(const Options& options) {
-    if (options.model.empty() == options.tokenizer.empty())
+Encoder choose_encoder(const ModelSettings& model, const std::string& tokenizer) {
+    if (model.name.empty() == tokenizer.empty())
         throw InputError("prepare needs either --model or --tokenizer, to say how the text is tokenized");
-    if (options.tokenizer.empty()) return ModelSource(options).encoder;
-    return {find_model_folder(options.tokenizer), {}};
+    if (tokenizer.empty()) return ModelSource(model, Command::prepare).encoder;
+    return {find_model_folder(tokenizer), {}};
 }
 
 struct Document {
@@ -46,9 +46,9 @@ Document tokenize(const DataFiles& files, int64_t entry, const Encoder& encoder)
 }
 
 // Returns the lines of skipped.jsonl.
-std::vector<std::string> write_tokens(const Options& options, const DataFiles& files, const Encoder& encoder,
+std::vector<std::string> write_tokens(bool skip_bad_samples, const DataFiles& files, const Encoder& encoder,
                                       ShardWriter& writer) {
-    const int64_t threads = options.threads.value_or(omp_get_max_threads());
+    const int64_t threads = omp_get_max_threads();
     std::vector<std::string> skipped;
     std::set<std::string> warned;
     Stopwatch shown;
@@ -59,7 +59,7 @@ std::vector<std::string> write_tokens(const Options& options, const DataFiles& f
              map_on_threads(count, threads, [&](int64_t turn) { return tokenize(files, entry + turn, encoder); })) {
             tokens.insert(tokens.end(), document.tokens.begin(), document.tokens.end());
             if (!document.report.problem.empty()) {
-                stop_unless_skippable(document.report, files.place(entry), options.bad_samples == "skip");
+                stop_unless_skippable(document.report, files.place(entry), skip_bad_samples);
                 skipped.push_back(skipped_line(files.place(entry), document.report.problem));
             }
             for (const std::string& warning : document.warnings) {
@@ -77,17 +77,18 @@ std::vector<std::string> write_tokens(const Options& options, const DataFiles& f
 
 }  // namespace
 
-void run_prepare(const Options& options) {
-    const Encoder encoder = choose_encoder(options);
-    const DataFiles files({options.data.begin(), options.data.end()}, {.columns = parse_columns(options.columns)},
-                          true);
+void run_prepare(const Settings& settings) {
+    if (settings.machine.threads) omp_set_num_threads(static_cast<int>(*settings.machine.threads));
+    const Encoder encoder = choose_encoder(settings.model, settings.prepare.tokenizer);
+    const DataFiles files({settings.data.files.begin(), settings.data.files.end()},
+                          {.columns = parse_columns(settings.data.columns)}, true);
     files.check_columns();
     if (const std::vector<fs::path> shards = files.shard_paths(); !shards.empty())
         throw InputError("{}: this is a token shard already; give it to `titanite train` as it is", shards[0].string());
 
-    const fs::path folder = create_out_folder(options.out);
-    ShardWriter writer(folder, encoder.tokenizer().size(), options.shard_tokens);
-    const std::vector<std::string> skipped = write_tokens(options, files, encoder, writer);
+    const fs::path folder = create_out_folder(settings.prepare.out);
+    ShardWriter writer(folder, encoder.tokenizer().size(), settings.prepare.shard_tokens);
+    const std::vector<std::string> skipped = write_tokens(settings.data.skip_bad_samples, files, encoder, writer);
     if (!skipped.empty()) {
         const fs::path list = unused_name(folder / "skipped.jsonl");
         write_file(list, fmt::to_string(fmt::join(skipped, "")));

@@ -10,46 +10,47 @@
 namespace titanite {
 namespace {
 
-void add_to(Pack& pack, int place, const SampleShape& sample) {
-    pack.samples.push_back(place);
-    pack.tokens += sample.tokens;
-    pack.labels += sample.labels;
-    pack.images += std::ssize(sample.images);
-    pack.patches += sample.patches();
+void add_to(MicroBatchShape& micro_batch, int place, const SampleShape& sample) {
+    micro_batch.samples.push_back(place);
+    micro_batch.tokens += sample.tokens;
+    micro_batch.labels += sample.labels;
+    micro_batch.images += std::ssize(sample.images);
+    micro_batch.patches += sample.patches();
 }
 
 // Gives each sample in turn, longest first, to the shorter half.
-std::array<Pack, 2> halves_of(Pack whole, const std::vector<SampleShape>& samples) {
+std::array<MicroBatchShape, 2> halves_of(MicroBatchShape whole, const std::vector<SampleShape>& samples) {
     std::ranges::stable_sort(whole.samples, std::greater(), [&](int place) { return samples[place].tokens; });
-    std::array<Pack, 2> halves;
+    std::array<MicroBatchShape, 2> halves;
     for (const int place : whole.samples) add_to(halves[halves[1].tokens < halves[0].tokens], place, samples[place]);
-    for (Pack& half : halves) std::ranges::sort(half.samples);
+    for (MicroBatchShape& half : halves) std::ranges::sort(half.samples);
     return halves;
 }
 
-// Gives each sample in turn, heaviest first, to the lightest pack. Fails if that makes a pack too large.
-std::optional<std::vector<Pack>> fill_packs(const std::vector<SampleShape>& samples,
-                                            const std::vector<int64_t>& weights, int64_t count, int64_t micro_tokens,
-                                            const MemoryLimit& limit) {
+// Gives each sample in turn, heaviest first, to the lightest micro-batch. Fails if that makes a micro-batch too large.
+std::optional<std::vector<MicroBatchShape>> fill_micro_batches(const std::vector<SampleShape>& samples,
+                                                               const std::vector<int64_t>& weights, int64_t count,
+                                                               int64_t micro_tokens, const MemoryLimit& limit) {
     std::vector<int> heaviest_first(samples.size());
     std::iota(heaviest_first.begin(), heaviest_first.end(), 0);
     std::stable_sort(heaviest_first.begin(), heaviest_first.end(),
                      [&](int a, int b) { return weights[a] > weights[b]; });
 
-    std::vector<Pack> packs(count);
-    using Load = std::pair<int64_t, int64_t>;  // weight, pack
+    std::vector<MicroBatchShape> micro_batches(count);
+    using Load = std::pair<int64_t, int64_t>;  // weight, micro-batch
     std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
     for (int64_t index = 0; index < count; index++) lightest.emplace(0, index);
     for (const int place : heaviest_first) {
         const auto [weight, index] = lightest.top();
-        Pack& pack = packs[index];
-        add_to(pack, place, samples[place]);
-        const bool fits = pack.tokens <= micro_tokens && limit.cost(pack.tokens, pack.patches) <= limit.tokens;
-        if (!fits && pack.samples.size() > 1) return std::nullopt;
+        MicroBatchShape& micro_batch = micro_batches[index];
+        add_to(micro_batch, place, samples[place]);
+        const bool fits =
+            micro_batch.tokens <= micro_tokens && limit.cost(micro_batch.tokens, micro_batch.patches) <= limit.tokens;
+        if (!fits && micro_batch.samples.size() > 1) return std::nullopt;
         lightest.pop();
         lightest.emplace(weight + weights[place], index);
     }
-    return packs;
+    return micro_batches;
 }
 
 }  // namespace
@@ -60,13 +61,13 @@ int64_t SampleShape::patches() const {
     return total;
 }
 
-Pack totals_of(const std::vector<Pack>& packs, Extent halves) {
-    Pack totals;
+MicroBatchShape totals_of(const std::vector<MicroBatchShape>& micro_batches, Extent halves) {
+    MicroBatchShape totals;
     for (int64_t half = halves.first; half < halves.end(); half++) {
-        totals.tokens += packs[half].tokens;
-        totals.labels += packs[half].labels;
-        totals.images += packs[half].images;
-        totals.patches += packs[half].patches;
+        totals.tokens += micro_batches[half].tokens;
+        totals.labels += micro_batches[half].labels;
+        totals.images += micro_batches[half].images;
+        totals.patches += micro_batches[half].patches;
     }
     return totals;
 }
@@ -91,39 +92,43 @@ BatchPlan plan_batch(std::vector<SampleShape> samples, int ranks, int64_t micro_
     }
 
     // Even lengths keep the ranks in step. Even memory is the next best thing, if it saves a round.
-    std::optional<std::vector<Pack>> packs;
+    std::optional<std::vector<MicroBatchShape>> micro_batches;
     least_rounds = std::clamp<int64_t>(std::ssize(samples) / ranks, 1, least_rounds);
     for (int64_t rounds =
              std::max({least_rounds, tokens_needed / micro_tokens / ranks, memory_needed / memory / ranks});
-         !packs; rounds += 1 + rounds / 64) {
-        packs = fill_packs(samples, lengths, rounds * ranks, micro_tokens, limit);
-        if (!packs && costs != lengths) packs = fill_packs(samples, costs, rounds * ranks, micro_tokens, limit);
+         !micro_batches; rounds += 1 + rounds / 64) {
+        micro_batches = fill_micro_batches(samples, lengths, rounds * ranks, micro_tokens, limit);
+        if (!micro_batches && costs != lengths)
+            micro_batches = fill_micro_batches(samples, costs, rounds * ranks, micro_tokens, limit);
     }
 
-    // Ranks wait for each other in every micro-batch, so packs of like size go side by side.
-    std::stable_sort(packs->begin(), packs->end(), [](const Pack& a, const Pack& b) { return a.tokens > b.tokens; });
-    plan.packs.resize(ranks);
-    for (size_t index = 0; index < packs->size(); index++) {
-        Pack& pack = (*packs)[index];
-        std::sort(pack.samples.begin(), pack.samples.end());
-        plan.packs[index % ranks].push_back(std::move(pack));
+    // Ranks wait for each other in every micro-batch, so those of like size go side by side.
+    std::stable_sort(micro_batches->begin(), micro_batches->end(),
+                     [](const MicroBatchShape& a, const MicroBatchShape& b) { return a.tokens > b.tokens; });
+    plan.micro_batches.resize(ranks);
+    for (size_t index = 0; index < micro_batches->size(); index++) {
+        MicroBatchShape& micro_batch = (*micro_batches)[index];
+        std::sort(micro_batch.samples.begin(), micro_batch.samples.end());
+        plan.micro_batches[index % ranks].push_back(std::move(micro_batch));
     }
-    plan.micro_batches = Cuts::even(std::ssize(plan.packs[0]), static_cast<int>(plan.packs[0].size()));
+    plan.halves = Cuts::even(std::ssize(plan.micro_batches[0]), static_cast<int>(plan.micro_batches[0].size()));
     plan.samples = std::move(samples);
     return plan;
 }
 
 BatchPlan split_in_halves(BatchPlan plan) {
-    const auto wholes = std::exchange(plan.packs, std::vector<std::vector<Pack>>(plan.packs.size()));
-    plan.micro_batches = {};
+    const auto wholes =
+        std::exchange(plan.micro_batches, std::vector<std::vector<MicroBatchShape>>(plan.micro_batches.size()));
+    plan.halves = {};
     for (size_t index = 0; index < wholes[0].size(); index++) {
-        const bool splits =
-            std::ranges::any_of(wholes, [&](const auto& packs) { return packs[index].samples.size() > 1; });
+        const bool splits = std::ranges::any_of(
+            wholes, [&](const auto& micro_batches) { return micro_batches[index].samples.size() > 1; });
         for (size_t rank = 0; rank < wholes.size(); rank++) {
-            const std::array<Pack, 2> halves = halves_of(wholes[rank][index], plan.samples);
-            plan.packs[rank].insert(plan.packs[rank].end(), halves.begin(), halves.begin() + (splits ? 2 : 1));
+            const std::array<MicroBatchShape, 2> halves = halves_of(wholes[rank][index], plan.samples);
+            plan.micro_batches[rank].insert(plan.micro_batches[rank].end(), halves.begin(),
+                                            halves.begin() + (splits ? 2 : 1));
         }
-        plan.micro_batches.bounds.push_back(std::ssize(plan.packs[0]));
+        plan.halves.bounds.push_back(std::ssize(plan.micro_batches[0]));
     }
     return plan;
 }

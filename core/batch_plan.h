@@ -36,18 +36,18 @@ struct SampleShape {
 };
 
 // One rank's micro-batch: samples that are packed end to end and run together. It may be empty.
-struct Pack {
+struct MicroBatchShape {
     std::vector<int> samples;  // places in BatchPlan::samples, ascending
     int64_t tokens = 0;
     int64_t labels = 0;
     int64_t images = 0;
     int64_t patches = 0;
 
-    bool operator==(const Pack&) const = default;
+    bool operator==(const MicroBatchShape&) const = default;
 };
 
-// A micro-batch's counts, from its one pack or its two halves. It lists no samples.
-Pack totals_of(const std::vector<Pack>& packs, Extent halves);
+// A micro-batch's counts, whether it is whole or in two halves. It lists no samples.
+MicroBatchShape totals_of(const std::vector<MicroBatchShape>& micro_batches, Extent halves);
 
 // Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.
 enum class Recompute { none, selective, full };
@@ -69,8 +69,9 @@ using MemoryLimits = std::map<Recompute, MemoryLimit>;
 
 struct BatchPlan {
     std::vector<SampleShape> samples;
-    std::vector<std::vector<Pack>> packs;  // [data-parallel rank][micro-batch]; all ranks have equally many
-    Cuts micro_batches;                    // of a rank's packs: each is one, or two after split_in_halves()
+    std::vector<std::vector<MicroBatchShape>>
+        micro_batches;  // [data-parallel rank][micro-batch]; all ranks have equally many
+    Cuts halves;        // which of them run together: each alone, or in pairs after split_in_halves()
     int64_t tokens = 0;
     int64_t labels = 0;
     Recompute recompute = Recompute::none;
@@ -100,7 +101,7 @@ struct PackingRules {
     BatchPlan plan(std::vector<SampleShape> samples, const Way& way) const;
 };
 
-// Deals each micro-batch's samples into two packs of like size, unless no rank has more than one in it.
+// Deals each micro-batch's samples into two halves of like size, unless no rank has more than one in it.
 BatchPlan split_in_halves(BatchPlan plan);
 
 }  // namespace titanite

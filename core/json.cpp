@@ -65,48 +65,48 @@ void write_json(const fs::path& path, const Json& document) { write_file(path, d
 
 std::string json_line(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
-bool Settings::has(const std::string& key) const { return object_.contains(key) && !object_[key].is_null(); }
+bool JsonConfig::has(const std::string& key) const { return object_.contains(key) && !object_[key].is_null(); }
 
-const Json& Settings::at(const std::string& key) const {
+const Json& JsonConfig::at(const std::string& key) const {
     if (!has(key)) throw InputError("{} is missing", place(key));
     return object_[key];
 }
 
-Settings Settings::child(const std::string& key) const {
+JsonConfig JsonConfig::child(const std::string& key) const {
     if (!at(key).is_object()) throw InputError("{} must be an object, not {:.60}", place(key), at(key).dump());
     return {at(key), place(key) + "."};
 }
 
 template <class T>
-T Settings::get(const std::string& key) const {
+T JsonConfig::get(const std::string& key) const {
     const Json& value = at(key);
     if (!holds<T>(value)) throw InputError("{} must be {}, not {:.60}", place(key), kind_of<T>, value.dump());
     return value.get<T>();
 }
 
-int64_t Settings::count(const std::string& key, int64_t most, std::optional<int64_t> fallback) const {
+int64_t JsonConfig::count(const std::string& key, int64_t most, std::optional<int64_t> fallback) const {
     const auto value = fallback ? get<int64_t>(key, *fallback) : get<int64_t>(key);
     if (value < 1 || value > most) throw InputError("{} is {}, and must be from 1 to {}", place(key), value, most);
     return value;
 }
 
-double Settings::positive(const std::string& key, std::optional<double> fallback) const {
+double JsonConfig::positive(const std::string& key, std::optional<double> fallback) const {
     const double value = fallback ? get<double>(key, *fallback) : get<double>(key);
     if (value <= 0) throw InputError("{} is {}, and must be above 0", place(key), value);
     return value;
 }
 
-void Settings::allow_only(const std::string& key, const std::vector<Json>& values) const {
+void JsonConfig::allow_only(const std::string& key, const std::vector<Json>& values) const {
     if (!has(key) || std::find(values.begin(), values.end(), at(key)) != values.end()) return;
     throw InputError("{} is {:.80}, which is not implemented; {}", place(key), at(key).dump(),
                      values.empty() ? "use a checkpoint without it" : "titanite has " + Json(values).dump());
 }
 
-template bool Settings::get(const std::string&) const;
-template int64_t Settings::get(const std::string&) const;
-template double Settings::get(const std::string&) const;
-template std::string Settings::get(const std::string&) const;
-template std::vector<int64_t> Settings::get(const std::string&) const;
-template std::vector<double> Settings::get(const std::string&) const;
+template bool JsonConfig::get(const std::string&) const;
+template int64_t JsonConfig::get(const std::string&) const;
+template double JsonConfig::get(const std::string&) const;
+template std::string JsonConfig::get(const std::string&) const;
+template std::vector<int64_t> JsonConfig::get(const std::string&) const;
+template std::vector<double> JsonConfig::get(const std::string&) const;
 
 }  // namespace titanite

@@ -21,15 +21,15 @@ void write_json(const fs::path& path, const Json& document);
 std::string json_line(const Json& value);
 
 // A JSON object that knows where it came from. A null value counts as missing.
-class Settings {
+class JsonConfig {
 public:
-    explicit Settings(const fs::path& file) : Settings(read_json(file), file.string() + ": ") {}
-    Settings(Json object, std::string place) : object_(std::move(object)), place_(std::move(place)) {}
+    explicit JsonConfig(const fs::path& file) : JsonConfig(read_json(file), file.string() + ": ") {}
+    JsonConfig(Json object, std::string place) : object_(std::move(object)), place_(std::move(place)) {}
 
     const Json& json() const { return object_; }
     bool has(const std::string& key) const;
     std::string place(const std::string& key) const { return place_ + key; }  // "dir/config.json: text_config.key"
-    Settings child(const std::string& key) const;
+    JsonConfig child(const std::string& key) const;
 
     // T is bool, int64_t, double, std::string, or a vector of int64_t or double.
     template <class T>

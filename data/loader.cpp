@@ -90,7 +90,7 @@ void Loader::check_opening_samples() {
         first += std::ssize(round);
         measure(round, at_once);
 
-        std::deque<PackedSamples> packs;
+        std::deque<PackedSamples> micro_batches;
         std::vector<Decoding> list;
         for (const SampleReport& report : round) {
             if (is_enough()) break;
@@ -100,10 +100,10 @@ void Loader::check_opening_samples() {
             }
             const Sample& sample = *report.sample;
             if (bytes < opening_bytes && patches < opening_patches && !sample.images.empty()) {
-                PackedSamples& pack = packs.emplace_back();
-                for (PixelJob& job : pack.lay_out(sample, reader_.processor(), {.tokens = false})) {
+                PackedSamples& packed = micro_batches.emplace_back();
+                for (PixelJob& job : packed.lay_out(sample, reader_.processor(), {.tokens = false})) {
                     bytes += stored_bytes(*job.image);
-                    list.push_back({&report, &pack, std::move(job)});
+                    list.push_back({&report, &packed, std::move(job)});
                 }
             }
             for (const SampleImage& image : sample.images)
@@ -302,16 +302,16 @@ Loader::Loaded Loader::load(const std::vector<SampleReport>& samples, int way) {
     const BatchPlan& plan = loaded.batch.plan = options_.packing.plan(std::move(shapes), ways[way]);
     loaded.is_last_way = way + 1 == std::ssize(ways);
 
-    std::vector<PackedSamples>& packs = loaded.batch.packs;
-    packs.resize(plan.packs[0].size());
+    std::vector<PackedSamples>& micro_batches = loaded.batch.micro_batches;
+    micro_batches.resize(plan.micro_batches[0].size());
     std::vector<SampleReport> needed;
     std::vector<std::pair<PackedSamples*, SampleParts>> uses;  // of each of those
-    for (int micro_batch = 0; micro_batch < std::ssize(packs); micro_batch++) {
-        for (auto& [sample, parts] : options_.needs(plan, micro_batch)) {
+    for (int number = 0; number < std::ssize(micro_batches); number++) {
+        for (auto& [sample, parts] : options_.needs(plan, number)) {
             SampleReport& report = needed.emplace_back(samples[sample]);
             if (!reader_.dataset().is_open())
                 report.sample = std::make_shared<const Sample>(Sample::blank(report.shape));
-            uses.emplace_back(&packs[micro_batch], std::move(parts));
+            uses.emplace_back(&micro_batches[number], std::move(parts));
         }
     }
     const std::vector<SampleShape> expected = shapes_of(needed);
@@ -337,7 +337,7 @@ Loader::Loaded Loader::load(const std::vector<SampleReport>& samples, int way) {
 
 // Returns the samples that failed.
 std::vector<SampleReport> Loader::decode(const std::vector<Decoding>& list, int64_t due) {
-    for (const Decoding& item : list) item.pack->make_room_for_pixels(*reader_.processor());
+    for (const Decoding& item : list) item.packed->make_room_for_pixels(*reader_.processor());
     std::vector<std::optional<InputError>> errors(list.size());
     workers_.for_each(std::ssize(list), due, [&](int64_t turn) {
         if (dropping_) return;
@@ -346,7 +346,7 @@ std::vector<SampleReport> Loader::decode(const std::vector<Decoding>& list, int6
         int64_t bytes = 0;
         try {  // in RGB, and a second time for turning or resizing it
             decoding_memory_.spend(6 * size.width * size.height,
-                                   [&] { item.pack->decode(item.job, *reader_.processor(), bytes); });
+                                   [&] { item.packed->decode(item.job, *reader_.processor(), bytes); });
         } catch (const InputError& error) {
             errors[turn] = error;
         }

@@ -19,7 +19,7 @@ namespace titanite {
 
 struct Batch {
     BatchPlan plan;
-    std::vector<PackedSamples> packs;  // this rank's
+    std::vector<PackedSamples> micro_batches;  // this rank's
 };
 
 struct LoaderOptions {
@@ -117,7 +117,7 @@ private:
     };
     struct Decoding {
         const SampleReport* sample;
-        PackedSamples* pack;
+        PackedSamples* packed;
         PixelJob job;
     };
     struct Loading {

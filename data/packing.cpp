@@ -7,72 +7,72 @@ namespace titanite {
 namespace {
 
 // M-RoPE: an image that starts at position p gives the token in row r and column c the positions (p, p + r, p + c).
-void append_image_tokens(PackedSamples& pack, int32_t position, int32_t rows, int32_t columns) {
+void append_image_tokens(PackedSamples& packed, int32_t position, int32_t rows, int32_t columns) {
     for (int32_t row = 0; row < rows; row++) {
         for (int32_t column = 0; column < columns; column++) {
-            pack.image_rows.push_back(static_cast<int32_t>(pack.ids.size()));
-            pack.ids.push_back(-1);
-            pack.positions.insert(pack.positions.end(), {position, position + row, position + column});
+            packed.image_rows.push_back(static_cast<int32_t>(packed.ids.size()));
+            packed.ids.push_back(-1);
+            packed.positions.insert(packed.positions.end(), {position, position + row, position + column});
         }
     }
 }
 
 // The patches of one token come together, in the order in which ImageProcessor writes their pixels.
-void append_patch_places(PackedSamples& pack, Grid grid, int32_t merge) {
+void append_patch_places(PackedSamples& packed, Grid grid, int32_t merge) {
     const auto rows = static_cast<int32_t>(grid.rows);
     const auto columns = static_cast<int32_t>(grid.columns);
     for (int32_t top = 0; top < rows; top += merge) {
         for (int32_t left = 0; left < columns; left += merge) {
             for (int32_t inside = 0; inside < merge * merge; inside++) {
-                pack.patch_places.insert(pack.patch_places.end(),
-                                         {top + inside / merge, left + inside % merge, rows, columns});
+                packed.patch_places.insert(packed.patch_places.end(),
+                                           {top + inside / merge, left + inside % merge, rows, columns});
             }
         }
     }
-    pack.image_offsets.push_back(pack.image_offsets.back() + rows * columns);
+    packed.image_offsets.push_back(packed.image_offsets.back() + rows * columns);
 }
 
-std::vector<PixelJob> append_images(PackedSamples& pack, const Sample& sample, const ImageProcessor* processor,
+std::vector<PixelJob> append_images(PackedSamples& packed, const Sample& sample, const ImageProcessor* processor,
                                     const std::set<int64_t>& skipped) {
     std::vector<PixelJob> jobs;
     for (int64_t i = 0; i < std::ssize(sample.images); i++) {
         if (skipped.contains(i)) continue;
         const SampleImage& image = sample.images[i];
         if (jobs.empty() || !image.video || jobs.back().image->video != image.video)
-            jobs.push_back({&image, {}, pack.image_offsets.back()});
+            jobs.push_back({&image, {}, packed.image_offsets.back()});
         jobs.back().pairs.push_back(image.pair);
-        append_patch_places(pack, image.grid, static_cast<int32_t>(processor->merge));
+        append_patch_places(packed, image.grid, static_cast<int32_t>(processor->merge));
     }
     return jobs;
 }
 
 // Positions start from 0 in each sample. A text token has the same one three times.
-void append_tokens(PackedSamples& pack, const Sample& sample, const ImageProcessor* processor) {
+void append_tokens(PackedSamples& packed, const Sample& sample, const ImageProcessor* processor) {
     int32_t position = 0;
     auto image = sample.images.begin();
     for (int64_t token = 0; token < std::ssize(sample.input_ids);) {
         if (image == sample.images.end() || image->first_token != token) {
-            pack.ids.push_back(sample.input_ids[token++]);
-            pack.positions.insert(pack.positions.end(), 3, position++);
+            packed.ids.push_back(sample.input_ids[token++]);
+            packed.positions.insert(packed.positions.end(), 3, position++);
             continue;
         }
         const auto rows = static_cast<int32_t>(image->grid.rows / processor->merge);
         const auto columns = static_cast<int32_t>(image->grid.columns / processor->merge);
-        append_image_tokens(pack, position, rows, columns);
+        append_image_tokens(packed, position, rows, columns);
         token += rows * columns;
         position += std::max(rows, columns);
         ++image;
     }
-    pack.sample_offsets.push_back(static_cast<int32_t>(pack.ids.size()));
+    packed.sample_offsets.push_back(static_cast<int32_t>(packed.ids.size()));
 }
 
 // This is the shift of the labels: a token is predicted from the row before it. The sample's tokens must come next.
-void append_labels(PackedSamples& pack, const Sample& sample) {
-    const int32_t start = pack.sample_offsets.back();
+void append_labels(PackedSamples& packed, const Sample& sample) {
+    const int32_t start = packed.sample_offsets.back();
     for (int32_t token = 1; token < std::ssize(sample.labels); token++) {
         if (sample.labels[token] == no_label) continue;
-        pack.target_rows.push_back(start + token - 1);
-        pack.targets.push_back(sample.labels[token]);
+        packed.target_rows.push_back(start + token - 1);
+        packed.targets.push_back(sample.labels[token]);
     }
 }
 

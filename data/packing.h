@@ -17,7 +17,7 @@ struct SampleParts {
     std::set<int64_t> skipped_images;
 };
 
-// An image, or some pairs of one video, whose place in a pack is known but which is yet to be decoded.
+// An image, or some pairs of one video, whose place in a micro-batch is known but which is yet to be decoded.
 struct PixelJob {
     const SampleImage* image;    // the first
     std::vector<int64_t> pairs;  // a video's are decoded together, in one pass through its file

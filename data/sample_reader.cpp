@@ -110,7 +110,7 @@ std::vector<SampleReport> merge_reports(const std::vector<std::string>& serializ
     return reports;
 }
 
-Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read,
+Sample SampleReader::read(SampleReport& report, PackedSamples* packed, int64_t& bytes_read,
                           const SampleParts& parts) const {
     try {
         Sample sample = encoder_.encode(dataset_.read(report.index));
@@ -120,7 +120,7 @@ Sample SampleReader::read(SampleReport& report, PackedSamples* pack, int64_t& by
         report.warnings = sample.warnings;
         if (!report.warnings.empty() || report.shape.labels == 0) report.where = dataset_.place(report.index);
         check_fits(sample, report.shape);
-        if (pack != nullptr) pack->append(sample, processor(), bytes_read, parts);
+        if (packed != nullptr) packed->append(sample, processor(), bytes_read, parts);
         return sample;
     } catch (const InputError& error) {
         blame(report, error);

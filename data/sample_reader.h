@@ -42,9 +42,9 @@ public:
 
     int64_t image_tokens(const SampleShape& shape) const;
 
-    // Fills in `report` for its index. With a pack, also appends those parts of the sample.
+    // Fills in `report` for its index. With a micro-batch, also appends those parts of the sample.
     // Adds what it reads to `bytes_read`. Returns the sample, which is empty if it is bad.
-    Sample read(SampleReport& report, PackedSamples* pack, int64_t& bytes_read, const SampleParts& parts = {}) const;
+    Sample read(SampleReport& report, PackedSamples* packed, int64_t& bytes_read, const SampleParts& parts = {}) const;
 
     // Makes `error` the sample's problem.
     void blame(SampleReport& report, const InputError& error) const;

@@ -52,7 +52,7 @@ struct AttentionForward {
     void cuda(Gpu& gpu) const;
 };
 
-// The three forward formulas, taken backwards. The first and last are matrix products, as in matmul.h.
+// The three forward formulas, taken backwards. The first and last are matmuls, as in matmul.h.
 //     out = p v:             dv = pᵀ dout,  dp = dout vᵀ
 //     p = softmax(s):        in a row, ∂p[i]/∂s[j] = p[i] * ([i = j] - p[j]),  so  ds = p * (dp - rowsum(p * dp))
 //     s = q kᵀ / sqrt(d):    dq = ds k / sqrt(d),  dk = dsᵀ q / sqrt(d)

@@ -88,7 +88,7 @@ struct DeltaRuleInputs {
     // lets the host count them without knowing the offsets.
     int64_t chunk_slots() const { return q.rows() == 0 ? 0 : q.rows() / delta_chunk + sequences(); }
 
-    // Of the token-by-token form, which has three products with the state.
+    // Of the token-by-token form, which has three matmuls with the state.
     int64_t flops() const { return 6 * key_size() * v.size(); }
     // A GPU keeps W and P, a row of each for each token and head, and two more numbers.
     int64_t chunk_matrices_bytes() const {

@@ -54,7 +54,7 @@ public:
     void run(const Op& op) {
         OpInfo info = op.describe();
         info.op = &op;
-        if (info.is_product && label.pass != Label::recompute) product_flops_ += info.flops;
+        if (info.is_matmul && label.pass != Label::recompute) matmul_flops_ += info.flops;
         for (Watcher* watcher : watchers) watcher->before_kernel(info);
         if (is_null()) {
             if (backend_ == Backend::cuda && info.gpu_scratch_bytes > gpu_scratch_outside_arena)
@@ -70,8 +70,8 @@ public:
     // Waits until all that was run is done.
     virtual void synchronize() {}
 
-    // The matrix products' operations since the last call, but for those that are only repeated.
-    int64_t take_product_flops() { return std::exchange(product_flops_, 0); }
+    // The matmuls' operations since the last call, but for those that are only repeated.
+    int64_t take_matmul_flops() { return std::exchange(matmul_flops_, 0); }
 
     // These are told when each kernel, and each call between ranks, starts and ends.
     std::vector<Watcher*> watchers;
@@ -117,7 +117,7 @@ private:
     Gpu* gpu_;
     std::unique_ptr<Arena> arena_;
     std::unique_ptr<HostMemory> host_;
-    int64_t product_flops_ = 0;
+    int64_t matmul_flops_ = 0;
 };
 
 // Labels all that a device is given while this lives.

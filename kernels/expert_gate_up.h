@@ -31,10 +31,10 @@ struct ExpertGateUp {
     // empty(rows, columns) gives a tensor, and run(op) runs an operation.
     void run_unfused(const auto& empty, const auto& run) const {
         const Tensor sorted = empty(rows(), x.columns());
-        const Tensor product = gate_up ? gate_up : empty(rows(), 2 * inner());
+        const Tensor both = gate_up ? gate_up : empty(rows(), 2 * inner());
         run(Dispatch{sorted, x, slots});
-        run(GroupedMatmul{product, sorted, matrices, Product::a_bt, offsets});
-        if (hidden) run(ExpertSwiglu{hidden, product, weights, slots});
+        run(GroupedMatmul{both, sorted, matrices, MatmulForm::a_bt, offsets});
+        if (hidden) run(ExpertSwiglu{hidden, both, weights, slots});
     }
 
     OpInfo describe() const {

@@ -1,4 +1,4 @@
-// Matrix products.
+// Matmuls.
 //
 // A linear layer with weight w: (out, in) needs three, which differ only in what is transposed:
 //     y = x wᵀ        dx = dy w        dw = dyᵀ x
@@ -10,7 +10,7 @@
 
 namespace titanite {
 
-enum class Product {
+enum class MatmulForm {
     a_bt,  // out = a bᵀ    a: (M, K), b: (N, K)
     a_b,   // out = a b     a: (M, K), b: (K, N)
     at_b,  // out = aᵀ b    a: (K, M), b: (K, N); out is fp32
@@ -20,18 +20,18 @@ struct Matmul {
     Tensor out;  // (M, N), in the type of a and b or in fp32
     Tensor a;
     Tensor b;
-    Product product;
+    MatmulForm form;
     Tensor bias;       // optional (N), added to each row; only where all have one type
-    float scale = 1;   // multiplies the product
+    float scale = 1;   // multiplies the matmul
     bool add = false;  // out += instead
 
-    int64_t depth() const { return product == Product::at_b ? a.rows() : a.columns(); }
+    int64_t depth() const { return form == MatmulForm::at_b ? a.rows() : a.columns(); }
 
     OpInfo describe() const {
-        const bool is_gradient = product == Product::at_b;
+        const bool is_gradient = form == MatmulForm::at_b;
         EXPECT(a.dtype() == b.dtype() && (out.dtype() == DType::fp32 || (out.dtype() == a.dtype() && !is_gradient)));
         EXPECT(out.rows() == (is_gradient ? a.columns() : a.rows()));
-        EXPECT(product == Product::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
+        EXPECT(form == MatmulForm::a_bt ? b.has_shape(out.columns(), depth()) : b.has_shape(depth(), out.columns()));
         EXPECT(!bias ||
                (bias.size() == out.columns() && bias.dtype() == out.dtype() && bias.dtype() == a.dtype() && !add));
         return {"matmul", add ? reads(a, b, out) : reads(a, b, bias), writes(out), 2 * out.size() * depth(), true};
@@ -40,21 +40,21 @@ struct Matmul {
     void cuda(Gpu& gpu) const;
 };
 
-// The same three products for E experts at once. Activations are sorted by expert, which owns their rows
+// The same three matmuls for E experts at once. Activations are sorted by expert, which owns their rows
 // offsets[e] to offsets[e + 1]. Rows beyond the last offset are not used. The weights (b, or for at_b out) are E
 // matrices stacked.
 struct GroupedMatmul {
     Tensor out;  // in the type of a and b, but for at_b fp32
     Tensor a;
     Tensor b;
-    Product product;
+    MatmulForm form;
     Tensor offsets;          // (E + 1) int32
     bool add = false;        // out += instead
     int64_t spare_rows = 0;  // how many lie beyond the last offset, as far as the host can tell; only for counting
-    float scale = 1;         // multiplies the product; not for at_b
+    float scale = 1;         // multiplies the matmul; not for at_b
 
     // LoRA's forms, which have a kernel of their own on a GPU.
-    bool is_low_rank() const { return product != Product::at_b && (add || scale != 1); }
+    bool is_low_rank() const { return form != MatmulForm::at_b && (add || scale != 1); }
 
     int64_t experts() const { return offsets.size() - 1; }
 
@@ -64,15 +64,15 @@ struct GroupedMatmul {
         const auto own_matrix = [&](const Tensor& w) {
             return w.slice_rows(e * (w.rows() / experts()), w.rows() / experts());
         };
-        if (product == Product::at_b) return {own_matrix(out), own_rows(a), own_rows(b), product, {}, 1, add};
-        return {own_rows(out), own_rows(a), own_matrix(b), product, {}, scale, add};
+        if (form == MatmulForm::at_b) return {own_matrix(out), own_rows(a), own_rows(b), form, {}, 1, add};
+        return {own_rows(out), own_rows(a), own_matrix(b), form, {}, scale, add};
     }
 
     OpInfo describe() const {
-        EXPECT(product == Product::at_b ? scale == 1 : out.dtype() == a.dtype());
+        EXPECT(form == MatmulForm::at_b ? scale == 1 : out.dtype() == a.dtype());
         const int64_t flops = part(0, 0, a.rows() - spare_rows).describe().flops;
         const int64_t row_columns =
-            a.columns() + (product == Product::at_b ? b.columns() : (add ? 2 : 1) * out.columns());
+            a.columns() + (form == MatmulForm::at_b ? b.columns() : (add ? 2 : 1) * out.columns());
         return OpInfo{"grouped_matmul", add ? reads(a, b, offsets, out) : reads(a, b, offsets), writes(out), flops,
                       true}
             .leaving(spare_rows * row_columns * size_of(a.dtype()));

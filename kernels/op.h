@@ -29,7 +29,7 @@ struct OpInfo {
     TensorList reads;
     TensorList writes;
     int64_t flops;
-    bool is_product = false;        // the flops are those of matrix products, which are all that MFU counts
+    bool is_matmul = false;         // the flops are those of matmuls, which are all that MFU counts
     int64_t gpu_scratch_bytes = 0;  // the most that cuda() takes from the arena while it runs
     int gpu_launches = 1;           // that cuda() makes; a call of cuBLASLt or cuDNN counts as one
     int64_t untouched_bytes = 0;    // of the listed tensors, such as a table's rows that no index names

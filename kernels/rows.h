@@ -21,7 +21,7 @@ struct GatherRows {
 
 // table[rows[i]] += x[i], where no row is named twice.
 // With S the matrix that has a 1 at each (i, rows[i]), GatherRows is S table and this adds Sᵀ x. The backward of a
-// product with S is a product with Sᵀ, so the two are each other's backward.
+// matmul with S is a matmul with Sᵀ, so the two are each other's backward.
 struct AddToRows {
     Tensor table;  // (R, C)
     Tensor x;      // (N, C)

@@ -48,7 +48,7 @@ std::vector<float> Generator::next_logits(Sample tokens) {
     sequences.longest += cache_.length;
     sequences.pairs += cache_.length * count;
     sequences.key_offsets = device.upload(std::vector{0, static_cast<int32_t>(sequences.longest)}, 2);
-    const Runner::Outline outline{.has_images = plan.packs[0][0].images > 0};
+    const Runner::Outline outline{.has_images = plan.micro_batches[0][0].images > 0};
     model_.runner().run({&outline, 1}, false, [&](int, int) { return batch; });
 
     cache_.length += count;

@@ -39,7 +39,7 @@ DryRun::DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imit
     optimizer_.emplace(parameters(), AdamSettings());
 }
 
-Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> packs) {
+Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> micro_batches) {
     const Arena& arena = device_->arena();
     Footprint footprint{.kept_elements = parameters().kept_elements(), .host = host_bytes()};
     const auto on_device = [&](const Tensor& tensor) {
@@ -55,7 +55,7 @@ Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> pac
     footprint.optimizer = state - footprint.weights - footprint.gradients;
     const int64_t held = arena.held();
 
-    train_on_batch(model_, *optimizer_, plan, packs, 1, 0);
+    train_on_batch(model_, *optimizer_, plan, micro_batches, 1, 0);
 
     footprint.peak = arena.peak();
     footprint.activations = std::min(arena.most_held() - held, footprint.peak - state);
@@ -112,22 +112,22 @@ MemoryCheck worst_of(const std::vector<MemoryCheck>& checks) {
 }
 
 int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitation& imitation, int64_t memory_bytes,
-                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> packs) {
+                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> micro_batches) {
     // Most steps that are short enough for a dry run to matter are nowhere near the limit.
     int64_t tokens = 0;
     int64_t patches = 0;
-    for (const std::vector<Pack>& of_rank : plan.packs) {
-        for (int index = 0; index < plan.micro_batches.size(); index++) {
-            const Pack totals = totals_of(of_rank, plan.micro_batches[index]);
+    for (const std::vector<MicroBatchShape>& of_rank : plan.micro_batches) {
+        for (int index = 0; index < plan.halves.size(); index++) {
+            const MicroBatchShape totals = totals_of(of_rank, plan.halves[index]);
             tokens = std::max(tokens, totals.tokens);
             patches = std::max(patches, totals.patches);
         }
     }
-    const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? plan.micro_batches.size() : 1;
+    const int64_t kept = layout.pipeline.schedule == Schedule::gpipe ? plan.halves.size() : 1;
     if (2 * kept * limit.cost(tokens, patches) <= limit.tokens) return 0;
 
     layout.recompute = plan.recompute;
-    return std::max<int64_t>(0, DryRun(spec, layout, rank, imitation).step(plan, packs).peak - memory_bytes);
+    return std::max<int64_t>(0, DryRun(spec, layout, rank, imitation).step(plan, micro_batches).peak - memory_bytes);
 }
 
 }  // namespace titanite

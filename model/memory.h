@@ -38,8 +38,8 @@ public:
     Parameters& parameters() { return model_.parameters(); }
     int64_t host_bytes() { return device_->host().arena().peak(); }
 
-    // Forward, backward and update. Without `packs`, the labels are taken to be evenly spread.
-    Footprint step(const BatchPlan& plan, std::span<const PackedSamples> packs = {});
+    // Forward, backward and update. Without `micro_batches`, the labels are taken to be evenly spread.
+    Footprint step(const BatchPlan& plan, std::span<const PackedSamples> micro_batches = {});
 
 private:
     std::unique_ptr<Device> device_;
@@ -65,6 +65,6 @@ MemoryCheck worst_of(const std::vector<MemoryCheck>& checks);
 // The bytes by which a real batch would overrun a rank's memory; 0 if it fits. A batch within `limit` seldom does, but
 // that is for like micro-batches on all ranks, and GPipe keeps any number of them.
 int64_t excess_of(const ModelSpec& spec, Layout layout, int rank, const Imitation& imitation, int64_t memory_bytes,
-                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> packs);
+                  const MemoryLimit& limit, const BatchPlan& plan, std::span<const PackedSamples> micro_batches);
 
 }  // namespace titanite

@@ -53,7 +53,7 @@ std::pair<Split, Split> by_cp_and_tp(Mesh& mesh, const Cuts& cuts) {
 // The tokens that a place in a stage of the decoder has between blocks.
 Extent tokens_at(const BatchPlan& plan, int index, const Layout& layout, int place) {
     const int sharing = layout.sharing_ranks();
-    return Cuts::chunks(plan.packs[place / sharing][index].tokens, sharing)[place % sharing];
+    return Cuts::chunks(plan.micro_batches[place / sharing][index].tokens, sharing)[place % sharing];
 }
 
 class Uploader {
@@ -65,9 +65,9 @@ public:
           device_(model.device()),
           plan_(plan),
           index_(index),
-          pack_(mesh_.stage() < 0 ? nothing_ : plan.packs[layout_.data_rank_of(mesh_.rank())][index]),
+          shape_(mesh_.stage() < 0 ? nothing_ : plan.micro_batches[layout_.data_rank_of(mesh_.rank())][index]),
           samples_(samples),
-          tokens_(Cuts::chunks(pack_.tokens, mesh_.sharing().size())),
+          tokens_(Cuts::chunks(shape_.tokens, mesh_.sharing().size())),
           my_tokens_(tokens_[mesh_.sharing().index()]) {
         std::tie(batch.decoder.cp, batch.decoder.tp) = by_cp_and_tp(mesh_, tokens_);
         if (spec_.config.vision) add_images(*spec_.config.vision);
@@ -87,7 +87,7 @@ private:
         AttentionContext& context = batch.decoder;
         batch.tokens_through = context.cp.mine().count;
         std::vector<int64_t> lengths;
-        for (const int sample : pack_.samples) lengths.push_back(plan_.samples[sample].tokens);
+        for (const int sample : shape_.samples) lengths.push_back(plan_.samples[sample].tokens);
         const Tensor positions = upload_rows(device_, samples_.positions, context.cp.mine(), 3);
         describe_attention(context, device_, spec_.config.decoder.rope, positions, samples_.sample_offsets, lengths,
                            true);
@@ -108,27 +108,28 @@ private:
         batch.ids = upload_rows(device_, ids, batch.decoder.cp.mine());
     }
 
-    // `samples_.lookup_ids` has the whole of each pack in which this rank serves anyone.
+    // `samples_.lookup_ids` has the whole of each micro-batch in which this rank serves anyone.
     void add_lookups() {
-        const std::vector<int> servers = layout_.servers(Tower::embedding);
+        const std::vector<int> source_ranks = layout_.source_ranks(Tower::embedding);
         const int me = layout_.place_of(Tower::embedding, mesh_.rank());
         Route& route = batch.word_route = Route(mesh_.all());
         std::vector<int64_t> counts(mesh_.table().size());
         std::vector<int32_t> ids;
-        int64_t pack_end = 0;
-        for (int place = 0, last_pack = -1; place < layout_.stage_ranks(); place++) {
+        int64_t ids_end = 0;
+        for (int place = 0, last_data_rank = -1; place < layout_.stage_ranks(); place++) {
             const Extent tokens = tokens_at(plan_, index_, layout_, place);
             const int client = layout_.rank_at(Tower::decoder, place);
-            counts[servers[place]] += tokens.count;
-            if (client == mesh_.rank()) route.receive(layout_.rank_at(Tower::embedding, servers[place]), tokens.count);
-            if (servers[place] != me) continue;
+            counts[source_ranks[place]] += tokens.count;
+            if (client == mesh_.rank())
+                route.receive(layout_.rank_at(Tower::embedding, source_ranks[place]), tokens.count);
+            if (source_ranks[place] != me) continue;
             route.send(client, {route.rows_sent(), tokens.count});
 
-            const int pack = place / layout_.sharing_ranks();
-            const int64_t length = plan_.packs[pack][index_].tokens;
-            if (std::exchange(last_pack, pack) != pack) pack_end += length;
+            const int data_rank = place / layout_.sharing_ranks();
+            const int64_t length = plan_.micro_batches[data_rank][index_].tokens;
+            if (std::exchange(last_data_rank, data_rank) != data_rank) ids_end += length;
             if (!samples_.lookup_ids.empty())
-                std::copy_n(samples_.lookup_ids.begin() + pack_end - length + tokens.first, tokens.count,
+                std::copy_n(samples_.lookup_ids.begin() + ids_end - length + tokens.first, tokens.count,
                             std::back_inserter(ids));
         }
         if (me < 0) return;
@@ -142,7 +143,7 @@ private:
     // A label belongs to the rank that has the token before it. Without data, they are taken to be evenly spread.
     void add_labels() {
         const std::vector<int32_t>& rows = samples_.target_rows;
-        Cuts labels = Cuts::chunks(pack_.labels, mesh_.sharing().size());
+        Cuts labels = Cuts::chunks(shape_.labels, mesh_.sharing().size());
         for (size_t i = 0; i < labels.bounds.size() && !rows.empty(); i++)
             labels.bounds[i] = std::lower_bound(rows.begin(), rows.end(), tokens_.bounds[i]) - rows.begin();
         std::tie(batch.cp_labels, batch.tp_labels) = by_cp_and_tp(mesh_, labels);
@@ -182,8 +183,8 @@ private:
     Device& device_;
     const BatchPlan& plan_;
     int index_;
-    const Pack nothing_;
-    const Pack& pack_;
+    const MicroBatchShape nothing_;
+    const MicroBatchShape& shape_;
     const PackedSamples& samples_;
     Cuts tokens_;
     Extent my_tokens_;
@@ -210,16 +211,17 @@ std::vector<std::pair<int, SampleParts>> samples_needed(const ModelConfig& confi
     }
     std::set<int> served;
     if (layout.is_placed(Tower::embedding)) {
-        const std::vector<int> servers = layout.servers(Tower::embedding);
+        const std::vector<int> source_ranks = layout.source_ranks(Tower::embedding);
         for (int place = 0; place < layout.stage_ranks(); place++) {
-            if (layout.rank_at(Tower::embedding, servers[place]) == rank) served.insert(place / layout.sharing_ranks());
+            if (layout.rank_at(Tower::embedding, source_ranks[place]) == rank)
+                served.insert(place / layout.sharing_ranks());
         }
     }
-    const int my_pack = layout.data_rank_of(rank);
+    const int my_data_rank = layout.data_rank_of(rank);
     std::vector<std::pair<int, SampleParts>> list;
-    for (int pack = 0; pack < layout.data_ranks(); pack++) {
-        for (const int sample : plan.packs[pack][index].samples) {
-            SampleParts parts{.tokens = pack == my_pack, .lookups = served.contains(pack)};
+    for (int data_rank = 0; data_rank < layout.data_ranks(); data_rank++) {
+        for (const int sample : plan.micro_batches[data_rank][index].samples) {
+            SampleParts parts{.tokens = data_rank == my_data_rank, .lookups = served.contains(data_rank)};
             const int64_t images = std::ssize(plan.samples[sample].images);
             for (int64_t number = 0; number < images; number++) {
                 if (!encoded.contains({sample, number})) parts.skipped_images.insert(number);

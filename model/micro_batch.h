@@ -58,7 +58,7 @@ struct MicroBatch {
     Tensor target_rows;  // (N / cp tp): which of this rank's tokens must predict one
     Tensor targets;      // (N / cp): the ids that they must predict
 
-    // Of the images that this rank's team of the ViT encodes.
+    // Of the images that this rank's TP group of the ViT encodes.
     Tensor patches;       // (P / tp, patch_values)
     Tensor patch_places;  // (P / tp, 4)
     AttentionContext vision;

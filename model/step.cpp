@@ -5,11 +5,12 @@
 namespace titanite {
 namespace {
 
-// `rows` has a loss and a hit for each label, in the order of the packs.
-Scores add_up(const std::vector<float>& rows, const BatchPlan& plan, const std::vector<Pack>& packs) {
+// `rows` has a loss and a hit for each label, in the order of the micro-batches.
+Scores add_up(const std::vector<float>& rows, const BatchPlan& plan,
+              const std::vector<MicroBatchShape>& micro_batches) {
     Scores scores;
-    for (const Pack& pack : packs) {
-        for (const int sample : pack.samples) {
+    for (const MicroBatchShape& micro_batch : micro_batches) {
+        for (const int sample : micro_batch.samples) {
             const int64_t labels = plan.samples[sample].labels;
             bool exact = labels > 0;
             for (int64_t row = scores.labels; row < scores.labels + labels; row++) {
@@ -51,31 +52,34 @@ struct Issued {
 };
 
 // Only a rank with the head looks into them. Any other needs just their number, which is the same for all.
-const std::vector<Pack>& packs_of(const Mesh& mesh, const BatchPlan& plan) {
-    return plan.packs[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
+const std::vector<MicroBatchShape>& micro_batches_of(const Mesh& mesh, const BatchPlan& plan) {
+    return plan.micro_batches[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
 }
 
 std::vector<Runner::Outline> outline(const BatchPlan& plan) {
-    std::vector<Runner::Outline> micro_batches;
-    for (int index = 0; index < plan.micro_batches.size(); index++) {
-        const Extent halves = plan.micro_batches[index];
-        const bool has_images = std::ranges::any_of(
-            plan.packs, [&](const std::vector<Pack>& packs) { return totals_of(packs, halves).images > 0; });
-        micro_batches.push_back({static_cast<int>(halves.count), has_images});
+    std::vector<Runner::Outline> outlines;
+    for (int index = 0; index < plan.halves.size(); index++) {
+        const Extent halves = plan.halves[index];
+        const bool has_images =
+            std::ranges::any_of(plan.micro_batches, [&](const std::vector<MicroBatchShape>& micro_batches) {
+                return totals_of(micro_batches, halves).images > 0;
+            });
+        outlines.push_back({static_cast<int>(halves.count), has_images});
     }
-    return micro_batches;
+    return outlines;
 }
 
 // Forward and backward for all the micro-batches. On a GPU this only queues the work, and does not wait for it.
-Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool training) {
+Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> micro_batches, bool training) {
     const ModelSpec& spec = model.spec();
     Mesh& mesh = model.mesh();
     Device& device = model.device();
     const Labelled labelled(device, Label{.pass = "metrics"});  // the runner labels its own work
     const bool has_head = mesh.layout().has_head(mesh.rank());
-    const std::vector<Pack>& mine = packs_of(mesh, plan);
+    const std::vector<MicroBatchShape>& mine = micro_batches_of(mesh, plan);
     Cuts labels;
-    for (const Pack& pack : mine) labels.bounds.push_back(labels.total() + (has_head ? pack.labels : 0));
+    for (const MicroBatchShape& micro_batch : mine)
+        labels.bounds.push_back(labels.total() + (has_head ? micro_batch.labels : 0));
     const Tensor scores = device.empty(DType::fp32, labels.total(), 2);
 
     const std::optional<ExpertsConfig>& experts = spec.config.decoder.experts;
@@ -85,9 +89,10 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
 
     int64_t tokens = 0;
     const PackedSamples nothing;
-    const auto upload = [&](int micro_batch, int half) {
-        const auto index = static_cast<int>(plan.micro_batches[micro_batch].first + half);
-        MicroBatch batch = upload_micro_batch(model, plan, index, packs.empty() ? nothing : packs[index]);
+    const auto upload = [&](int number, int half) {
+        const auto index = static_cast<int>(plan.halves[number].first + half);
+        MicroBatch batch =
+            upload_micro_batch(model, plan, index, micro_batches.empty() ? nothing : micro_batches[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
         batch.router_tally = tally;
@@ -113,7 +118,7 @@ BatchResult read_result(Model& model, const BatchPlan& plan, const Issued& issue
 
     BatchResult result{.tokens = issued.tokens};
     if (mesh.layout().has_head(mesh.rank()) && mesh.sharing().index() == 0)
-        result.scores = add_up(rows, plan, packs_of(mesh, plan));
+        result.scores = add_up(rows, plan, micro_batches_of(mesh, plan));
     if (issued.tally) result.routers = sum_up_routers(tally, *model.spec().config.decoder.experts, plan.tokens);
     return result;
 }
@@ -129,13 +134,14 @@ Scores& Scores::operator+=(const Scores& other) {
     return *this;
 }
 
-BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs, bool only_forward) {
-    return read_result(model, plan, issue_batch(model, plan, packs, model.spec().trained && !only_forward));
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> micro_batches,
+                      bool only_forward) {
+    return read_result(model, plan, issue_batch(model, plan, micro_batches, model.spec().trained && !only_forward));
 }
 
 BatchResult train_on_batch(Model& model, Optimizer& optimizer, const BatchPlan& plan,
-                           std::span<const PackedSamples> packs, int64_t step, double lr) {
-    const Issued issued = issue_batch(model, plan, packs, /*training=*/true);
+                           std::span<const PackedSamples> micro_batches, int64_t step, double lr) {
+    const Issued issued = issue_batch(model, plan, micro_batches, /*training=*/true);
     const Tensor on_device = optimizer.update(step, lr, issued.scores);  // the gradients' sums of squares
     std::vector<float> squares(on_device.size());
     BatchResult result = read_result(model, plan, issued, {squares.data(), on_device});

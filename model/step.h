@@ -34,12 +34,12 @@ struct BatchResult {
 };
 
 // Forward, and for a trained model backward too, which leaves the gradients of the batch's mean loss in the shards.
-// On the null device `packs` may be empty.
-BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> packs,
+// On the null device `micro_batches` may be empty.
+BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> micro_batches,
                       bool only_forward = false);
 
 // The same, and the update. The host issues all of it, and only then waits for the device: once, for the result.
 BatchResult train_on_batch(Model& model, Optimizer& optimizer, const BatchPlan& plan,
-                           std::span<const PackedSamples> packs, int64_t step, double lr);
+                           std::span<const PackedSamples> micro_batches, int64_t step, double lr);
 
 }  // namespace titanite

@@ -42,7 +42,7 @@ struct Pass {
         return arriving.wait();
     }
 
-    // For a product that only a weight's gradient needs. Some schedules run it later, so its tensors must not change.
+    // For a matmul that only a weight's gradient needs. Some schedules run it later, so its tensors must not change.
     void now_or_later(std::function<void()> job) const {
         if (put_off != nullptr) return put_off->push_back(std::move(job));
         job();

@@ -13,8 +13,8 @@ bool can_feed(const Layout& layout, int from, int to) {
     }
     if (!layout.with_vision || !layout.has(Tower::vision, from) || !to_first_stage) return false;
     if (layout.is_placed(Tower::vision)) return true;
-    const Extent team = Extent{layout.place_of(Tower::vision, from) / layout.vision_tp, 1}.times(layout.vision_tp);
-    return team.within(Extent{layout.data_rank_of(to), 1}.times(layout.sharing_ranks())).count > 0;
+    const Extent tp_group = Extent{layout.place_of(Tower::vision, from) / layout.vision_tp, 1}.times(layout.vision_tp);
+    return tp_group.within(Extent{layout.data_rank_of(to), 1}.times(layout.sharing_ranks())).count > 0;
 }
 
 bool exchanges_with(Mesh& mesh, const Group& group, int member) {

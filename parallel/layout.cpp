@@ -73,9 +73,9 @@ std::pair<bool, int> Layout::distance(int from, int to) const {
     return {!hosts.empty() && hosts[from] != hosts[to], std::abs(from - to)};
 }
 
-std::vector<int> Layout::servers(Tower tower) const {
+std::vector<int> Layout::source_ranks(Tower tower) const {
     struct Host {
-        std::map<int, int> clients, servers;  // places, by rank
+        std::map<int, int> clients, source_ranks;  // places, by rank
     };
     std::map<int, Host> by_host;
     const auto host_of = [&](int rank) -> Host& { return by_host[hosts.empty() ? 0 : hosts[rank]]; };
@@ -85,36 +85,36 @@ std::vector<int> Layout::servers(Tower tower) const {
     }
     for (int place = 0; place < size_of(tower); place++) {
         const int rank = rank_at(tower, place);
-        host_of(rank).servers[rank] = place;
+        host_of(rank).source_ranks[rank] = place;
     }
 
-    std::vector<int> server_of(stage_ranks(), -1);
+    std::vector<int> source_of(stage_ranks(), -1);
     std::vector<int> load(size_of(tower));
-    const auto serve = [&](int client, int server) { load[server_of[client] = server]++; };
+    const auto serve = [&](int client, int source) { load[source_of[client] = source]++; };
     for (auto& [number, host] : by_host) {
-        if (host.servers.empty()) continue;
-        const Cuts shares = Cuts::even(std::ssize(host.clients), static_cast<int>(host.servers.size()));
-        for (const auto& [rank, server] : host.servers) {
-            if (const auto itself = host.clients.extract(rank)) serve(itself.mapped(), server);
+        if (host.source_ranks.empty()) continue;
+        const Cuts shares = Cuts::even(std::ssize(host.clients), static_cast<int>(host.source_ranks.size()));
+        for (const auto& [rank, source] : host.source_ranks) {
+            if (const auto itself = host.clients.extract(rank)) serve(itself.mapped(), source);
         }
         int share = 0;
-        for (const auto& [rank, server] : host.servers) {
-            for (; load[server] < shares[share].count && !host.clients.empty();
+        for (const auto& [rank, source] : host.source_ranks) {
+            for (; load[source] < shares[share].count && !host.clients.empty();
                  host.clients.erase(host.clients.begin()))
-                serve(host.clients.begin()->second, server);
+                serve(host.clients.begin()->second, source);
             share++;
         }
     }
     std::vector<int> places(load.size());
     std::iota(places.begin(), places.end(), 0);
     for (int client = 0; client < stage_ranks(); client++) {
-        if (server_of[client] >= 0) continue;
-        const auto cost = [&](int server) {
-            return std::pair(load[server], distance(rank_at(Tower::decoder, client), rank_at(tower, server)));
+        if (source_of[client] >= 0) continue;
+        const auto cost = [&](int source) {
+            return std::pair(load[source], distance(rank_at(Tower::decoder, client), rank_at(tower, source)));
         };
         serve(client, *std::min_element(places.begin(), places.end(), [&](int a, int b) { return cost(a) < cost(b); }));
     }
-    return server_of;
+    return source_of;
 }
 
 }  // namespace titanite

@@ -95,7 +95,7 @@ struct Layout {
 
     // For each place in the decoder's first stage, the place in `tower` that is beside it. A host's ranks in the tower
     // share out that host's in the decoder evenly, and then those of hosts that have none.
-    std::vector<int> servers(Tower tower) const;
+    std::vector<int> source_ranks(Tower tower) const;
 };
 
 }  // namespace titanite

@@ -7,7 +7,7 @@ namespace titanite {
 namespace {
 
 // Of a tower's ranks, or in the decoder a stage's, every `parts`-th holds the same part of a parameter.
-int count_holders(const Layout& layout, Tower tower, int parts) {
+int count_copies(const Layout& layout, Tower tower, int parts) {
     return (tower == Tower::decoder ? layout.stage_ranks() : layout.size_of(tower)) / parts;
 }
 
@@ -23,8 +23,8 @@ Mesh::Mesh(Device& device, Layout layout, int rank, Connect connect)
     for (const auto group :
          {&Mesh::all, &Mesh::tp, &Mesh::cp, &Mesh::sharing, &Mesh::ep, &Mesh::pipeline, &Mesh::vision_tp, &Mesh::table})
         (this->*group)();
-    for (const int parts : {1, layout_.tp, layout_.ep}) holders(Tower::decoder, parts);
-    for (const int parts : {1, layout_.vision_tp}) holders(Tower::vision, parts);
+    for (const int parts : {1, layout_.tp, layout_.ep}) shard_groups(Tower::decoder, parts);
+    for (const int parts : {1, layout_.vision_tp}) shard_groups(Tower::vision, parts);
     connect_ = nullptr;
 }
 
@@ -40,14 +40,14 @@ Group& Mesh::table() {
     return layout_.is_placed(Tower::embedding) ? along(Tower::embedding, 1, layout_.size_of(Tower::embedding)) : tp();
 }
 
-// The holders form dp replicas, or as many as divide both their number and dp.
+// The ranks form dp replicas, or as many as divide both their number and dp.
 int Mesh::shards(Tower tower, int parts) const {
-    const int count = count_holders(layout_, tower, parts);
+    const int count = count_copies(layout_, tower, parts);
     return count / std::gcd(layout_.dp, count);
 }
 
-Holders Mesh::holders(Tower tower, int parts) {
-    const int count = count_holders(layout_, tower, parts);
+ShardGroups Mesh::shard_groups(Tower tower, int parts) {
+    const int count = count_copies(layout_, tower, parts);
     const int each = shards(tower, parts);
     return {along(tower, parts, each), along(tower, parts * each, count / each)};
 }

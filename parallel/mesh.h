@@ -15,7 +15,7 @@ namespace titanite {
 
 // The ranks that hold the same part of a parameter. It is sharded over the first group, and each shard has a copy on
 // every member of the second. Its gradient is summed over both.
-struct Holders {
+struct ShardGroups {
     Group& shards;
     Group& replicas;
 };
@@ -54,7 +54,7 @@ public:
     Group& table();  // the ranks that split the embedding's table among them
 
     // Of a parameter that `parts` neighbours in a tower split among them; 1 for one that is not split.
-    Holders holders(Tower tower, int parts);
+    ShardGroups shard_groups(Tower tower, int parts);
     int shards(Tower tower, int parts) const;
 
     // Those in which this rank has company. Any two ranks have the ones that they share in the same order.

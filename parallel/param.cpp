@@ -13,37 +13,39 @@ namespace {
 
 constexpr int64_t alignment = Arena::alignment / size_of(DType::bf16);  // in elements, enough for either type
 
-// The longest runs into which a piece falls such that each lies within one of the whole matrix's blocks of NF4.
-int64_t nf4_run_of(const Piece& piece) {
-    if (piece.size() == 0) return nf4_block;
-    const int64_t width = piece.whole_columns();
-    const int64_t cuts = piece.columns.count == width
-                             ? piece.rows.first * width
-                             : std::gcd(width, std::gcd(piece.columns.first, piece.columns.count));
-    return std::gcd(std::gcd(nf4_block, cuts), std::gcd(piece.size(), piece.matrix_size()));
+// The longest runs into which a slice falls such that each lies within one of the whole matrix's blocks of NF4.
+int64_t nf4_run_of(const TensorSlice& slice) {
+    if (slice.size() == 0) return nf4_block;
+    const int64_t width = slice.whole_columns();
+    const int64_t cuts = slice.columns.count == width
+                             ? slice.rows.first * width
+                             : std::gcd(width, std::gcd(slice.columns.first, slice.columns.count));
+    return std::gcd(std::gcd(nf4_block, cuts), std::gcd(slice.size(), slice.matrix_size()));
 }
 
 }  // namespace
 
-Piece::Piece(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed)
+TensorSlice::TensorSlice(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed)
     : name(std::move(tensor_name)),
       shape(std::move(tensor_shape)),
       transposed(is_transposed),
       rows{0, whole_size() / whole_columns()},
       columns{0, whole_columns()} {}
 
-int64_t Piece::whole_size() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
-
-Piece Piece::only_rows(Extent part) const {
-    Piece piece = *this;
-    piece.rows = part;
-    return piece;
+int64_t TensorSlice::whole_size() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
-Piece Piece::only_columns(Extent part) const {
-    Piece piece = *this;
-    piece.columns = part;
-    return piece;
+TensorSlice TensorSlice::only_rows(Extent part) const {
+    TensorSlice slice = *this;
+    slice.rows = part;
+    return slice;
+}
+
+TensorSlice TensorSlice::only_columns(Extent part) const {
+    TensorSlice slice = *this;
+    slice.columns = part;
+    return slice;
 }
 
 bool Param::learns() const { return buffer->kind().learns(); }
@@ -85,25 +87,25 @@ Tensor Param::gradient() const {
     return tensor;
 }
 
-const Param& ParamBuffer::add(std::vector<Piece> pieces, Init init, double lr_scale) {
+const Param& ParamBuffer::add(std::vector<TensorSlice> slices, Init init, double lr_scale) {
     int64_t rows = 0;
-    for (const Piece& piece : pieces) rows += piece.rows.count;
-    const int64_t columns = pieces[0].columns.count;
+    for (const TensorSlice& slice : slices) rows += slice.rows.count;
+    const int64_t columns = slices[0].columns.count;
     const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
     return params_.emplace_back(
-        Param{std::move(pieces), init, lr_scale, rows, columns, this, offset, static_cast<int>(params_.size())});
+        Param{std::move(slices), init, lr_scale, rows, columns, this, offset, static_cast<int>(params_.size())});
 }
 
 void ParamBuffer::allocate() {
     Device& device = mesh_.device();
     // A buffer that is one matrix, as the embedding's is, is cut between rows.
     const int64_t unit = params_.size() == 1 && !kind_.quantized ? std::max<int64_t>(params_[0].columns, 1) : alignment;
-    shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), holders_.shards.size()), unit);
+    shard_size_ = round_up(divide_up(params_.back().offset + params_.back().size(), groups_.shards.size()), unit);
     const bool on_host = mesh_.offload() == Offload::all && !kind_.replicated;
     if (kind_.quantized) {
         nf4_run_ = nf4_block;
         for (const Param& param : params_) {
-            for (const Piece& piece : param.pieces) nf4_run_ = std::min(nf4_run_, nf4_run_of(piece));
+            for (const TensorSlice& slice : param.slices) nf4_run_ = std::min(nf4_run_, nf4_run_of(slice));
         }
         weights_shard_ = {device, on_host, DType::fp32, shard_size_ / nf4_block, nf4_words + nf4_block / nf4_run_};
     } else {
@@ -113,7 +115,7 @@ void ParamBuffer::allocate() {
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : make_state();
     if (!kind_.learns()) return;
     // With room to be cut into equal parts among the replicas.
-    gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, holders_.replicas.size())};
+    gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, groups_.replicas.size())};
     own_.gradient = gradient_.home().slice_rows(0, shard_size_);
 }
 
@@ -147,7 +149,7 @@ void ParamBuffer::prefetch_weights() {
 }
 
 void ParamBuffer::start_gather() {
-    if (!weights_) gather_ = holders_.shards.all_gather(weights_, weights_shard_.load());
+    if (!weights_) gather_ = groups_.shards.all_gather(weights_, weights_shard_.load());
     weights_shard_.drop();
 }
 
@@ -168,7 +170,7 @@ const Tensor& ParamBuffer::open_gradients() {
         cleared_ = false;
     }
     return gradients_ = is_alone() ? gradient_on_device()
-                                   : mesh_.device().workspace(DType::fp32, holders_.shards.size() * shard_size_);
+                                   : mesh_.device().workspace(DType::fp32, groups_.shards.size() * shard_size_);
 }
 
 // Clears what nothing has written: the padding, and parameters that were not asked for.
@@ -195,7 +197,7 @@ void ParamBuffer::start_reduce() {
     if (is_alone()) {
         gradient_.start_store();
     } else {
-        reduce_ = holders_.shards.reduce_scatter(gradient_on_device(), whole, has_gradient_);
+        reduce_ = groups_.shards.reduce_scatter(gradient_on_device(), whole, has_gradient_);
         is_reducing_ = true;
     }
     has_gradient_ = true;
@@ -211,7 +213,7 @@ void ParamBuffer::start_replica_sum() {
     if (!kind_.learns() || std::exchange(is_summing_, true)) return;
     const Labelled labelled(mesh_.device(), {name_, "reduce"});
     if (gradients_) has_gradient_ = static_cast<bool>(close_gradients());
-    Group& replicas = holders_.replicas;
+    Group& replicas = groups_.replicas;
     if (has_gradient_ && replicas.size() == 1) return;
     const Tensor gradient = gradient_on_device();
     if (!has_gradient_) {
@@ -245,18 +247,18 @@ bool name_matches(const std::string& glob, const std::string& name) {
 }
 
 // By whole tensors, so that every rank decides alike.
-bool Parameters::is_replicated(const std::vector<Piece>& pieces) const {
+bool Parameters::is_replicated(const std::vector<TensorSlice>& slices) const {
     const Replication& rules = mesh_.layout().replication;
-    const auto any_piece = [&](const auto& holds) { return std::any_of(pieces.begin(), pieces.end(), holds); };
+    const auto any_slice = [&](const auto& holds) { return std::any_of(slices.begin(), slices.end(), holds); };
     const auto named_in = [&](const std::vector<std::string>& globs) {
         return std::any_of(globs.begin(), globs.end(), [&](const std::string& glob) {
-            return any_piece([&](const Piece& piece) { return name_matches(glob, piece.name); });
+            return any_slice([&](const TensorSlice& slice) { return name_matches(glob, slice.name); });
         });
     };
     if (named_in(rules.shard)) return false;
     if (named_in(rules.replicate)) return true;
-    if (!rules.below_bytes) return pieces[0].shape.size() == 1;
-    return !any_piece([&](const Piece& piece) { return 4 * piece.whole_size() >= *rules.below_bytes; });
+    if (!rules.below_bytes) return slices[0].shape.size() == 1;
+    return !any_slice([&](const TensorSlice& slice) { return 4 * slice.whole_size() >= *rules.below_bytes; });
 }
 
 ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer::Kind& kind) {
@@ -267,20 +269,20 @@ ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer:
     return buffers_.emplace_back(mesh_, block, kind, buffers_.size());
 }
 
-const Param& Parameters::add(const std::string& block, std::vector<Piece> pieces, Init init, Learning learning,
+const Param& Parameters::add(const std::string& block, std::vector<TensorSlice> slices, Init init, Learning learning,
                              Tower tower, int parts) {
     ParamBuffer& buffer = buffer_for(
-        block, {dtype_, trained_ && learning.trained, is_replicated(pieces), tower, parts, false, learning.quantized});
-    return buffer.add(std::move(pieces), init, learning.lr_scale);
+        block, {dtype_, trained_ && learning.trained, is_replicated(slices), tower, parts, false, learning.quantized});
+    return buffer.add(std::move(slices), init, learning.lr_scale);
 }
 
 // If the table is not trained, each end simply loads its own.
-const Param& Parameters::borrow(const std::string& block, const Param& table, const Piece& piece) {
+const Param& Parameters::borrow(const std::string& block, const Param& table, const TensorSlice& slice) {
     const bool trained = table.buffer->kind().trained;
     ParamBuffer& copy =
-        buffer_for(block, {dtype_, false, is_replicated({piece}), Tower::decoder, mesh_.layout().tp, trained});
+        buffer_for(block, {dtype_, false, is_replicated({slice}), Tower::decoder, mesh_.layout().tp, trained});
     if (trained) tie_.emplace(mesh_, *table.buffer, copy);
-    return copy.add({piece}, table.init);
+    return copy.add({slice}, table.init);
 }
 
 void Parameters::allocate() {
@@ -319,11 +321,11 @@ void Parameters::finish_step(bool training) {
 }
 
 int64_t Parameters::count() const {
-    std::map<std::string, int64_t> sizes;  // a tensor can be several pieces
+    std::map<std::string, int64_t> sizes;  // a tensor can be several slices
     for (const auto* list : {&buffers_, &elsewhere_}) {
         for (const ParamBuffer& buffer : *list) {
             for (const Param& param : buffer.params()) {
-                for (const Piece& piece : param.pieces) sizes[piece.name] = piece.whole_size();
+                for (const TensorSlice& slice : param.slices) sizes[slice.name] = slice.whole_size();
             }
         }
     }

@@ -1,7 +1,7 @@
 // Parameters, and the flat buffers in which FSDP shards them.
 //
 // A rank has only its own part of a parameter that tensor or expert parallelism splits. A block's parameters that have
-// the same holders lie end to end in a buffer, and each holder owns one equal shard of it, wherever the cuts fall.
+// the same shard group lie end to end in a buffer, and each member owns one equal shard of it, wherever the cuts fall.
 // A rank keeps the fp32 master weights, the summed gradient and Adam's moments for its shard only.
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
 // A shard may be offloaded to the host, and a frozen one may be quantized.
@@ -23,11 +23,11 @@ namespace titanite {
 
 // This rank's rectangle of one tensor of the checkpoint. The tensor counts as a matrix: a stack of three dimensions is
 // one tall one, and anything else has a row for each output.
-struct Piece {
-    Piece(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed = false);
+struct TensorSlice {
+    TensorSlice(std::string tensor_name, std::vector<int64_t> tensor_shape, bool is_transposed = false);
 
-    Piece only_rows(Extent part) const;
-    Piece only_columns(Extent part) const;
+    TensorSlice only_rows(Extent part) const;
+    TensorSlice only_columns(Extent part) const;
 
     int64_t size() const { return rows.count * columns.count; }
     int64_t whole_size() const;
@@ -59,9 +59,9 @@ struct Learning {
 
 class ParamBuffer;
 
-// What a kernel sees as one matrix or vector. It joins one or more pieces: q, k and v, say, or all the experts.
+// What a kernel sees as one matrix or vector. It joins one or more slices: q, k and v, say, or all the experts.
 struct Param {
-    std::vector<Piece> pieces;
+    std::vector<TensorSlice> slices;
     Init init;
     double lr_scale = 1;
     int64_t rows = 0;
@@ -71,14 +71,14 @@ struct Param {
     int number = 0;      // among the buffer's
 
     int64_t size() const { return rows * columns; }
-    bool is_matrix() const { return pieces[0].shape.size() > 1; }
+    bool is_matrix() const { return slices[0].shape.size() > 1; }
     bool learns() const;  // if not, it has no gradient
     bool is_quantized() const;
     Tensor weight() const;  // if it is quantized, each call makes it anew
     // Some of a quantized one: `count` runs of `width` elements, which start `stride` apart from element `first` on.
     Tensor dequantize(int64_t first, int64_t count, int64_t width, int64_t stride) const;
 
-    // All the holders must ask for the gradient at the same point, since asking is what gets it reduced.
+    // The whole shard group must ask for the gradient at the same point, since asking is what gets it reduced.
     Tensor gradient() const;  // to add to
     // For a kernel that can also overwrite. The first to ask must, which saves clearing the gradient and reading it.
     struct Target {
@@ -105,14 +105,14 @@ public:
 
     ParamBuffer(Mesh& mesh, std::string name, Kind kind, int number)
         : mesh_(mesh),
-          holders_(mesh.holders(kind.tower, kind.parts)),
+          groups_(mesh.shard_groups(kind.tower, kind.parts)),
           name_(std::move(name)),
           kind_(kind),
           number_(number) {}
     ParamBuffer(const ParamBuffer&) = delete;
 
     // First add the parameters and say whether this rank uses them, then allocate.
-    const Param& add(std::vector<Piece> pieces, Init init, double lr_scale = 1);
+    const Param& add(std::vector<TensorSlice> slices, Init init, double lr_scale = 1);
     void use_here() { is_here_ = true; }
     bool is_here() const { return is_here_; }
     void allocate();
@@ -121,11 +121,11 @@ public:
     const Kind& kind() const { return kind_; }
     int number() const { return number_; }  // among the whole model's buffers
     const std::deque<Param>& params() const { return params_; }
-    Extent shard() const { return {holders_.shards.index() * shard_size_, shard_size_}; }
+    Extent shard() const { return {groups_.shards.index() * shard_size_, shard_size_}; }
     int64_t kept_elements() const;  // between steps on this rank, without padding
 
     // Of the ranks that own the same shard, one counts it in the norm and saves it.
-    bool is_first_copy() const { return holders_.replicas.index() == 0 && !kind_.borrowed; }
+    bool is_first_copy() const { return groups_.replicas.index() == 0 && !kind_.borrowed; }
 
     // Sets some of this rank's own elements; `first` counts from the start of the buffer.
     void write(int64_t first, std::span<const float> values);
@@ -165,14 +165,14 @@ public:
 private:
     friend Param;
 
-    bool is_alone() const { return holders_.shards.size() == 1; }
+    bool is_alone() const { return groups_.shards.size() == 1; }
     bool is_adding() const { return gradients_ || (is_alone() && has_gradient_); }
     Tensor gradient_on_device();
     const Tensor& open_gradients();
     Tensor close_gradients();
 
     Mesh& mesh_;
-    Holders holders_;
+    ShardGroups groups_;
     std::string name_;
     Kind kind_;
     int number_;
@@ -197,18 +197,18 @@ private:
     Label reducing_;  // as that was started
 };
 
-// All the buffers of a model. A block has one for each set of holders among its sharded parameters, and likewise among
+// All the buffers of a model. A block has one for each shard group among its sharded parameters, and likewise among
 // its replicated ones: by default the vectors, which are too small to be worth gathering again and again. Frozen
 // parameters have buffers of their own.
 class Parameters {
 public:
     Parameters(Mesh& mesh, DType dtype, bool trained) : mesh_(mesh), dtype_(dtype), trained_(trained) {}
 
-    // `parts` neighbours in the tower split the parameter among them, and `pieces` are this one's.
-    const Param& add(const std::string& block, std::vector<Piece> pieces, Init init, Learning learning, Tower tower,
-                     int parts);
-    // A copy of the embedding's table, for a head on other ranks. `piece` is this rank's part of it.
-    const Param& borrow(const std::string& block, const Param& table, const Piece& piece);
+    // `parts` neighbours in the tower split the parameter among them, and `slices` are this one's.
+    const Param& add(const std::string& block, std::vector<TensorSlice> slices, Init init, Learning learning,
+                     Tower tower, int parts);
+    // A copy of the embedding's table, for a head on other ranks. `slice` is this rank's part of it.
+    const Param& borrow(const std::string& block, const Param& table, const TensorSlice& slice);
     void allocate();
 
     // Whenever the weights have changed. An update leaves the frozen ones as they are, and those of a
@@ -226,7 +226,7 @@ public:
     int64_t kept_elements() const;
 
 private:
-    bool is_replicated(const std::vector<Piece>& pieces) const;
+    bool is_replicated(const std::vector<TensorSlice>& slices) const;
     ParamBuffer& buffer_for(const std::string& block, const ParamBuffer::Kind& kind);
 
     Mesh& mesh_;

@@ -74,9 +74,9 @@ void zero_bubble_v(List& list, const Pipeline& pipeline, int stage, int micro_ba
 }
 
 // Plays the stages' lists against a clock, and notes when each action starts and each hop can.
-class Rehearsal {
+class Simulation {
 public:
-    explicit Rehearsal(const Pipeline& pipeline) : pipeline_(pipeline), free_at_(pipeline.stages) {}
+    explicit Simulation(const Pipeline& pipeline) : pipeline_(pipeline), free_at_(pipeline.stages) {}
 
     // False if what it needs has not been played yet.
     bool play(const Action& action) {
@@ -121,15 +121,15 @@ std::vector<Action> order_step(const Pipeline& pipeline, int micro_batches, bool
         const auto pattern = pipeline.schedule == Schedule::zero_bubble_v ? zero_bubble_v : fill_and_alternate;
         pattern(lists[stage], pipeline, stage, micro_batches);
     }
-    Rehearsal rehearsal(pipeline);
+    Simulation simulation(pipeline);
     for (bool moved = true; std::exchange(moved, false);) {
         for (List& list : lists) {
-            for (; !list.actions.empty() && rehearsal.play(list.actions.front()); moved = true)
+            for (; !list.actions.empty() && simulation.play(list.actions.front()); moved = true)
                 list.actions.pop_front();
         }
     }
     for (const List& list : lists) EXPECT(list.actions.empty());
-    return rehearsal.in_order();
+    return simulation.in_order();
 }
 
 // A tower on ranks of its own keeps one micro-batch ahead. So while the decoder is busy with micro-batch 1, the tower

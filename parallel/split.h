@@ -1,6 +1,6 @@
 // The rows of a tensor, shared out among the members of a group.
 //
-// Tensor parallelism, with Megatron's sequence parallelism, is two collectives. Between its products a layer has all
+// Tensor parallelism, with Megatron's sequence parallelism, is two collectives. Between its matmuls a layer has all
 // the rows (tokens) and some of the columns, and elsewhere some of the rows. With i and j for members:
 //
 //     all_gather        whole_j[rows of i] = part_i, for every j

@@ -7,7 +7,7 @@ namespace titanite {
 
 Tie::Tie(Mesh& mesh, ParamBuffer& table, ParamBuffer& copy) : mesh_(mesh), table_{table}, copy_{copy} {
     const Layout& layout = mesh.layout();
-    const std::vector<int64_t>& shape = table.params()[0].pieces[0].shape;
+    const std::vector<int64_t>& shape = table.params()[0].slices[0].shape;
     const bool is_placed = layout.is_placed(Tower::embedding);
     struct Holding {
         int rank;

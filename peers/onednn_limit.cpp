@@ -1,4 +1,4 @@
-// Prints oneDNN's GFLOP/s on a large square product, which `make bench` takes as the processor's limit.
+// Prints oneDNN's GFLOP/s on a large square matmul, which `make bench` takes as the processor's limit.
 //
 //     OMP_NUM_THREADS=2 onednn_limit fp32|bf16
 //
@@ -16,13 +16,13 @@
 namespace titanite {
 namespace {
 
-template <class Product>
-double median_rate(int64_t side, const Product& product) {
-    product();
+template <class Matmul>
+double median_rate(int64_t side, const Matmul& matmul) {
+    matmul();
     std::vector<double> seconds;
     for (const Stopwatch all; all.seconds() < 0.5 || seconds.size() < 3;) {
         const Stopwatch one;
-        product();
+        matmul();
         seconds.push_back(one.seconds());
     }
     std::sort(seconds.begin(), seconds.end());

@@ -23,27 +23,24 @@ bench::Implementations attention_to_try(const Device& device) {
     return {AttentionKernels::native};
 }
 
-std::vector<DType> dtypes_to_try(const Options& options) {
-    if (options.only_dtype.empty()) return {DType::fp32, DType::bf16};
-    return {options.only_dtype == "bf16" ? DType::bf16 : DType::fp32};
+std::vector<DType> dtypes_to_try(const KernelSettings& settings) {
+    return settings.dtype ? std::vector{*settings.dtype} : std::vector{DType::fp32, DType::bf16};
 }
 
-const char* name_of(DType dtype) { return dtype == DType::bf16 ? "bf16" : "fp32"; }
-
-bool is_picked(const Options& options, const std::string& name) {
-    return options.kernels.empty() || std::any_of(options.kernels.begin(), options.kernels.end(),
-                                                  [&](const std::string& glob) { return matches(glob, name); });
+bool is_picked(const KernelSettings& settings, const std::string& name) {
+    return settings.globs.empty() || std::any_of(settings.globs.begin(), settings.globs.end(),
+                                                 [&](const std::string& glob) { return matches(glob, name); });
 }
 
-bool is_picked(const Options& options, const bench::Case& candidate) {
-    return is_picked(options, candidate.kernel) || is_picked(options, candidate.name());
+bool is_picked(const KernelSettings& settings, const bench::Case& candidate) {
+    return is_picked(settings, candidate.kernel) || is_picked(settings, candidate.name());
 }
 
-void require_known_kernels(const Options& options, const std::vector<bench::Case>& cases,
+void require_known_kernels(const KernelSettings& settings, const std::vector<bench::Case>& cases,
                            const std::vector<std::string>& other_names) {
     std::set<std::string> names(other_names.begin(), other_names.end());
     for (const bench::Case& known : cases) names.insert({known.kernel, known.name()});
-    for (const std::string& glob : options.kernels) {
+    for (const std::string& glob : settings.globs) {
         if (std::none_of(names.begin(), names.end(), [&](const std::string& name) { return matches(glob, name); }))
             throw InputError("--kernel {:.80} matches none of {}", glob, fmt::join(names, ", "));
     }

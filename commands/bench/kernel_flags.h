@@ -1,7 +1,7 @@
 // Which kernels, types and sizes `check` and `microbench` try, given their flags and their device.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "kernels/bench/cases.h"
 #include "kernels/fp8.h"
 
@@ -20,13 +20,12 @@ inline bool has_fp8(const Device& device) {
 // On a GPU, what --attention names. For `auto` that is our own kernels, and cuDNN's where training would take them.
 bench::Implementations attention_to_try(const Device& device);
 
-std::vector<DType> dtypes_to_try(const Options& options);
-const char* name_of(DType dtype);
+std::vector<DType> dtypes_to_try(const KernelSettings& settings);
 
 // By --kernel.
-bool is_picked(const Options& options, const std::string& name);
-bool is_picked(const Options& options, const bench::Case& candidate);
-void require_known_kernels(const Options& options, const std::vector<bench::Case>& cases,
+bool is_picked(const KernelSettings& settings, const std::string& name);
+bool is_picked(const KernelSettings& settings, const bench::Case& candidate);
+void require_known_kernels(const KernelSettings& settings, const std::vector<bench::Case>& cases,
                            const std::vector<std::string>& other_names = {});
 
 }  // namespace titanite

@@ -1,11 +1,11 @@
 // titanite microbench --ladder: each rung of a ladder, checked and then timed.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "parallel/comm/world.h"
 
 namespace titanite {
 
-void run_ladders(const Options& options, World& world);
+void run_ladders(const KernelSettings& settings, const MachineSettings& machine_settings, World& world);
 
 }  // namespace titanite

@@ -18,14 +18,14 @@ inline Json fields_of(const bench::Measurement& result) {
             {"seconds", timing->seconds},
             {"bytes", timing->bytes},
             {"flops", timing->flops},
-            {timing->is_product ? "tflop_per_s" : "gb_per_s", timing->rate() / (timing->is_product ? 1e12 : 1e9)}};
+            {timing->is_matmul ? "tflop_per_s" : "gb_per_s", timing->rate() / (timing->is_matmul ? 1e12 : 1e9)}};
 }
 
 inline std::string columns_of(const bench::Measurement& result) {
     const auto& [verdict, timing] = result;
     if (!timing) return fmt::format("{}: {}{}", result.status(), verdict.problem, verdict.skipped);
     return fmt::format("{:>8.3f} ms{:>11.4g} {:<7}", timing->seconds * 1e3,
-                       timing->rate() / (timing->is_product ? 1e12 : 1e9), timing->is_product ? "TFLOP/s" : "GB/s");
+                       timing->rate() / (timing->is_matmul ? 1e12 : 1e9), timing->is_matmul ? "TFLOP/s" : "GB/s");
 }
 
 }  // namespace titanite

@@ -84,7 +84,8 @@ void declare(CLI::App& parser, const Flag& flag) {
         const std::vector<std::string> usual = flag.words();
         std::string help = usual.empty() ? flag.help : flag.help + ". Default: " + usual[0];
         option = parser.add_option("--" + flag.name)->description(help);
-        option->type_name(flag.choices.empty() ? flag.value_name : fmt::to_string(fmt::join(flag.choices, "|")));
+        option->type_name(flag.choice() == nullptr ? flag.value_name
+                                                   : fmt::to_string(fmt::join(flag.choice()->words, "|")));
         if (flag.is_list()) option->expected(1, -1)->allow_extra_args();
     }
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.group);
@@ -110,29 +111,33 @@ fs::path trained_model(const fs::path& config, fs::path out) {
 
 // A file that describes a run names what the run began with. `eval` and `generate` are meant for what it made: the
 // trained model, and the data that was held out.
-void aim_at_result(Options& options, const fs::path& config, const Options& run, const std::set<std::string>& given) {
-    const bool had_adapters = run.lora_rank || !options.adapter_folder.empty();
-    const fs::path trained = given.contains("model") || given.contains("adapter") ? "" : trained_model(config, run.out);
+void aim_at_trained_model(ModelSettings& model, const fs::path& config, const fs::path& out, bool had_lora,
+                          const std::set<std::string>& given) {
+    TuningSettings& tuning = model.tuning;
+    const bool had_adapters = had_lora || !tuning.adapter.empty();
+    const fs::path trained = given.contains("model") || given.contains("adapter") ? "" : trained_model(config, out);
     // Quantizing the merged model would not give the weights that the adapter was trained on.
-    if (!trained.empty() && options.quantize != "none" && fs::exists(trained.parent_path() / "adapter")) {
-        options.adapter_folder = trained.parent_path() / "adapter";
+    if (!trained.empty() && tuning.quantize != Quantize::none && fs::exists(trained.parent_path() / "adapter")) {
+        tuning.adapter = trained.parent_path() / "adapter";
     } else if (!trained.empty() || given.contains("model")) {
-        if (!trained.empty()) options.model = trained;
-        if (!given.contains("init")) options.init = "pretrained";
-        if (!given.contains("adapter")) options.adapter_folder.clear();
-        if (!given.contains("adapter") && !given.contains("quantize") && had_adapters) options.quantize = "none";
+        if (!trained.empty()) model.name = trained;
+        if (!given.contains("init")) model.from_scratch = false;
+        if (!given.contains("adapter")) tuning.adapter.clear();
+        if (!given.contains("adapter") && !given.contains("quantize") && had_adapters) tuning.quantize = Quantize::none;
     }
-    if (options.command != Command::eval || given.contains("data")) return;
-    if (!run.eval_data.empty()) options.data = run.eval_data;
-    if (run.eval_data.empty()) options.eval_split = run.eval_split;
+}
+
+void aim_at_held_out_data(DataSettings& data, const EvaluationSettings& evaluation, std::optional<double> split) {
+    if (!evaluation.files.empty()) data.files = evaluation.files;
+    if (evaluation.files.empty()) data.eval_split = split;
 }
 
 // The command line wins. Keys of other commands are passed over, so that one file can serve several.
-void apply_config(const std::string& path, Options& options, std::set<std::string> given) {
-    const std::vector<Flag> flags = flags_of(options);
-    Options run;
+void apply_config(const std::string& path, Settings& settings, std::set<std::string> given) {
+    const std::vector<Flag> flags = flags_of(settings);
+    Settings run;
     const std::vector<Flag> run_flags = flags_of(run);
-    const bool uses_result = options.command == Command::eval || options.command == Command::generate;
+    const bool uses_result = settings.command == Command::eval || settings.command == Command::generate;
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
     if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
     if (given.contains("chat-template") || given.contains("chat-format"))
@@ -155,17 +160,19 @@ void apply_config(const std::string& path, Options& options, std::set<std::strin
         // For export it is a switch, and for the others a folder.
         const bool is_switch =
             entry.words == std::vector<std::string>{"true"} || entry.words == std::vector<std::string>{"false"};
-        if (entry.name == "adapter" && is_switch != (options.command == Command::export_model)) continue;
-        if (!given.contains(entry.name)) set_among(flags, options.command);
+        if (entry.name == "adapter" && is_switch != (settings.command == Command::export_model)) continue;
+        if (!given.contains(entry.name)) set_among(flags, settings.command);
         if (uses_result && (entry.name == "out" || entry.name == "lora-rank" || entry.name.starts_with("eval-")))
             set_among(run_flags, Command::train);
     }
-    if (uses_result) aim_at_result(options, path, run, given);
+    if (uses_result) aim_at_trained_model(settings.model, path, run.run.out, run.model.tuning.has_lora(), given);
+    if (settings.command == Command::eval && !given.contains("data"))
+        aim_at_held_out_data(settings.data, run.evaluation, run.data.eval_split);
 }
 
-Options read_options(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
-    Options options{.command = info.command};
-    const std::vector<Flag> flags = flags_of(options);
+Settings read_settings(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
+    Settings settings{.command = info.command};
+    const std::vector<Flag> flags = flags_of(settings);
     std::set<std::string> given;
     for (const Flag& flag : flags) {
         if (!flag.belongs_to(info.command) || parser.count("--" + flag.name) == 0) continue;
@@ -173,19 +180,21 @@ Options read_options(const CLI::App& parser, const CommandInfo& info, const std:
         flag.set(flag.is_list() ? words : std::vector{words.back()}, "--" + flag.name);
         given.insert(flag.name);
     }
-    if (!config.empty()) apply_config(config, options, given);
+    if (!config.empty()) apply_config(config, settings, given);
     for (const Flag& flag : flags) {
-        if (std::count(info.required.begin(), info.required.end(), flag.name) > 0 && flag.words().empty()) {
+        if (flag.belongs_to(info.command) && std::ranges::count(info.required, flag.name) > 0 && flag.words().empty()) {
             throw InputError("{} needs --{}. For example:\n  {}", info.name, flag.name, info.example);
         }
     }
-    if (options.steps && options.epochs) throw InputError("--steps and --epochs both set the run's length; give one");
-    if (options.eval_split && !options.eval_data.empty())
+    if (settings.schedule.steps && settings.schedule.epochs)
+        throw InputError("--steps and --epochs both set the run's length; give one");
+    if (settings.data.eval_split && !settings.evaluation.files.empty())
         throw InputError("--eval-data and --eval-split both say what to evaluate on; give one");
-    if (!options.chat_template.empty() && !options.chat_format.empty())
+    if (!settings.model.encoding.chat_template.empty() && !settings.model.encoding.chat_format.empty())
         throw InputError("--chat-template and --chat-format both replace the model's template; give one");
-    if (options.eval_every && !options.evaluates()) throw InputError("--eval-every needs --eval-data or --eval-split");
-    return options;
+    if (settings.evaluation.every && !settings.evaluates())
+        throw InputError("--eval-every needs --eval-data or --eval-split");
+    return settings;
 }
 
 std::string describe_unknown_command(const std::string& word) {
@@ -210,7 +219,7 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
                          "Print the version, the commit, the back ends and the libraries");
     app.footer("Each command has its own --help.")->require_subcommand(0, 1);
     app.get_formatter()->column_width(32);
-    Options defaults;
+    Settings defaults;
     std::string config;
     for (const CommandInfo& info : commands) {
         CLI::App& parser = *app.add_subcommand(info.name, info.job)->footer("Example:\n  " + info.example);
@@ -235,7 +244,7 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
         throw InputError("{}\nSee `titanite {}--help`", cause, chosen.empty() ? "" : chosen[0]->get_name() + " ");
     }
     for (const CommandInfo& info : commands) {
-        if (app.got_subcommand(info.name)) return {read_options(*app.get_subcommand(info.name), info, config)};
+        if (app.got_subcommand(info.name)) return {read_settings(*app.get_subcommand(info.name), info, config)};
     }
     throw InputError("a command is needed\n\n{}", app.help());
 }

@@ -1,12 +1,12 @@
-// From argv, and any --config file, to Options.
+// From argv, and any --config file, to Settings.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 
 namespace titanite {
 
 struct CommandLine {
-    Options options;
+    Settings settings;
     std::string answer;  // for --help and --version: print this, and do nothing else
 };
 

@@ -94,15 +94,14 @@ bool is_as_a_run_wrote_it(const fs::path& path) {
     return text == sealed(text.substr(0, text.rfind(checksum_label)));
 }
 
-std::string config_file_text(Options options) {
+std::string config_file_text(Settings settings) {
     // These are about one attempt, not about the run.
-    options.resume = options.log_collectives = options.profile = false;
-    options.graph = options.graph_ranks = "";
-    options.graph_step.reset();
+    settings.run.resume = false;
+    settings.watch = {};
     std::string text(heading);
-    for (const Flag& flag : flags_of(options)) {
+    for (const Flag& flag : flags_of(settings)) {
         std::vector<std::string> values = flag.words();
-        if (!flag.belongs_to(options.command) || values.empty()) continue;
+        if (!flag.belongs_to(settings.command) || values.empty()) continue;
         for (std::string& value : values) value = toml_value(flag, value);
         text += fmt::format("{} = {}\n", flag.name,
                             flag.is_list() ? fmt::format("[{}]", fmt::join(values, ", ")) : values[0]);

@@ -21,6 +21,6 @@ bool is_written_by_a_run(const fs::path& path);  // though it may have been edit
 bool is_as_a_run_wrote_it(const fs::path& path);
 
 // All the command's flags that have a value, as a file that repeats the run from any folder.
-std::string config_file_text(Options options);
+std::string config_file_text(Settings settings);
 
 }  // namespace titanite

@@ -49,9 +49,6 @@ T parse(const Flag& flag, const std::string& word, const std::string& place) {
             throw InputError("{} must be true or false, not \"{:.80}\"", place, word);
         return word == "true";
     } else if constexpr (std::is_same_v<T, std::string>) {
-        if (!flag.choices.empty() && std::find(flag.choices.begin(), flag.choices.end(), word) == flag.choices.end()) {
-            throw InputError("{} must be one of {}, not \"{:.80}\"", place, fmt::join(flag.choices, ", "), word);
-        }
         return word;
     } else if (flag.value_name == "TIME") {
         if (const double seconds = seconds_in(word); seconds <= flag.range.most) return static_cast<T>(seconds);
@@ -70,6 +67,13 @@ T parse(const Flag& flag, const std::string& word, const std::string& place) {
 
 }  // namespace
 
+Choice one_of_names(std::string& field, const std::vector<std::string>& names) {
+    std::vector<std::pair<std::string, std::string>> table;
+    table.reserve(names.size());
+    for (const std::string& name : names) table.emplace_back(name, name);
+    return one_of(field, table);
+}
+
 bool Flag::belongs_to(Command command) const {
     return std::find(commands.begin(), commands.end(), command) != commands.end();
 }
@@ -79,8 +83,15 @@ void Flag::set(const std::vector<std::string>& words, const std::string& place) 
         throw InputError("{} has an empty file name", place);
     if (!is_list() && words.size() != 1) throw InputError("{} takes one value, not a list", place);
     std::visit(
-        [&]<class T>(T* target) {
-            if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+        [&]<class Target>(const Target& target) {
+            using T = std::remove_pointer_t<Target>;
+            if constexpr (std::is_same_v<T, Choice>) {
+                const auto found = std::ranges::find(target.words, words[0]);
+                if (found == target.words.end())
+                    throw InputError("{} must be one of {}, not \"{:.80}\"", place, fmt::join(target.words, ", "),
+                                     words[0]);
+                target.choose(found - target.words.begin());
+            } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
                 *target = words;
             } else if constexpr (is_optional<T>) {
                 *target = parse<typename T::value_type>(*this, words[0], place);
@@ -93,8 +104,12 @@ void Flag::set(const std::vector<std::string>& words, const std::string& place) 
 
 std::vector<std::string> Flag::words() const {
     return std::visit(
-        []<class T>(const T* value) -> std::vector<std::string> {
-            if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+        []<class Source>(const Source& value) -> std::vector<std::string> {
+            using T = std::remove_pointer_t<Source>;
+            if constexpr (std::is_same_v<T, Choice>) {
+                if (value.chosen() == value.words.size()) return {};
+                return {value.words[value.chosen()]};
+            } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
                 return *value;
             } else if constexpr (is_optional<T>) {
                 if (!*value) return {};

@@ -5,7 +5,7 @@
 
 namespace titanite {
 
-// They point into `options`.
-std::vector<Flag> flags_of(Options& options);
+// They point into the settings.
+std::vector<Flag> flags_of(Settings& s);
 
 }  // namespace titanite

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "commands/plan/planner.h"
+#include "commands/setup/machine.h"
 
 namespace titanite {
 
 struct Candidate {
-    Options options;
+    LayoutSettings settings;
     std::string flags;  // those of the layout
     bool fits = false;
     double seconds = 0;
@@ -20,7 +21,7 @@ struct Candidate {
 
 // At most `count`, the fastest first. If none fits, only the one that came nearest. The layout flags that are not at
 // their defaults stay as they are.
-std::vector<Candidate> search_layouts(const Options& options, const Workload& workload, const Cluster& cluster,
+std::vector<Candidate> search_layouts(const LayoutSettings& settings, const Workload& workload, const Cluster& cluster,
                                       int threads, int count);
 
 // What fits if the run may give up some of its result, the least first: NF4 for its frozen weights, or LoRA in place of
@@ -29,6 +30,7 @@ std::vector<Candidate> search_savings(const Candidate& best, const Workload& wor
 
 // For a run that does not fit, sentences that name flags that do: a layout on this cluster if there is one, and else on
 // a larger; then any savings. Empty if none is found.
-std::string what_would_fit(Options options, const Workload& workload, Cluster cluster, int threads);
+std::string what_would_fit(const LayoutSettings& given, const Workload& workload, Cluster cluster, int threads);
+std::string what_would_fit(const Settings& run, const Machine& machine);
 
 }  // namespace titanite

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "commands/setup/choose_layout.h"
+#include "commands/setup/machine.h"
 #include "core/json.h"
 #include "core/text.h"
 
@@ -22,18 +23,18 @@ struct Traffic {
 };
 
 // How many of the job's ranks each entry stands for.
-std::vector<int64_t> weights_of(const Rehearsal& rehearsal) {
-    std::vector<int64_t> weights(rehearsal.traces.size());
-    for (const int entry : rehearsal.entry_of) weights[entry]++;
+std::vector<int64_t> weights_of(const DryRuns& runs) {
+    std::vector<int64_t> weights(runs.traces.size());
+    for (const int entry : runs.entry_of) weights[entry]++;
     return weights;
 }
 
 // The heaviest first.
-std::vector<Traffic> sum_traffic(const Rehearsal& rehearsal) {
+std::vector<Traffic> sum_traffic(const DryRuns& runs) {
     std::map<std::pair<std::string, Op>, Traffic> kinds;
-    const std::vector<int64_t> weights = weights_of(rehearsal);
-    for (size_t entry = 0; entry < rehearsal.traces.size(); entry++) {
-        const Trace& trace = rehearsal.traces[entry];
+    const std::vector<int64_t> weights = weights_of(runs);
+    for (size_t entry = 0; entry < runs.traces.size(); entry++) {
+        const Trace& trace = runs.traces[entry];
         std::map<std::pair<int, Op>, Traffic> mine;
         for (size_t index = 0; index < trace.calls.size(); index++) {
             const Trace::Call& call = trace.calls[index];
@@ -42,11 +43,11 @@ std::vector<Traffic> sum_traffic(const Rehearsal& rehearsal) {
             sum.sent += call.sent;
             sum.across_hosts += call.across_hosts;
             sum.seconds += call.seconds;
-            sum.stall += rehearsal.played[entry].calls[index].stall;
+            sum.stall += runs.played[entry].calls[index].stall;
         }
         for (const auto& [key, sum] : mine) {
             const auto& [name, members] = trace.groups[key.first];
-            const bool between_towers = key.second == Op::send_recv && members.size() == rehearsal.entry_of.size() &&
+            const bool between_towers = key.second == Op::send_recv && members.size() == runs.entry_of.size() &&
                                         name.find("pp") == std::string::npos;
             const std::string group = between_towers ? "all" : name;
             Traffic& kind = kinds.try_emplace({group, key.second}, Traffic{group, key.second}).first->second;
@@ -71,36 +72,36 @@ int64_t across_hosts(const std::vector<Traffic>& traffic) {
 }
 
 // The share of the time of FSDP's gathers and sums in which the kernels go on; nothing if there are none.
-std::optional<double> fsdp_hidden(const Rehearsal& rehearsal) {
-    const std::vector<int64_t> weights = weights_of(rehearsal);
+std::optional<double> fsdp_hidden(const DryRuns& runs) {
+    const std::vector<int64_t> weights = weights_of(runs);
     double seconds = 0;
     double stall = 0;
-    for (size_t entry = 0; entry < rehearsal.traces.size(); entry++) {
-        const Trace& trace = rehearsal.traces[entry];
+    for (size_t entry = 0; entry < runs.traces.size(); entry++) {
+        const Trace& trace = runs.traces[entry];
         for (size_t index = 0; index < trace.calls.size(); index++) {
             const Trace::Call& call = trace.calls[index];
             if (call.is_exchange || call.op == Op::all_reduce) continue;
             if (trace.groups[call.group].name.find("fsdp") == std::string::npos) continue;
             seconds += static_cast<double>(weights[entry]) * call.seconds;
-            stall += static_cast<double>(weights[entry]) * rehearsal.played[entry].calls[index].stall;
+            stall += static_cast<double>(weights[entry]) * runs.played[entry].calls[index].stall;
         }
     }
     return seconds > 0 ? std::optional(std::max(0.0, 1 - stall / seconds)) : std::nullopt;
 }
 
 // The share of the step for which the decoder's ranks would idle even if calls took no time.
-double bubble(const Rehearsal& rehearsal, const Layout& layout) {
+double bubble(const DryRuns& runs, const Layout& layout) {
     double step = 0;
-    for (const PlayedRank& rank : play(rehearsal.traces, Wires::instant)) step = std::max(step, rank.end);
+    for (const PlayedRank& rank : play(runs.traces, Wires::instant)) step = std::max(step, rank.end);
     const int places = layout.size_of(Tower::decoder);
     double busy = 0;
     for (int place = 0; place < places; place++)
-        busy += rehearsal.traces[rehearsal.entry_of[layout.rank_at(Tower::decoder, place)]].work / step;
+        busy += runs.traces[runs.entry_of[layout.rank_at(Tower::decoder, place)]].work / step;
     return std::max(0.0, 1 - busy / places);
 }
 
-const Trace& busiest(const Rehearsal& rehearsal) {
-    return *std::max_element(rehearsal.traces.begin(), rehearsal.traces.end(),
+const Trace& busiest(const DryRuns& runs) {
+    return *std::max_element(runs.traces.begin(), runs.traces.end(),
                              [](const Trace& a, const Trace& b) { return a.work < b.work; });
 }
 
@@ -135,19 +136,19 @@ private:
 
 std::string bytes_or_dash(int64_t bytes) { return bytes == 0 ? "-" : format_bytes(bytes); }
 
-std::string memory_table(const Rehearsal& rehearsal, const Layout& layout, int64_t memory_bytes) {
+std::string memory_table(const DryRuns& runs, const Layout& layout, int64_t memory_bytes) {
     struct Role {
         std::string name;
         int64_t ranks = 0;
         Footprint largest;
     };
     std::vector<Role> roles;
-    for (int rank = 0; rank < std::ssize(rehearsal.entry_of); rank++) {
+    for (int rank = 0; rank < std::ssize(runs.entry_of); rank++) {
         const std::string name = layout.role_of(rank);
         auto role = std::find_if(roles.begin(), roles.end(), [&](const Role& other) { return other.name == name; });
         if (role == roles.end()) role = roles.insert(role, {name});
         role->ranks++;
-        const Footprint& footprint = rehearsal.footprints[rehearsal.entry_of[rank]];
+        const Footprint& footprint = runs.footprints[runs.entry_of[rank]];
         if (footprint.peak > role->largest.peak) role->largest = footprint;
     }
     Table table;
@@ -200,38 +201,37 @@ std::string PlanReport::text() const {
     const Hardware& hardware = cluster.hardware;
     const Layout& layout = planner.layout();
     const BatchPlan& batch = planner.batch();
-    const std::vector<Traffic> traffic = sum_traffic(rehearsal);
+    const std::vector<Traffic> traffic = sum_traffic(runs);
     std::string text;
     const auto line = [&](const char* heading, const std::string& value) {
         text += fmt::format("{:<14}{}\n", heading, value);
     };
-    line("model", fmt::format("{}, {}, {}", workload.spec.config.type, count_of(rehearsal.parameters, "parameter"),
-                              options.dtype + (options.fp8 ? " with FP8 matmuls" : "")));
+    line("model", fmt::format("{}, {}, {}", workload.spec.config.type, count_of(runs.parameters, "parameter"),
+                              describe_arithmetic(workload.spec)));
     line("machine",
          fmt::format(
              "{} x {} on {}, each with {} for tensors{}", format_count(cluster.ranks), hardware.name,
              count_of(divide_up(cluster.ranks, cluster.ranks_per_host), "host"), format_bytes(planner.memory_bytes()),
              planner.nccl_bytes() > 0 ? fmt::format(", after {} for NCCL", format_bytes(planner.nccl_bytes())) : ""));
     if (cluster.ranks > 1) line("layout", describe(layout, workload.spec.config));
-    line("step",
-         fmt::format("{} with {}; each rank has {} micro-batch{} of --micro-tokens {}",
-                     count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
-                     batch.micro_batches.size(), batch.micro_batches.size() == 1 ? "" : "es", planner.micro_tokens()));
+    line("step", fmt::format("{} with {}; each rank has {} micro-batch{} of --micro-tokens {}",
+                             count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
+                             batch.halves.size(), batch.halves.size() == 1 ? "" : "es", planner.micro_tokens()));
     if (batch.recompute != Recompute::none) line("recompute", name_of(batch.recompute));
-    text += memory_table(rehearsal, layout, planner.memory_bytes()) + traffic_table(traffic) +
-            kernel_table(busiest(rehearsal)) + "\n";
+    text += memory_table(runs, layout, planner.memory_bytes()) + traffic_table(traffic) + kernel_table(busiest(runs)) +
+            "\n";
 
-    const std::string problem = planner.problem(rehearsal);
+    const std::string problem = planner.problem(runs);
     line("fits", problem.empty() ? "yes" : fmt::format("no: {}. --auto looks for flags that do", problem));
-    const auto speed = [&](const Rehearsal& run) {
+    const auto speed = [&](const DryRuns& run) {
         return fmt::format("estimated at {}, or {} tokens/s", format_seconds(run.seconds()),
                            format_count(static_cast<int64_t>(static_cast<double>(batch.tokens) / run.seconds())));
     };
-    line("step time", fmt::format("{}, with an MFU of {:.1f}% of {:.4g} TFLOP/s", speed(rehearsal),
-                                  100 * rehearsal.mfu(hardware), hardware.flops / 1e12));
-    if (rehearsal.host_bytes() > 0) {
-        const HostTraffic& bus = busiest(rehearsal).offload;
-        line("offload", fmt::format("a rank needs {} of pinned host memory", format_bytes(rehearsal.host_bytes())));
+    line("step time", fmt::format("{}, with an MFU of {:.1f}% of {:.4g} TFLOP/s", speed(runs), 100 * runs.mfu(hardware),
+                                  hardware.flops / 1e12));
+    if (runs.host_bytes() > 0) {
+        const HostTraffic& bus = busiest(runs).offload;
+        line("offload", fmt::format("a rank needs {} of pinned host memory", format_bytes(runs.host_bytes())));
         line("PCIe", fmt::format("{} to the GPU and {} back, in an estimated {}, of which the kernels wait {}",
                                  format_bytes(bus.to_device.bytes), format_bytes(bus.to_host.bytes),
                                  format_seconds(std::max(bus.to_device.seconds, bus.to_host.seconds)),
@@ -239,19 +239,19 @@ std::string PlanReport::text() const {
     }
     if (skewed) {
         line("routing", fmt::format("that is if balanced. Skewed {:g} times, it is {}, in the same memory",
-                                    std::min<double>(options.expert_skew, layout.ep), speed(*skewed)));
+                                    std::min<double>(settings.expert_skew, layout.ep), speed(*skewed)));
     } else if (workload.spec.config.decoder.experts) {
         line("routing", "balanced and skewed are alike: without --ep, each rank has all the experts");
     }
     if (layout.pipeline.stages > 1 || layout.any_placed())
-        line("bubble", fmt::format("estimated at {:.1f}% of the decoder's time", 100 * bubble(rehearsal, layout)));
-    if (const std::optional<double> hidden = fsdp_hidden(rehearsal))
+        line("bubble", fmt::format("estimated at {:.1f}% of the decoder's time", 100 * bubble(runs, layout)));
+    if (const std::optional<double> hidden = fsdp_hidden(runs))
         line("overlap", fmt::format("an estimated {:.0f}% of FSDP's traffic lies under computation", 100 * *hidden));
     if (cluster.ranks > cluster.ranks_per_host) line("across hosts", format_bytes(across_hosts(traffic)) + " a step");
-    if (!rehearsal.is_complete()) {
+    if (!runs.is_complete()) {
         line("calls", fmt::format("only {} ran, to save time, and the others are taken to be like those of their role. "
                                   "--every-rank proves that all pair up",
-                                  count_of(std::ssize(rehearsal.traces), "rank")));
+                                  count_of(std::ssize(runs.traces), "rank")));
     } else if (cluster.ranks > 1) {
         line("calls", fmt::format("those of all {} pair up, and cannot deadlock", count_of(cluster.ranks, "rank")));
     }
@@ -261,35 +261,35 @@ std::string PlanReport::text() const {
 std::string PlanReport::json() const {
     const Layout& layout = planner.layout();
     const BatchPlan& batch = planner.batch();
-    const std::vector<Traffic> traffic = sum_traffic(rehearsal);
-    const std::string problem = planner.problem(rehearsal);
-    const std::optional<double> hidden = fsdp_hidden(rehearsal);
-    Json result{{"parameters", rehearsal.parameters},
+    const std::vector<Traffic> traffic = sum_traffic(runs);
+    const std::string problem = planner.problem(runs);
+    const std::optional<double> hidden = fsdp_hidden(runs);
+    Json result{{"parameters", runs.parameters},
                 {"fits", problem.empty()},
                 {"problem", problem.empty() ? Json() : Json(problem)},
                 {"device", cluster.hardware.name},
                 {"memory_bytes", planner.memory_bytes()},
                 {"nccl_bytes", planner.nccl_bytes()},
                 {"tokens", batch.tokens},
-                {"dtype", options.dtype},
-                {"fp8", options.fp8},
+                {"dtype", name_of(workload.spec.dtype)},
+                {"fp8", workload.spec.tuning.fp8},
                 {"recompute", name_of(batch.recompute)},
                 {"micro_tokens", planner.micro_tokens()},
-                {"micro_batches", batch.micro_batches.size()},
-                {"step_seconds", rehearsal.seconds()},
-                {"tokens_per_s", static_cast<double>(batch.tokens) / rehearsal.seconds()},
-                {"mfu", rehearsal.mfu(cluster.hardware)},
-                {"launches", launches(busiest(rehearsal))},
-                {"bubble", bubble(rehearsal, layout)},
+                {"micro_batches", batch.halves.size()},
+                {"step_seconds", runs.seconds()},
+                {"tokens_per_s", static_cast<double>(batch.tokens) / runs.seconds()},
+                {"mfu", runs.mfu(cluster.hardware)},
+                {"launches", launches(busiest(runs))},
+                {"bubble", bubble(runs, layout)},
                 {"fsdp_hidden", hidden ? Json(*hidden) : Json()},
                 {"cross_host_bytes", across_hosts(traffic)},
-                {"calls_proved", rehearsal.is_complete()}};
+                {"calls_proved", runs.is_complete()}};
     if (workload.spec.config.decoder.experts) {
-        const Rehearsal& run = skewed ? *skewed : rehearsal;
+        const DryRuns& run = skewed ? *skewed : runs;
         result["skewed"] = {
             {"step_seconds", run.seconds()}, {"peak_bytes", run.peak_bytes()}, {"fits", planner.problem(run).empty()}};
     }
-    if (options.search_layouts) result["layouts"] = Json::array();
+    if (settings.search_layouts) result["layouts"] = Json::array();
     for (const Candidate& candidate : layouts) {
         if (!candidate.fits) continue;
         result["layouts"].push_back({{"flags", candidate.flags},
@@ -310,7 +310,7 @@ std::string PlanReport::json() const {
                                      {"seconds", kind.seconds},
                                      {"wait_seconds", kind.stall}});
     }
-    for (const KernelTotal& kernel : busiest(rehearsal).kernels) {
+    for (const KernelTotal& kernel : busiest(runs).kernels) {
         result["kernels"].push_back({{"kernel", kernel.name},
                                      {"calls", kernel.calls},
                                      {"launches", kernel.launches},
@@ -319,9 +319,9 @@ std::string PlanReport::json() const {
                                      {"seconds", kernel.seconds}});
     }
     for (int rank = 0; rank < cluster.ranks; rank++) {
-        const int entry = rehearsal.entry_of[rank];
-        const Footprint& footprint = rehearsal.footprints[entry];
-        const Trace& trace = rehearsal.traces[entry];
+        const int entry = runs.entry_of[rank];
+        const Footprint& footprint = runs.footprints[entry];
+        const Trace& trace = runs.traces[entry];
         result["ranks"].push_back({{"rank", rank},
                                    {"role", layout.role_of(rank)},
                                    {"peak_bytes", footprint.peak},
@@ -337,7 +337,7 @@ std::string PlanReport::json() const {
                                    {"offload_wait_seconds", trace.offload.stall},
                                    {"launches", launches(trace)},
                                    {"compute_seconds", trace.work - trace.offload.stall},
-                                   {"wait_seconds", rehearsal.played[entry].end - trace.work}});
+                                   {"wait_seconds", runs.played[entry].end - trace.work}});
     }
     return json_line(result);
 }

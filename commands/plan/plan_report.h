@@ -11,13 +11,13 @@ struct PlanReport {
     std::string text() const;
     std::string json() const;
 
-    const Options& options;
+    const PlanSettings& settings;
     const Workload& workload;
     const Cluster& cluster;
     const Planner& planner;
-    const Rehearsal& rehearsal;
-    const std::optional<Rehearsal>& skewed;  // if the experts are shared out
-    const std::vector<Candidate>& layouts;   // from --auto
+    const DryRuns& runs;
+    const std::optional<DryRuns>& skewed;   // if the experts are shared out
+    const std::vector<Candidate>& layouts;  // from --auto
 };
 
 }  // namespace titanite

@@ -36,21 +36,20 @@ ImageSize parse_image_size(const std::string& text) {
 }
 
 // Its images come first, each between two markers.
-SampleShape describe_sample(const Options& options, const ModelSpec& spec) {
-    SampleShape sample{options.seq_len.value_or(options.max_tokens.value_or(usual_tokens))};
-    sample.tokens = std::min(sample.tokens, options.max_tokens.value_or(sample.tokens));
-    const int64_t images = options.sample_images.value_or(options.image_size.empty() ? 0 : 1);
+SampleShape describe_sample(const SampleSettings& settings, int64_t tokens, int64_t batch_size, const ModelSpec& spec) {
+    SampleShape sample{tokens};
+    const int64_t images = settings.images.value_or(settings.image_size.empty() ? 0 : 1);
     int64_t taken = 1;  // nothing predicts the first token
     if (images > 0) {
         if (!spec.images) throw InputError("--images and --image-size are for a model with a vision tower");
-        if (images * options.batch_size > most_images)
+        if (images * batch_size > most_images)
             throw InputError("--images x --batch-size may be at most {}", format_count(most_images));
-        const ImageSize size = parse_image_size(options.image_size.empty() ? "512x512" : options.image_size);
+        const ImageSize size = parse_image_size(settings.image_size.empty() ? "512x512" : settings.image_size);
         Grid grid;
         try {
             grid = spec.images->grid_for(size);
         } catch (const InputError& error) {
-            throw InputError("--image-size {}: {}", options.image_size, error.what());
+            throw InputError("--image-size {}: {}", settings.image_size, error.what());
         }
         const int64_t each = spec.images->tokens(grid) + 2;
         taken = images * each;
@@ -63,7 +62,7 @@ SampleShape describe_sample(const Options& options, const ModelSpec& spec) {
         }
         for (int64_t image = 0; image < images; image++) sample.images.push_back({grid, image * each + 1});
     }
-    sample.labels = options.sample_labels.value_or(sample.tokens - taken);
+    sample.labels = settings.labels.value_or(sample.tokens - taken);
     if (sample.labels > sample.tokens - taken)
         throw InputError("--labels {} is more than the {} that a sample can have", sample.labels,
                          sample.tokens - taken);
@@ -72,23 +71,26 @@ SampleShape describe_sample(const Options& options, const ModelSpec& spec) {
 
 }  // namespace
 
-Workload::Workload(const Options& options) {
-    const ModelFolder model(options);
-    spec = model.spec;
-    Options filled = options;
-    apply_training_defaults(filled, spec.config.decoder.width, options.batch_size);  // for what it refuses
-    if (options.data.empty()) {
-        samples.assign(options.batch_size, describe_sample(options, spec));
+Workload::Workload(const Settings& settings) : model(settings.model), batch(settings.batch) {
+    const ModelFolder folder(model, Command::plan, !settings.data.files.empty());
+    spec = folder.spec;
+    choose_schedule(settings.schedule, model, spec.config.decoder.width, batch.size,
+                    batch.size);  // for what it refuses
+    if (settings.data.files.empty()) {
+        const std::optional<int64_t> most = model.encoding.max_tokens;
+        const int64_t tokens = settings.data.seq_len.value_or(most.value_or(usual_tokens));
+        samples.assign(batch.size, describe_sample(settings.plan.sample, std::min(tokens, most.value_or(tokens)),
+                                                   batch.size, spec));
         return;
     }
-    if (options.sample_images || options.sample_labels || !options.image_size.empty())
+    if (settings.plan.sample.images || settings.plan.sample.labels || !settings.plan.sample.image_size.empty())
         throw InputError("--images, --image-size and --labels describe a sample where there is no --data; give either");
-    Batch batch = read_batch(options, model, options.graph_step.value_or(1));
-    samples = std::move(batch.plan.samples);
+    Batch first = read_batch(settings, folder, settings.watch.graph_step.value_or(1));
+    samples = std::move(first.plan.samples);
     target_rows.resize(samples.size());
-    for (size_t index = 0; index < batch.packs.size(); index++) {
-        for (const int sample : batch.plan.packs[0][index].samples)
-            target_rows[sample] = std::move(batch.packs[index].target_rows);
+    for (size_t index = 0; index < first.micro_batches.size(); index++) {
+        for (const int sample : first.plan.micro_batches[0][index].samples)
+            target_rows[sample] = std::move(first.micro_batches[index].target_rows);
     }
 }
 
@@ -98,34 +100,34 @@ std::vector<std::string> Cluster::hosts() const {
     return names;
 }
 
-double Rehearsal::seconds() const {
+double DryRuns::seconds() const {
     double longest = 0;
     for (const PlayedRank& rank : played) longest = std::max(longest, rank.end);
     return longest;
 }
 
-int64_t Rehearsal::peak_bytes() const {
+int64_t DryRuns::peak_bytes() const {
     int64_t most = 0;
     for (const Footprint& footprint : footprints) most = std::max(most, footprint.peak);
     return most;
 }
 
-int64_t Rehearsal::host_bytes() const { return std::ranges::max(footprints, {}, &Footprint::host).host; }
+int64_t DryRuns::host_bytes() const { return std::ranges::max(footprints, {}, &Footprint::host).host; }
 
-double Rehearsal::mfu(const Hardware& hardware) const {
+double DryRuns::mfu(const Hardware& hardware) const {
     double flops = 0;
-    for (const int entry : entry_of) flops += static_cast<double>(traces[entry].product_flops);
+    for (const int entry : entry_of) flops += static_cast<double>(traces[entry].matmul_flops);
     return flops / (hardware.flops * static_cast<double>(entry_of.size()) * seconds());
 }
 
-Planner::Planner(const Options& options, const Workload& workload, const Cluster& cluster, int threads)
-    : options_(options),
+Planner::Planner(const LayoutSettings& settings, const Workload& workload, const Cluster& cluster, int threads)
+    : asked_recompute_(settings.recompute),
       workload_(workload),
       cluster_(cluster),
       threads_(threads),
-      layout_(choose_layout(options, cluster.ranks, &workload.spec, cluster.hosts())),
+      layout_(choose_layout(settings, workload.spec, cluster.hosts(), true)),
       stand_in_for_(cluster.ranks, -1),
-      rules_(packing_rules(options, layout_, cluster.hardware.backend)) {
+      rules_(packing_rules(workload.batch, layout_, cluster.hardware.backend)) {
     std::map<std::string, int> first_with;
     const auto visit = [&](int rank) {
         if (stand_in_for_[rank] >= 0) return;
@@ -134,7 +136,7 @@ Planner::Planner(const Options& options, const Workload& workload, const Cluster
     };
     for (int place = 0; place < layout_.size_of(Tower::decoder); place++) visit(layout_.rank_at(Tower::decoder, place));
     for (const Tower tower : {Tower::embedding, Tower::vision}) {
-        if (layout_.is_placed(tower)) visit(layout_.rank_at(tower, layout_.servers(tower)[0]));
+        if (layout_.is_placed(tower)) visit(layout_.rank_at(tower, layout_.source_ranks(tower)[0]));
     }
     for (int rank = 0; rank < cluster.ranks; rank++) visit(rank);
     std::sort(stand_ins_.begin(), stand_ins_.end());
@@ -152,41 +154,41 @@ Planner::Planner(const Options& options, const Workload& workload, const Cluster
 
 // As the loader does for a first batch, but a limit is only worked out once it is needed.
 void Planner::check_memory(const std::vector<int>& ranks) {
-    const std::vector<Recompute> choices = recompute_choices(options_.recompute);
+    const std::vector<Recompute> choices = recompute_choices(asked_recompute_);
     for (const Recompute recompute : choices) {
         layout_.recompute = recompute;
         check_ = worst_of(map_on_threads(std::ssize(ranks), threads_, [&](int64_t index) {
             return find_memory_limit(workload_.spec, layout_, ranks[index], imitation(), memory_bytes_,
-                                     options_.batch_size);
+                                     workload_.batch.size);
         }));
         const MemoryLimit& limit = check_.limit;
         const bool admitted =
             std::ranges::all_of(workload_.samples, [&](const auto& one) { return limit.admits(one); });
         if (!admitted && recompute != choices.back()) continue;
-        if (starves_gpu(limit, options_, layout_, cluster_.hardware.backend)) continue;
+        if (!asked_recompute_ && starves_gpu(limit, workload_.batch, layout_, cluster_.hardware.backend)) continue;
         rules_.limits = {{recompute, limit}};
         for (const PackingRules::Way& way : rules_.ways_for(workload_.samples)) {
             batch_ = rules_.plan(workload_.samples, way);
             if (!admitted) return;
             const auto excess = [&](int64_t index) {
                 return excess_of(workload_.spec, layout_, ranks[index], imitation(), memory_bytes_, limit, batch_,
-                                 packs_of(ranks[index]));
+                                 micro_batches_of(ranks[index]));
             };
             if (std::ranges::max(map_on_threads(std::ssize(ranks), threads_, excess)) == 0) return;
         }
     }
 }
 
-std::string Planner::problem(const Rehearsal& rehearsal) const {
+std::string Planner::problem(const DryRuns& runs) const {
     const std::string has = format_bytes(memory_bytes_);
     if (!check_.fits())
         return fmt::format("even the shortest sample needs {}, and a rank has {}", format_bytes(check_.least_bytes),
                            has);
-    if (rehearsal.peak_bytes() > memory_bytes_)
-        return fmt::format("the step needs {}, and a rank has {}", format_bytes(rehearsal.peak_bytes()), has);
-    if (rehearsal.host_bytes() > cluster_.hardware.host_memory_bytes) {
+    if (runs.peak_bytes() > memory_bytes_)
+        return fmt::format("the step needs {}, and a rank has {}", format_bytes(runs.peak_bytes()), has);
+    if (runs.host_bytes() > cluster_.hardware.host_memory_bytes) {
         return fmt::format("--offload needs {} of the host's memory, and a rank has {}",
-                           format_bytes(rehearsal.host_bytes()), format_bytes(cluster_.hardware.host_memory_bytes));
+                           format_bytes(runs.host_bytes()), format_bytes(cluster_.hardware.host_memory_bytes));
     }
     for (const SampleShape& sample : batch_.samples) {
         if (check_.limit.admits(sample)) continue;
@@ -197,51 +199,51 @@ std::string Planner::problem(const Rehearsal& rehearsal) const {
 }
 
 // Of the data, only where the labels lie decides any size.
-std::vector<PackedSamples> Planner::packs_of(int rank) const {
-    std::vector<PackedSamples> packs;
-    if (workload_.target_rows.empty() || !layout_.has_head(rank)) return packs;
-    for (const Pack& pack : batch_.packs[layout_.data_rank_of(rank)]) {
-        std::vector<int32_t>& rows = packs.emplace_back().target_rows;
+std::vector<PackedSamples> Planner::micro_batches_of(int rank) const {
+    std::vector<PackedSamples> micro_batches;
+    if (workload_.target_rows.empty() || !layout_.has_head(rank)) return micro_batches;
+    for (const MicroBatchShape& micro_batch : batch_.micro_batches[layout_.data_rank_of(rank)]) {
+        std::vector<int32_t>& rows = micro_batches.emplace_back().target_rows;
         int64_t start = 0;
-        for (const int sample : pack.samples) {
+        for (const int sample : micro_batch.samples) {
             for (const int32_t row : workload_.target_rows[sample]) rows.push_back(static_cast<int32_t>(start + row));
             start += batch_.samples[sample].tokens;
         }
     }
-    return packs;
+    return micro_batches;
 }
 
-Rehearsal Planner::rehearse(const std::vector<int>& ranks, double skew) const {
-    Rehearsal rehearsal{.footprints = std::vector<Footprint>(ranks.size())};
-    rehearsal.traces = map_on_threads(std::ssize(ranks), threads_, [&](int64_t entry) {
+DryRuns Planner::dry_run(const std::vector<int>& ranks, double skew) const {
+    DryRuns runs{.footprints = std::vector<Footprint>(ranks.size())};
+    runs.traces = map_on_threads(std::ssize(ranks), threads_, [&](int64_t entry) {
         DryRun run(workload_.spec, layout_, ranks[entry], imitation(skew));
         Tracer tracer(run.mesh(), cluster_.hardware, cluster_.transport);
         const Watching watching(run.mesh().device(), tracer);
-        rehearsal.footprints[entry] = run.step(batch_, packs_of(ranks[entry]));
-        if (entry == 0) rehearsal.parameters = run.parameters().count();
+        runs.footprints[entry] = run.step(batch_, micro_batches_of(ranks[entry]));
+        if (entry == 0) runs.parameters = run.parameters().count();
         return tracer.finish();
     });
     // With skew, each rank supposes that it is the one that gets more than its share.
     const bool on_gpu = cluster_.transport != Transport::mpi;
-    rehearsal.played = play(rehearsal.traces, on_gpu ? Wires::beside_kernels : Wires::when_waited);
+    runs.played = play(runs.traces, on_gpu ? Wires::beside_kernels : Wires::when_waited);
     for (int rank = 0; rank < cluster_.ranks; rank++) {
         const int runner = std::binary_search(ranks.begin(), ranks.end(), rank) ? rank : stand_in_for_[rank];
-        rehearsal.entry_of.push_back(std::lower_bound(ranks.begin(), ranks.end(), runner) - ranks.begin());
+        runs.entry_of.push_back(std::lower_bound(ranks.begin(), ranks.end(), runner) - ranks.begin());
     }
-    return rehearsal;
+    return runs;
 }
 
-Graph Planner::record(int rank, const Rehearsal& rehearsal, bool log_calls) const {
+Graph Planner::record(int rank, const DryRuns& runs, bool log_calls) const {
     DryRun run(workload_.spec, layout_, rank, imitation());
     Device& device = run.mesh().device();
     Recorder recorder(run.mesh());
-    Replay replay(device, cluster_.hardware, rehearsal.played[rehearsal.entry_of[rank]]);
+    Replay replay(device, cluster_.hardware, runs.played[runs.entry_of[rank]]);
     CallLog log(run.mesh(), cluster_.transport);
     const Watching recording(device, recorder);
     const Watching replaying(device, replay);
     std::optional<Watching> logging;
     if (log_calls) logging.emplace(device, log);
-    run.step(batch_, packs_of(rank));
+    run.step(batch_, micro_batches_of(rank));
     return recorder.finish(replay.times, false);
 }
 

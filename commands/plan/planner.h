@@ -4,7 +4,7 @@
 // same memory check. So a plan makes the calls that train would.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "model/memory.h"
 #include "parallel/trace/playback.h"
 
@@ -13,8 +13,10 @@ namespace titanite {
 // A model, and one step's samples.
 struct Workload {
     // From --data, or else as the flags describe a sample.
-    explicit Workload(const Options& options);
+    explicit Workload(const Settings& settings);
 
+    ModelSettings model;
+    BatchSettings batch;
     ModelSpec spec;
     std::vector<SampleShape> samples;
     std::vector<std::vector<int32_t>> target_rows;  // of each sample; none without data
@@ -31,7 +33,7 @@ struct Cluster {
 };
 
 // Some ranks' dry runs, played against each other. The lists have an entry for each of those ranks.
-struct Rehearsal {
+struct DryRuns {
     std::vector<Trace> traces;
     std::vector<Footprint> footprints;
     std::vector<PlayedRank> played;
@@ -47,8 +49,8 @@ struct Rehearsal {
 
 class Planner {
 public:
-    // The options, workload and cluster must outlive it. It works on so many threads.
-    Planner(const Options& options, const Workload& workload, const Cluster& cluster, int threads);
+    // The workload and cluster must outlive it. It works on so many threads.
+    Planner(const LayoutSettings& settings, const Workload& workload, const Cluster& cluster, int threads);
 
     const Layout& layout() const { return layout_; }
     int64_t memory_bytes() const { return memory_bytes_; }  // for a rank's tensors
@@ -64,19 +66,19 @@ public:
     void check_memory(const std::vector<int>& ranks);
 
     // Why train would refuse; empty if it would not.
-    std::string problem(const Rehearsal& rehearsal) const;
+    std::string problem(const DryRuns& runs) const;
 
     // `ranks` are ascending, and include one of each role. With a `skew` of 1 the experts are evenly chosen.
-    Rehearsal rehearse(const std::vector<int>& ranks, double skew = 1) const;
+    DryRuns dry_run(const std::vector<int>& ranks, double skew = 1) const;
 
-    // Runs a rehearsed rank again.
-    Graph record(int rank, const Rehearsal& rehearsal, bool log_calls) const;
+    // Runs one of those ranks again.
+    Graph record(int rank, const DryRuns& runs, bool log_calls) const;
 
 private:
     Imitation imitation(double skew = 1) const { return {cluster_.hardware.backend, cluster_.transport, skew}; }
-    std::vector<PackedSamples> packs_of(int rank) const;
+    std::vector<PackedSamples> micro_batches_of(int rank) const;
 
-    const Options& options_;
+    std::optional<Recompute> asked_recompute_;
     const Workload& workload_;
     const Cluster& cluster_;
     int threads_;

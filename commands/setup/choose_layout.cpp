@@ -7,16 +7,15 @@
 
 #include "commands/setup/placement.h"
 #include "core/text.h"
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 #include "model/stages.h"
 
 namespace titanite {
 namespace {
 
-const std::map<std::string, Schedule> schedules{{"gpipe", Schedule::gpipe},
-                                                {"1f1b", Schedule::one_f_one_b},
-                                                {"interleaved", Schedule::interleaved},
-                                                {"zbv", Schedule::zero_bubble_v}};
+const char* schedule_name(Schedule schedule) {
+    return std::array{"gpipe", "1f1b", "interleaved", "zbv"}[static_cast<int>(schedule)];
+}
 
 // The flags that decide whether a layout is possible.
 struct Degrees {
@@ -34,10 +33,9 @@ struct Degrees {
         for (const auto& [name, degree] : named()) {
             if (degree > 1) words.push_back(fmt::format("--{} {}", name, degree));
         }
-        for (const auto& entry : schedules) {  // with one chunk, the looped ones give way to 1F1B
-            if (entry.second == schedule && (chunks > 1 || (schedule == Schedule::gpipe && pp > 1)))
-                words.push_back("--pp-schedule " + entry.first);
-        }
+        // With one chunk, the looped schedules give way to 1F1B.
+        if (chunks > 1 || (schedule == Schedule::gpipe && pp > 1))
+            words.push_back(fmt::format("--pp-schedule {}", schedule_name(schedule)));
         return words.empty() ? "no layout flags" : fmt::to_string(fmt::join(words, " "));
     }
 };
@@ -136,10 +134,10 @@ int64_t parse_size(const std::string& text) {
 
 void check_globs(const char* flag, const std::vector<std::string>& globs, const ModelSpec& spec) {
     if (globs.empty()) return;
-    const std::vector<Piece> tensors = all_tensors(spec, true);
+    const std::vector<TensorSlice> tensors = all_tensors(spec, true);
     for (const std::string& glob : globs) {
         if (std::none_of(tensors.begin(), tensors.end(),
-                         [&](const Piece& piece) { return name_matches(glob, piece.name); })) {
+                         [&](const TensorSlice& slice) { return name_matches(glob, slice.name); })) {
             throw InputError("--{} \"{:.200}\" matches no tensor. It must match a whole name, such as {}", flag, glob,
                              tensors[tensors.size() * 2 / 3].name);
         }
@@ -148,38 +146,37 @@ void check_globs(const char* flag, const std::vector<std::string>& globs, const 
 
 }  // namespace
 
-std::vector<Recompute> recompute_choices(const std::string& flag) {
-    std::vector<Recompute> all{Recompute::none, Recompute::selective, Recompute::full};
-    const auto named = std::ranges::find_if(all, [&](Recompute recompute) { return flag == name_of(recompute); });
-    return named != all.end() ? std::vector{*named} : all;
+std::vector<Recompute> recompute_choices(std::optional<Recompute> asked) {
+    return asked ? std::vector{*asked} : std::vector{Recompute::none, Recompute::selective, Recompute::full};
 }
 
-Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, std::vector<std::string> hosts) {
-    if (spec == nullptr || options.command == Command::generate) return {.fsdp = ranks};
-    hosts.resize(ranks, "host");
-    Layout layout = place_towers(options.place, hosts, spec->config.vision.has_value());
+Layout choose_layout(const LayoutSettings& settings, const ModelSpec& spec, const std::vector<std::string>& hosts,
+                     bool planning) {
+    auto ranks = static_cast<int>(hosts.size());
+    Layout layout = place_towers(settings.place, hosts, spec.config.vision.has_value());
     const bool placed = layout.any_placed();
     if (placed) ranks = static_cast<int>(layout.list_of(Tower::decoder).size());
 
-    const Schedule schedule = schedules.at(options.pp_schedule);
+    const Schedule schedule = settings.pp_schedule;
     const int64_t usual_chunks = schedule == Schedule::interleaved || schedule == Schedule::zero_bubble_v ? 2 : 1;
-    const int64_t chunks = options.pp_chunks.value_or(usual_chunks);
+    const int64_t chunks = settings.pp_chunks.value_or(usual_chunks);
     if (chunks != usual_chunks && schedule != Schedule::interleaved) {
         throw InputError(
             "--pp-schedule {} has {} a rank, not --pp-chunks {}; --pp-schedule interleaved takes any number",
-            options.pp_schedule, count_of(usual_chunks, "chunk"), chunks);
+            schedule_name(schedule), count_of(usual_chunks, "chunk"), chunks);
     }
-    const double others = 1.0 * options.dp * options.cp * options.tp * options.pp;
-    const int64_t fsdp = options.fsdp.value_or(std::max<int64_t>(1, ranks / others));
-    Degrees d{options.dp, fsdp, options.cp, options.tp, options.pp, options.ep, options.vision_tp, chunks, schedule};
+    const double others = 1.0 * settings.dp * settings.cp * settings.tp * settings.pp;
+    const int64_t fsdp = settings.fsdp.value_or(std::max<int64_t>(1, ranks / others));
+    Degrees d{settings.dp,        fsdp,   settings.cp, settings.tp, settings.pp, settings.ep,
+              settings.vision_tp, chunks, schedule};
     d.vision_ranks = std::ssize(layout.list_of(Tower::vision));
-    const std::string conflict = find_conflict(d, ranks, spec->config, placed, options.command == Command::plan);
+    const std::string conflict = find_conflict(d, ranks, spec.config, placed, planning);
     if (!conflict.empty()) {
-        throw InputError("{}{}{}", conflict, nearest_layouts(d, ranks, spec->config),
+        throw InputError("{}{}{}", conflict, nearest_layouts(d, ranks, spec.config),
                          placed ? "\nThe map is:\n" + map_of_ranks(layout, hosts, false) : "");
     }
-    check_globs("replicate", options.replicate, *spec);
-    check_globs("shard", options.shard, *spec);
+    check_globs("replicate", settings.replicate, spec);
+    check_globs("shard", settings.shard, spec);
 
     layout.dp = d.dp;
     layout.fsdp = d.fsdp;
@@ -188,13 +185,11 @@ Layout choose_layout(const Options& options, int ranks, const ModelSpec* spec, s
     layout.ep = d.ep;
     layout.vision_tp = d.vision_tp;
     layout.pipeline = {static_cast<int>(d.pp), static_cast<int>(chunks), schedule};
-    layout.recompute = recompute_choices(options.recompute)[0];
-    layout.offload = options.offload == "all"         ? Offload::all
-                     : options.offload == "optimizer" ? Offload::optimizer
-                                                      : Offload::none;
-    layout.keep_weights = options.fsdp_weights == "keep";
-    layout.replication = {.replicate = options.replicate, .shard = options.shard};
-    if (!options.replicate_below.empty()) layout.replication.below_bytes = parse_size(options.replicate_below);
+    layout.recompute = recompute_choices(settings.recompute)[0];
+    layout.offload = settings.offload;
+    layout.keep_weights = settings.keep_weights;
+    layout.replication = {.replicate = settings.replicate, .shard = settings.shard};
+    if (!settings.replicate_below.empty()) layout.replication.below_bytes = parse_size(settings.replicate_below);
     return layout;
 }
 

@@ -8,7 +8,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 
 namespace titanite {
 namespace {
@@ -27,12 +27,14 @@ Names split_at_commas(const Names& words) {
 }
 
 // Only an adapter that has them already gives the routers any.
-bool can_be_adapted(const Piece& tensor) { return is_linear(tensor) && part_of(tensor.name) != ModelPart::router; }
+bool can_be_adapted(const TensorSlice& tensor) {
+    return is_linear(tensor) && part_of(tensor.name) != ModelPart::router;
+}
 
 class Chooser {
 public:
     explicit Chooser(const ModelSpec& spec) : tied_(spec.config.decoder.tied), tensors_(all_tensors(spec)) {
-        for (const Piece& tensor : tensors_) parts_.insert(part_of(tensor.name));
+        for (const TensorSlice& tensor : tensors_) parts_.insert(part_of(tensor.name));
         if (tied_) parts_.insert(ModelPart::head);
     }
 
@@ -61,7 +63,7 @@ public:
             if (tuning.frozen[static_cast<int>(part)])
                 throw InputError("--freeze and --unfreeze both name {}", name_of(part));
             unfrozen_.insert(part);
-            for (const Piece& tensor : tensors_) {
+            for (const TensorSlice& tensor : tensors_) {
                 if (part_of(tensor.name) == part) tuning.unfrozen.insert(whole_tensor_of(tensor.name));
             }
         }
@@ -71,7 +73,7 @@ public:
     // are many, and are taken only by a target that speaks of them.
     void adapt(const std::string& target) {
         bool found = false;
-        for (const Piece& tensor : tensors_) {
+        for (const TensorSlice& tensor : tensors_) {
             const ModelPart part = part_of(tensor.name);
             const std::string module = lora_module_of(tensor.name);
             const auto is_named = [&](const std::string& name) {
@@ -87,21 +89,20 @@ public:
         }
         if (found) return;
         const bool wants_tied = tied_ && (target == "head" || target == "lm_head");
-        throw InputError("--lora-targets {:.80} matches no product that can have an adapter{}. This model has:\n{}",
-                         target, wants_tied ? ", since the head is tied to the embedding" : "", list_products());
+        throw InputError("--lora-targets {:.80} matches no module that can have an adapter{}. This model has:\n{}",
+                         target, wants_tied ? ", since the head is tied to the embedding" : "", list_modules());
     }
 
     // The flags may repeat what the adapter says, so that a run's own command can go on from its result.
-    void take_over(const Tuning& given, const Options& options) {
+    void take_over(const Tuning& given, const TuningSettings& settings) {
         const auto agree = [&](const char* flag, bool agrees, const std::string& what) {
-            if (!agrees)
-                throw InputError("{} disagrees with --adapter {}, which {}", flag, options.adapter_folder, what);
+            if (!agrees) throw InputError("{} disagrees with --adapter {}, which {}", flag, settings.adapter, what);
         };
-        agree("--lora-rank", options.lora_rank.value_or(given.usual.rank) == given.usual.rank,
+        agree("--lora-rank", settings.lora_rank.value_or(given.usual.rank) == given.usual.rank,
               fmt::format("has rank {}", given.usual.rank));
-        agree("--lora-alpha", options.lora_alpha.value_or(given.usual.alpha) == given.usual.alpha,
+        agree("--lora-alpha", settings.lora_alpha.value_or(given.usual.alpha) == given.usual.alpha,
               fmt::format("has alpha {}", given.usual.alpha));
-        agree("--lora-targets", options.lora_targets.empty() || tuning.adapted == given.adapted,
+        agree("--lora-targets", settings.lora_targets.empty() || tuning.adapted == given.adapted,
               "adapts other modules");
         for (const std::string& module : given.adapted) {
             const ModelPart part = part_of(lora_a(module));
@@ -117,7 +118,7 @@ public:
     }
 
     void check_something_learns(bool with_lora) const {
-        const auto learns = [&](const Piece& tensor) { return tuning.trains(tensor.name); };
+        const auto learns = [&](const TensorSlice& tensor) { return tuning.trains(tensor.name); };
         if (with_lora ? !tuning.adapted.empty() : std::any_of(tensors_.begin(), tensors_.end(), learns)) return;
         if (!unfrozen_.empty())
             throw InputError(
@@ -128,7 +129,7 @@ public:
 
     void warn_of_idle_rates() const {
         for (const auto& [part, factor] : scaled_) {
-            const auto learns = [&, part = part](const Piece& tensor) {
+            const auto learns = [&, part = part](const TensorSlice& tensor) {
                 return part_of(tensor.name) == part &&
                        (tuning.trains(tensor.name) || tuning.adapted.contains(lora_module_of(tensor.name)));
             };
@@ -157,9 +158,9 @@ private:
         return fmt::format("{}{}", fmt::join(names, ", "), tied_ ? "; the embedding and the head are one tensor" : "");
     }
 
-    std::string list_products() const {
+    std::string list_modules() const {
         std::map<ModelPart, std::set<std::string>> endings;
-        for (const Piece& tensor : tensors_) {
+        for (const TensorSlice& tensor : tensors_) {
             const std::string module = module_of(tensor.name);
             const std::string ending = stack_of(tensor.name).empty() ? module.substr(module.rfind('.') + 1) : "experts";
             if (can_be_adapted(tensor)) endings[part_of(tensor.name)].insert(ending);
@@ -171,67 +172,67 @@ private:
     }
 
     bool tied_;
-    std::vector<Piece> tensors_;
+    std::vector<TensorSlice> tensors_;
     std::set<ModelPart> parts_;
     std::set<ModelPart> unfrozen_;
     std::map<ModelPart, double> scaled_;
 };
 
-Tuning choose_what_learns(const Options& options, ModelSpec spec, const PeftAdapter* adapter) {
-    if (!options.has_lora() && (options.lora_alpha || !options.lora_targets.empty()))
-        throw InputError("--lora-{} needs --lora-rank", options.lora_alpha ? "alpha" : "targets");
-    if (!options.has_lora() && !options.unfreeze.empty())
+Tuning choose_what_learns(const TuningSettings& settings, ModelSpec spec, const PeftAdapter* adapter) {
+    if (!settings.has_lora() && (settings.lora_alpha || !settings.lora_targets.empty()))
+        throw InputError("--lora-{} needs --lora-rank", settings.lora_alpha ? "alpha" : "targets");
+    if (!settings.has_lora() && !settings.unfreeze.empty())
         throw InputError(
             "--unfreeze needs --lora-rank or --adapter; without LoRA, all is trained but what --freeze names");
-    if (options.freeze.empty() && options.lr_scale.empty() && !options.has_lora()) return {};
+    if (settings.freeze.empty() && settings.lr_scale.empty() && !settings.has_lora()) return {};
 
     if (adapter != nullptr && adapter->tuning().unties) spec.config.decoder.tied = false;
     Chooser chooser(spec);
-    for (const std::string& name : split_at_commas(options.freeze)) chooser.freeze(name);
-    for (const std::string& name : split_at_commas(options.unfreeze)) chooser.unfreeze(name);
-    for (const std::string& setting : split_at_commas(options.lr_scale)) chooser.scale(setting);
-    for (const std::string& target : split_at_commas(options.lora_targets)) chooser.adapt(target);
+    for (const std::string& name : split_at_commas(settings.freeze)) chooser.freeze(name);
+    for (const std::string& name : split_at_commas(settings.unfreeze)) chooser.unfreeze(name);
+    for (const std::string& setting : split_at_commas(settings.lr_scale)) chooser.scale(setting);
+    for (const std::string& target : split_at_commas(settings.lora_targets)) chooser.adapt(target);
     if (adapter != nullptr) {
-        chooser.take_over(adapter->tuning(), options);
-    } else if (options.lora_rank) {
-        chooser.tuning.usual = {*options.lora_rank,
-                                options.lora_alpha.value_or(2.0 * static_cast<double>(*options.lora_rank))};
-        if (split_at_commas(options.lora_targets).empty()) chooser.adapt("decoder");
+        chooser.take_over(adapter->tuning(), settings);
+    } else if (settings.lora_rank) {
+        chooser.tuning.usual = {*settings.lora_rank,
+                                settings.lora_alpha.value_or(2.0 * static_cast<double>(*settings.lora_rank))};
+        if (split_at_commas(settings.lora_targets).empty()) chooser.adapt("decoder");
     }
-    chooser.check_something_learns(options.has_lora());
+    chooser.check_something_learns(settings.has_lora());
     chooser.warn_of_idle_rates();
     return chooser.tuning;
 }
 
 }  // namespace
 
-Tuning choose_tuning(const Options& options, const ModelSpec& spec, const PeftAdapter* adapter) {
+Tuning choose_tuning(const ModelSettings& model, const ModelSpec& spec, const PeftAdapter* adapter) {
     ModelSpec tuned = spec;
-    Tuning& tuning = tuned.tuning = choose_what_learns(options, spec, adapter);
-    if (options.from_scratch() && tuning.unties)
+    Tuning& tuning = tuned.tuning = choose_what_learns(model.tuning, spec, adapter);
+    if (model.from_scratch && tuning.unties)
         throw InputError("--adapter {} changes a tied head, which needs the model's weights, not --init scratch",
-                         options.adapter_folder);
-    if (options.from_scratch() && options.lora_rank)
+                         model.tuning.adapter);
+    if (model.from_scratch && model.tuning.lora_rank)
         log::warning("with --init scratch, LoRA adapts random weights; its adapter fits no published model");
-    if (adapter != nullptr && adapter->dropout() > 0 && options.trains())
+    if (adapter != nullptr && adapter->dropout() > 0 && spec.trained)
         log::warning(fmt::format("the adapter has a lora_dropout of {}, and titanite trains without dropout",
                                  adapter->dropout()));
-    if (options.quantize == "none") return tuning;
+    tuning.fp8 = model.fp8;
+    if (model.tuning.quantize == Quantize::none) return tuning;
     if (!spec.trained) tuning.frozen.fill(true);
     if (!can_quantize(tuned))
         throw InputError(
-            "--quantize {} is for the decoder's frozen matrices, and this run trains them all. Add --lora-rank or "
-            "--freeze decoder",
-            options.quantize);
+            "--quantize nf4 is for the decoder's frozen matrices, and this run trains them all. Add --lora-rank or "
+            "--freeze decoder");
     tuning.quantize = Quantize::nf4;
     return tuning;
 }
 
 bool can_quantize(ModelSpec spec) {
-    const std::vector<Piece> tensors = all_tensors(spec);
+    const std::vector<TensorSlice> tensors = all_tensors(spec);
     spec.tuning.quantize = Quantize::nf4;
     return std::ranges::any_of(
-        tensors, [&](const Piece& tensor) { return spec.tuning.quantizes(tensor.name, tensor.shape.size()); });
+        tensors, [&](const TensorSlice& tensor) { return spec.tuning.quantizes(tensor.name, tensor.shape.size()); });
 }
 
 std::string describe_tuning(const ModelSpec& spec) {
@@ -241,7 +242,7 @@ std::string describe_tuning(const ModelSpec& spec) {
     const char* quantized = tuning.quantize == Quantize::nf4 ? "; the decoder's frozen matrices are in NF4" : "";
     std::map<ModelPart, int64_t> trained;
     std::set<ModelPart> frozen;
-    for (const Piece& tensor : all_tensors(spec, true)) {
+    for (const TensorSlice& tensor : all_tensors(spec, true)) {
         if (tuning.trains(tensor.name)) {
             trained[part_of(tensor.name)] += tensor.whole_size();
         } else {
@@ -261,7 +262,7 @@ std::string describe_tuning(const ModelSpec& spec) {
         return fmt::format(
             "{}LoRA of rank {} and alpha {}{} on {}{}: {}{}", tuning.rslora ? "rs" : "", tuning.usual.rank,
             tuning.usual.alpha, tuning.exceptions.empty() ? "" : ", or as its patterns say,",
-            count_of(std::ssize(tuning.adapted), "product"),
+            count_of(std::ssize(tuning.adapted), "module"),
             tuning.unfrozen.empty() ? ""
                                     : fmt::format(", and {} in full", count_of(std::ssize(tuning.unfrozen), "tensor")),
             fmt::join(learning, ", "), quantized);

@@ -1,13 +1,13 @@
 // From --freeze, --lr-scale, --quantize, the LoRA flags and any adapter to what a run trains.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "model/io/peft_adapter.h"
 
 namespace titanite {
 
 // A part or target that matches nothing, or nothing left to train, is an InputError that lists what there is.
-Tuning choose_tuning(const Options& options, const ModelSpec& spec, const PeftAdapter* adapter = nullptr);
+Tuning choose_tuning(const ModelSettings& model, const ModelSpec& spec, const PeftAdapter* adapter = nullptr);
 
 bool can_quantize(ModelSpec spec);  // whether the decoder's layers have a frozen matrix
 

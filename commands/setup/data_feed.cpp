@@ -2,7 +2,7 @@
 
 #include <omp.h>
 
-#include "commands/setup/memory_check.h"
+#include "commands/plan/layout_search.h"
 #include "commands/setup/open_data.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -16,52 +16,54 @@ constexpr int64_t most_sent_tokens = 1 << 19;
 constexpr int64_t most_batches_ahead = 32;
 
 // A GPU's rank has its cores free, whatever OMP_NUM_THREADS says. A CPU's keeps to those that it computes on.
-int data_threads(const Options& options, const Machine& machine) {
-    return machine.device->gpu() != nullptr ? static_cast<int>(options.threads.value_or(machine.share.threads))
-                                            : omp_get_max_threads();
+int data_threads(const Machine& machine) {
+    return machine.device->gpu() != nullptr ? machine.data_threads : omp_get_max_threads();
 }
 
 // All that decides which samples a step has.
-LoaderOptions order_of_samples(const Options& options) {
-    const bool training = options.trains();
-    return {.batch_size = options.batch_size,
-            .batches = options.steps,
-            .epochs = options.steps ? std::nullopt : std::optional(options.epochs.value_or(1)),
-            .shuffle_seed = training && !options.no_shuffle ? std::optional<uint64_t>(options.seed) : std::nullopt,
-            .skip_bad_samples = options.bad_samples == "skip",
-            .need_labels = training};
+LoaderOptions order_of_samples(const Settings& settings) {
+    const ScheduleSettings& length = settings.schedule;
+    const bool shuffles = trains(settings.command) && !settings.batch.no_shuffle;
+    return {.batch_size = settings.batch.size,
+            .batches = length.steps,
+            .epochs = length.steps ? std::nullopt : std::optional(length.epochs.value_or(1)),
+            .shuffle_seed = shuffles ? std::optional<uint64_t>(settings.seed) : std::nullopt,
+            .skip_bad_samples = settings.data.skip_bad_samples,
+            .need_labels = trains(settings.command)};
 }
 
-LoaderOptions loader_options(const Options& options, const ModelSpec& spec, const Machine& machine,
-                             const MemoryLimits& limits, const World& world) {
+LoaderOptions loader_options(LoaderOptions loader, const BatchSettings& batches, const MemoryGuard& guard,
+                             const MemoryLimits& limits) {
+    const ModelSpec& spec = guard.spec;
+    const Machine& machine = guard.machine;
+    const World& world = guard.world;
     const Layout& layout = machine.layout;
     const int rank = world.rank();
     std::vector<int> readers;
     for (int other = 0; other < world.size(); other++) {
         if (layout.reads_data(other)) readers.push_back(other);
     }
-    LoaderOptions loader = order_of_samples(options);
-    loader.packing = packing_rules(options, layout, machine.device->backend());
+    loader.packing = packing_rules(batches, layout, machine.device->backend());
     loader.packing.limits = limits;
-    loader.threads = data_threads(options, machine);
+    loader.threads = data_threads(machine);
     // Two samples for each thread, so that none idles while the last image of a batch is decoded.
     const int64_t samples_ahead =
         int64_t{2} * std::ranges::max(world.all_gather_values(loader.threads)) * layout.data_ranks();
-    loader.ahead = std::clamp<int64_t>(divide_up(samples_ahead, options.batch_size), 2, most_batches_ahead);
+    loader.ahead = std::clamp<int64_t>(divide_up(samples_ahead, batches.size), 2, most_batches_ahead);
     loader.sent_tokens = readers.size() > 1 ? most_sent_tokens / std::ssize(readers) : 0;
     loader.reader = static_cast<int>(std::find(readers.begin(), readers.end(), rank) - readers.begin());
     loader.readers = static_cast<int>(readers.size());
-    loader.needs = [&spec, &layout, rank](const BatchPlan& plan, int micro_batch) {
-        return samples_needed(spec.config, layout, rank, plan, micro_batch);
+    loader.needs = [&spec, &layout, rank](const BatchPlan& plan, int number) {
+        return samples_needed(spec.config, layout, rank, plan, number);
     };
     loader.all_gather = [&world](std::string_view mine) { return world.all_gather(mine); };
     const Imitation imitation{machine.device->backend(), machine.transport};
     loader.excess = [&spec, &layout, rank, limits, imitation,
                      memory = machine.device->arena().capacity()](const Batch& batch) {
         return excess_of(spec, layout, rank, imitation, memory, limits.at(batch.plan.recompute), batch.plan,
-                         batch.packs);
+                         batch.micro_batches);
     };
-    loader.refuse = [&](int64_t step, int64_t excess) { refuse_batch(step, excess, options, spec, machine, world); };
+    loader.refuse = [&guard](int64_t step, int64_t excess) { guard.refuse_batch(step, excess); };
     return loader;
 }
 
@@ -76,14 +78,14 @@ LoaderOptions for_one_pass(LoaderOptions loader) {
 
 }  // namespace
 
-Batch read_batch(const Options& options, const ModelFolder& model, int64_t step) {
-    const Encoder encoder = model.make_encoder(options);
-    const Dataset dataset = open_dataset(options, encoder);
+Batch read_batch(const Settings& settings, const ModelFolder& model, int64_t step) {
+    const Encoder encoder = model.make_encoder(settings.model.encoding);
+    const Dataset dataset = open_dataset(settings.data, encoder);
     const SampleReader reader(dataset, encoder, {});
-    LoaderOptions alone = order_of_samples(options);
-    alone.needs = [](const BatchPlan& plan, int micro_batch) {
+    LoaderOptions alone = order_of_samples(settings);
+    alone.needs = [](const BatchPlan& plan, int number) {
         std::vector<std::pair<int, SampleParts>> list;
-        for (const int sample : plan.packs[0][micro_batch].samples) {
+        for (const int sample : plan.micro_batches[0][number].samples) {
             SampleParts& parts = list.emplace_back(sample, SampleParts()).second;
             for (int64_t image = 0; image < std::ssize(plan.samples[sample].images); image++)
                 parts.skipped_images.insert(image);
@@ -99,16 +101,19 @@ Batch read_batch(const Options& options, const ModelFolder& model, int64_t step)
     }
 }
 
-DataFeed::DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world)
-    : dataset(open_dataset(options, source.encoder, world, machine.layout.reads_data(world.rank()))),
-      limits(agree_on_memory_limits(options, source.spec, machine, world)),
+DataFeed::DataFeed(const Settings& settings, const ModelSource& source, const Machine& machine, const World& world)
+    : dataset(open_dataset(settings.data, trains(settings.command) ? DataUse::training : DataUse::scoring,
+                           source.encoder, world, machine.layout.reads_data(world.rank()))),
+      memory{source.spec, machine, world, [&settings, &machine] { return what_would_fit(settings, machine); }},
+      limits(memory.agree_on_limits(settings.layout.recompute, settings.batch)),
       reader(dataset, source.encoder, limits),
-      loader(reader, loader_options(options, source.spec, machine, limits, world)) {
+      loader(reader, loader_options(order_of_samples(settings), settings.batch, memory, limits)) {
     loader.check_opening_samples();
 }
 
 DataFeed::DataFeed(Dataset other, const ModelSource& source, const DataFeed& training)
     : dataset(std::move(other)),
+      memory(training.memory),
       limits(training.limits),
       reader(dataset, source.encoder, limits),
       loader(reader, for_one_pass(training.loader.options())) {}

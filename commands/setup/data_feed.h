@@ -1,18 +1,18 @@
 // From the data's flags to a loader of batches.
 #pragma once
 
-#include "commands/setup/machine.h"
+#include "commands/setup/memory_check.h"
 #include "commands/setup/model_source.h"
 #include "data/loader.h"
 
 namespace titanite {
 
 // The batch of a step of `train`, for one process that decodes no images. Each sample is a micro-batch.
-Batch read_batch(const Options& options, const ModelFolder& model, int64_t step);
+Batch read_batch(const Settings& settings, const ModelFolder& model, int64_t step);
 
 // The data set as batches that fit this model in this machine's memory. Every rank must make one.
 struct DataFeed {
-    DataFeed(const Options& options, const ModelSource& source, const Machine& machine, const World& world);
+    DataFeed(const Settings& settings, const ModelSource& source, const Machine& machine, const World& world);
 
     // One pass over other samples, in batches like those of training.
     DataFeed(Dataset other, const ModelSource& source, const DataFeed& training);
@@ -25,6 +25,7 @@ struct DataFeed {
     void report() const;
 
     Dataset dataset;
+    MemoryGuard memory;
     MemoryLimits limits;
     SampleReader reader;
     Loader loader;

@@ -51,10 +51,6 @@ Json parse_template_variables(const std::vector<std::string>& words) {
     return variables;
 }
 
-TrainOn parse_train_on(std::string_view word) {
-    return word == "all" ? TrainOn::all : word == "last-answer" ? TrainOn::last_answer : TrainOn::answers;
-}
-
 std::vector<double> parse_data_weights(const std::vector<std::string>& words, size_t entries) {
     std::vector<double> weights;
     for (const std::string_view word : words) {

@@ -7,7 +7,6 @@ namespace titanite {
 
 std::vector<std::pair<std::string, std::string>> parse_columns(const std::vector<std::string>& words);
 Json parse_template_variables(const std::vector<std::string>& words);
-TrainOn parse_train_on(std::string_view word);
 
 // One for each of --data's entries, or none.
 std::vector<double> parse_data_weights(const std::vector<std::string>& words, size_t entries);

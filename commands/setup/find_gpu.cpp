@@ -58,26 +58,23 @@ std::string why_no_gpu() {
     }
 }
 
-std::unique_ptr<Device> open_gpu([[maybe_unused]] const Options& options, [[maybe_unused]] int place_on_host,
+std::unique_ptr<Device> open_gpu([[maybe_unused]] const MachineSettings& settings, [[maybe_unused]] int place_on_host,
                                  [[maybe_unused]] const ModelSpec* spec) {
     if constexpr (built_with_cuda) {
         const int count = Gpu::count();
         if (spec != nullptr) check_head_sizes(spec->config);
-        const AttentionKernels attention = options.attention == "cudnn"    ? AttentionKernels::cudnn
-                                           : options.attention == "native" ? AttentionKernels::native
-                                                                           : AttentionKernels::automatic;
-        auto gpu = std::make_unique<Gpu>(place_on_host % count, GpuSettings{attention, options.deterministic});
-        if (options.fp8) require_fp8(gpu->facts().name, gpu->facts().architecture);
+        auto gpu = std::make_unique<Gpu>(place_on_host % count, settings.gpu);
+        if (spec != nullptr && spec->tuning.fp8) require_fp8(gpu->facts().name, gpu->facts().architecture);
         return gpu;
     }
     throw InputError("this build has no CUDA back end");
 }
 
 // The flag that only a GPU can satisfy; empty if there is none.
-std::string demand_for_gpu(const Options& options) {
-    if (options.device == "cuda") return "--device cuda";
-    if (options.attention == "cudnn") return "--attention cudnn";
-    return options.transport == "nccl" ? "--transport nccl" : "";
+std::string demand_for_gpu(const MachineSettings& settings) {
+    if (settings.device == Backend::cuda) return "--device cuda";
+    if (settings.gpu.attention == AttentionKernels::cudnn) return "--attention cudnn";
+    return settings.by_nccl == true ? "--transport nccl" : "";
 }
 
 }  // namespace
@@ -88,28 +85,26 @@ void require_fp8(const std::string& gpu, int architecture) {
                      first_architecture_with_fp8, gpu, architecture);
 }
 
-Options with_dtype(Options options, const World& world) {
-    if (options.dtype != "auto") return options;
+DType usual_dtype(const MachineSettings& settings, Command command, const World& world) {
     const bool on_gpu =
-        options.device != "cpu" && (options.command == Command::plan || !demand_for_gpu(options).empty() ||
-                                    std::ranges::max(world.all_gather_values<int>(why_no_gpu().empty())) > 0);
-    options.dtype = on_gpu ? "bf16" : "fp32";
-    return options;
+        settings.device != Backend::cpu && (command == Command::plan || !demand_for_gpu(settings).empty() ||
+                                            std::ranges::max(world.all_gather_values<int>(why_no_gpu().empty())) > 0);
+    return on_gpu ? DType::bf16 : DType::fp32;
 }
 
-GpuSearch find_gpu(const Options& options, const World& world, int place_on_host, const ModelSpec* spec) {
-    const std::string demand = demand_for_gpu(options);
-    if (options.device == "cpu") {
+GpuSearch find_gpu(const MachineSettings& settings, const World& world, int place_on_host, const ModelSpec* spec) {
+    const std::string demand = demand_for_gpu(settings);
+    if (settings.device == Backend::cpu) {
         if (!demand.empty()) throw InputError("{} is for a GPU, and --device is cpu", demand);
         return {};
     }
-    if (options.attention == "cudnn" && spec != nullptr && spec->dtype != DType::bf16)
+    if (settings.gpu.attention == AttentionKernels::cudnn && spec != nullptr && spec->dtype != DType::bf16)
         throw InputError("--attention cudnn needs --dtype bf16; for fp32 there is --attention native");
 
     GpuSearch search{.why_not = why_no_gpu()};
     const bool present = search.why_not.empty();
     try {
-        if (present) search.gpu = open_gpu(options, place_on_host, spec);
+        if (present) search.gpu = open_gpu(settings, place_on_host, spec);
     } catch (const std::runtime_error& error) {  // also a lack of memory, on a GPU that others are using
         search.why_not = error.what();
     }

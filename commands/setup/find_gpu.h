@@ -1,7 +1,7 @@
 // Whether this job runs on GPUs, and if so this rank's.
 #pragma once
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "model/model.h"
 #include "parallel/comm/world.h"
 
@@ -12,12 +12,12 @@ struct GpuSearch {
     std::string why_not;          // if it was wanted
 };
 
-// The same, with `--dtype auto` replaced by the device's type. Every rank must call this.
-Options with_dtype(Options options, const World& world);
+// What `--dtype auto` stands for. Every rank must call this.
+DType usual_dtype(const MachineSettings& settings, Command command, const World& world);
 
 // Every rank must call this. `spec` is the model to be run, if there is one. A GPU that cannot be used is an
 // InputError, as is finding none where a flag demands one.
-GpuSearch find_gpu(const Options& options, const World& world, int place_on_host, const ModelSpec* spec);
+GpuSearch find_gpu(const MachineSettings& settings, const World& world, int place_on_host, const ModelSpec* spec);
 
 // An InputError unless a GPU of that architecture has FP8.
 void require_fp8(const std::string& gpu, int architecture);

@@ -1,10 +1,9 @@
 #include "commands/setup/memory_check.h"
 
-#include "commands/plan/layout_search.h"
 #include "commands/setup/choose_layout.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 
 namespace titanite {
 namespace {
@@ -20,31 +19,12 @@ std::string remedies(const ModelSpec& spec, const Layout& layout, Backend backen
     return text;
 }
 
-// For what one rank offloads.
-int64_t host_memory(const Options& options, const Machine& machine) {
-    return options.max_host_memory ? static_cast<int64_t>(*options.max_host_memory * (1 << 30))
-                                   : usable_host_memory(machine.share.memory_bytes);
-}
-
-// The speeds only put the layouts that fit in order, so usual ones will do.
-Cluster cluster_like(const Options& options, const Machine& machine, DType dtype) {
-    const bool on_gpu = machine.device->backend() == Backend::cuda;
-    Hardware hardware = on_gpu ? usual_gpu.hardware(dtype) : usual_cpu(dtype, machine.share.threads);
-    hardware.memory_bytes = machine.device->arena().capacity();
-    hardware.host_memory_bytes = host_memory(options, machine);
-    const std::vector<std::string>& hosts = machine.hosts;
-    return {hardware, machine.transport, static_cast<int>(hosts.size()),
-            static_cast<int>(std::count(hosts.begin(), hosts.end(), hosts[0]))};
-}
-
 // Rank 0 looks for a way out while the others wait, so that all fail together.
-[[noreturn]] void refuse(const std::string& problem, const Options& options, const ModelSpec& spec,
-                         const Machine& machine, const World& world) {
+[[noreturn]] void refuse(const std::string& problem, const MemoryGuard& guard) {
+    const auto& [spec, machine, world, advise] = guard;
     std::string advice;
     try {
-        if (world.rank() == 0 && spec.trained)
-            advice = what_would_fit(options, Workload(options), cluster_like(options, machine, spec.dtype),
-                                    machine.share.threads);
+        if (world.rank() == 0 && spec.trained) advice = advise();
     } catch (const InputError& error) {  // bad data, say, which must not hide the lack of memory
         log::warning(fmt::format("cannot look for a layout that fits: {}", error.what()));
     }
@@ -60,47 +40,48 @@ std::string shortage(const char* what, int64_t bytes, const Machine& machine) {
 }
 
 // Pinned memory cannot be swapped out, so taking too much would have the system kill some process.
-void check_host_memory(const Options& options, const ModelSpec& spec, const Machine& machine, const World& world) {
+void check_host_memory(const MemoryGuard& guard) {
+    const ModelSpec& spec = guard.spec;
+    const Machine& machine = guard.machine;
+    const World& world = guard.world;
     if (machine.mesh.offload() == Offload::none) return;
     int64_t saving = 0;  // rank 0 gathers the unfrozen tensors whole, to write the adapter
-    for (const Piece& tensor :
-         world.rank() == 0 && !spec.tuning.unfrozen.empty() ? all_tensors(spec) : std::vector<Piece>())
+    for (const TensorSlice& tensor :
+         world.rank() == 0 && !spec.tuning.unfrozen.empty() ? all_tensors(spec) : std::vector<TensorSlice>())
         saving += spec.tuning.trains(tensor.name) ? 4 * tensor.whole_size() : 0;
     const std::array mine{DryRun(spec, machine.layout, world.rank(), {Backend::cuda}).host_bytes() + saving,
-                          host_memory(options, machine)};
+                          machine.offload_bytes};
     const auto [needed, there] =
         std::ranges::max(world.all_gather_values(mine), {}, [](const auto& rank) { return rank[0] - rank[1]; });
     if (needed <= there) return;
     refuse(fmt::format("--offload {} needs {} of the host's memory for a rank, and a rank has {} (--max-host-memory).",
-                       options.offload, format_bytes(needed), format_bytes(there)),
-           options, spec, machine, world);
+                       machine.layout.offload == Offload::all ? "all" : "optimizer", format_bytes(needed),
+                       format_bytes(there)),
+           guard);
 }
 
 }  // namespace
 
-MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spec, const Machine& machine,
-                                    const World& world) {
+MemoryLimits MemoryGuard::agree_on_limits(std::optional<Recompute> asked, const BatchSettings& batch) const {
     const Device& device = *machine.device;
     Layout layout = machine.layout;
     MemoryLimits limits;
     MemoryCheck check;
-    for (const Recompute recompute : recompute_choices(spec.trained ? options.recompute : "none")) {
+    for (const Recompute recompute : recompute_choices(spec.trained ? asked : Recompute::none)) {
         layout.recompute = recompute;
-        check = worst_of(
-            world.all_gather_values(find_memory_limit(spec, layout, world.rank(), {device.backend(), machine.transport},
-                                                      device.arena().capacity(), options.batch_size)));
-        if (check.fits() && !starves_gpu(check.limit, options, layout, device.backend()))
+        check = worst_of(world.all_gather_values(find_memory_limit(
+            spec, layout, world.rank(), {device.backend(), machine.transport}, device.arena().capacity(), batch.size)));
+        if (check.fits() && (asked || !spec.trained || !starves_gpu(check.limit, batch, layout, device.backend())))
             limits[recompute] = check.limit;
     }
-    if (limits.empty()) refuse(shortage("this model", check.least_bytes, machine), options, spec, machine, world);
-    check_host_memory(options, spec, machine, world);
+    if (limits.empty()) refuse(shortage("this model", check.least_bytes, machine), *this);
+    check_host_memory(*this);
     return limits;
 }
 
-void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec, const Machine& machine,
-                  const World& world) {
+void MemoryGuard::refuse_batch(int64_t step, int64_t excess) const {
     const int64_t capacity = machine.device->arena().capacity();
-    if (step == 1) refuse(shortage("the first step", capacity + excess, machine), options, spec, machine, world);
+    if (step == 1) refuse(shortage("the first step", capacity + excess, machine), *this);
     throw BadSampleError("step {} needs {} for each rank, and a rank has {}. {}", step, format_bytes(capacity + excess),
                          format_bytes(capacity),
                          machine.layout.pipeline.schedule == Schedule::gpipe
@@ -108,18 +89,17 @@ void refuse_batch(int64_t step, int64_t excess, const Options& options, const Mo
                              : "Lower --max-tokens or --max-pixels, or use more ranks");
 }
 
-bool starves_gpu(const MemoryLimit& limit, const Options& options, const Layout& layout, Backend backend) {
-    const bool has_choice = options.trains() && options.recompute == "auto" && layout.recompute != Recompute::full;
-    return has_choice && backend == Backend::cuda && layout.offload == Offload::all &&
-           limit.tokens < packing_rules(options, layout, backend).micro_tokens / 2;
+bool starves_gpu(const MemoryLimit& limit, const BatchSettings& batch, const Layout& layout, Backend backend) {
+    return layout.recompute != Recompute::full && backend == Backend::cuda && layout.offload == Offload::all &&
+           limit.tokens < packing_rules(batch, layout, backend).micro_tokens / 2;
 }
 
-PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend) {
+PackingRules packing_rules(const BatchSettings& batch, const Layout& layout, Backend backend) {
     // More tokens would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights.
     const int64_t usual_tokens = (backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks();
     const int stages = layout.pipeline.stages;
     return {.ranks = layout.data_ranks(),
-            .micro_tokens = options.micro_tokens.value_or(usual_tokens),
+            .micro_tokens = batch.micro_tokens.value_or(usual_tokens),
             .least_rounds = stages > 1 ? 4 * stages : 1,  // a pipeline idles while it fills and drains
             .limits = {{layout.recompute, {}}},
             .in_halves = layout.interleaves()};

@@ -7,20 +7,29 @@
 
 namespace titanite {
 
-// What fits on every rank, so that all come to the same plan. Every rank must call this. If not even a short sample
-// fits, that is an InputError, which names what would.
-MemoryLimits agree_on_memory_limits(const Options& options, const ModelSpec& spec, const Machine& machine,
-                                    const World& world);
+// What an error about memory goes on to say: flags that would fit, or nothing. Only rank 0 is asked.
+using MemoryAdvice = std::function<std::string()>;
 
-// For a batch that overruns a rank's memory by `excess` bytes, however it is packed. Every rank must call this.
-[[noreturn]] void refuse_batch(int64_t step, int64_t excess, const Options& options, const ModelSpec& spec,
-                               const Machine& machine, const World& world);
+// Every rank must make one, and make the same calls.
+struct MemoryGuard {
+    // What fits on every rank, so that all come to the same plan. If not even a short sample fits, that is an
+    // InputError.
+    MemoryLimits agree_on_limits(std::optional<Recompute> asked, const BatchSettings& batch) const;
+
+    // For a batch that overruns a rank's memory by `excess` bytes, however it is packed.
+    [[noreturn]] void refuse_batch(int64_t step, int64_t excess) const;
+
+    const ModelSpec& spec;
+    const Machine& machine;
+    const World& world;
+    MemoryAdvice advice;
+};
 
 // Under --offload all, each micro-batch brings the whole model over PCIe, and only a long one hides that. Recomputing
 // costs less, so --recompute auto passes over a `limit` that leaves them short.
-bool starves_gpu(const MemoryLimit& limit, const Options& options, const Layout& layout, Backend backend);
+bool starves_gpu(const MemoryLimit& limit, const BatchSettings& batch, const Layout& layout, Backend backend);
 
 // Those of a run, but with no limit on memory.
-PackingRules packing_rules(const Options& options, const Layout& layout, Backend backend);
+PackingRules packing_rules(const BatchSettings& batch, const Layout& layout, Backend backend);
 
 }  // namespace titanite

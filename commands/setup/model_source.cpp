@@ -11,12 +11,12 @@
 namespace titanite {
 namespace {
 
-ImageProcessor read_image_processor(const Options& options, const fs::path& folder, const VisionConfig& vision) {
+ImageProcessor read_image_processor(const EncodingSettings& settings, const fs::path& folder,
+                                    const VisionConfig& vision, bool optional) {
     // From scratch a config is enough. The limits are then the published ones: 64 to 16,384 tokens an image.
     const int64_t token_area = vision.patch * vision.merge * vision.patch * vision.merge;
     const ImageProcessor usual{vision.patch, vision.merge, vision.frames, 64 * token_area, 16384 * token_area};
-    const bool optional = options.from_scratch() || options.command == Command::plan;
-    const ImageProcessor images = ImageProcessor::load(folder, {options.min_pixels, options.max_pixels},
+    const ImageProcessor images = ImageProcessor::load(folder, {settings.min_pixels, settings.max_pixels},
                                                        optional ? std::optional(usual) : std::nullopt);
     if (images.patch != vision.patch || images.merge != vision.merge || images.frames != vision.frames) {
         throw InputError(
@@ -27,16 +27,19 @@ ImageProcessor read_image_processor(const Options& options, const fs::path& fold
     return images;
 }
 
-ModelSpec read_spec(const Options& options, const fs::path& folder) {
-    const bool training = options.trains();
-    ModelSpec spec{
-        .config = ModelConfig::load(folder, training), .trained = training, .balance_weight = options.moe_balance_loss};
+ModelSpec read_spec(const ModelSettings& settings, Command command, const fs::path& folder) {
+    const bool training = trains(command);
+    ModelSpec spec{.config = ModelConfig::load(folder, training),
+                   .trained = training,
+                   .balance_weight = settings.moe_balance_loss};
     if (spec.balance_weight > 0 && !spec.config.decoder.experts)
         throw InputError("--moe-balance-loss is for a model with experts, and this one has none");
     spec.expert_layout = usual_expert_layout(spec.config);
-    if (spec.config.vision) spec.images = read_image_processor(options, folder, *spec.config.vision);
-    spec.dtype = options.dtype == "bf16" ? DType::bf16 : DType::fp32;
-    if (options.fp8 && spec.dtype != DType::bf16)
+    if (spec.config.vision)
+        spec.images = read_image_processor(settings.encoding, folder, *spec.config.vision,
+                                           settings.from_scratch || command == Command::plan);
+    spec.dtype = settings.dtype.value_or(DType::fp32);
+    if (settings.fp8 && spec.dtype != DType::bf16)
         throw InputError("--fp8 needs --dtype bf16, and this run would be in fp32");
     return spec;
 }
@@ -55,78 +58,76 @@ std::string preset_like(const std::string& model) {
 
 }  // namespace
 
-ModelFolder::ModelFolder(const Options& options) {
-    const bool planning = options.command == Command::plan;
+ModelFolder::ModelFolder(const ModelSettings& settings, Command command, bool reads_data) : name(settings.name) {
+    const bool planning = command == Command::plan;
     try {
-        folder = find_model_folder(options.model);
+        folder = find_model_folder(settings.name);
     } catch (const InputError&) {
-        // A published model need not be downloaded for a plan, unless its tokenizer is to read data.
-        const std::string name = options.data.empty() ? preset_like(options.model) : options.model;
-        if (!planning || !is_preset(name)) throw;
-        folder = preset.emplace(name).path();
+        const std::string usual = reads_data ? settings.name : preset_like(settings.name);
+        if (!planning || !is_preset(usual)) throw;
+        folder = preset.emplace(usual).path();
     }
-    spec = read_spec(options, folder);
-    if (!options.adapter_folder.empty()) adapter = std::make_unique<PeftAdapter>(options.adapter_folder, spec);
-    spec.tuning = choose_tuning(options, spec, adapter.get());
-    spec.tuning.fp8 = options.fp8;
+    spec = read_spec(settings, command, folder);
+    if (!settings.tuning.adapter.empty()) adapter = std::make_unique<PeftAdapter>(settings.tuning.adapter, spec);
+    spec.tuning = choose_tuning(settings, spec, adapter.get());
     if (spec.tuning.unties) spec.config.decoder.tied = false;
-    if (!planning || !spec.config.decoder.experts || options.from_scratch()) return;
+    if (!planning || !spec.config.decoder.experts || settings.from_scratch) return;
     try {  // how the experts are stored decides which tensors --replicate and --replicate-below take
-        spec.expert_layout = Checkpoint(folder).expert_layout(spec.config);
+        spec.expert_layout = HfWeights(folder).expert_layout(spec.config);
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a plan needs no weights
     }
 }
 
-Encoder ModelFolder::make_encoder(const Options& options) const {
+Encoder ModelFolder::make_encoder(const EncodingSettings& settings) const {
     const KeptFlags kept = KeptFlags::read(folder);
     EncoderOptions encoder{
         .chat_format =
-            options.chat_format.empty() && options.chat_template.empty() ? kept.chat_format : options.chat_format,
-        .chat_template = options.chat_template,
+            settings.chat_format.empty() && settings.chat_template.empty() ? kept.chat_format : settings.chat_format,
+        .chat_template = settings.chat_template,
         .template_variables = Json::parse(kept.template_variables),
-        .train_on = parse_train_on(options.train_on),
-        .max_tokens = options.max_tokens.value_or(0),
+        .train_on = settings.train_on,
+        .max_tokens = settings.max_tokens.value_or(0),
         .vocabulary = spec.config.decoder.vocabulary,
         .images = spec.images,
-        .video = {options.video_fps ? options.video_fps : kept.video_fps, options.video_max_frames,
-                  options.video_max_pixels,
-                  (options.video_markers.empty() ? kept.video_markers : options.video_markers) != "flat"},
+        .video = {settings.video_fps ? settings.video_fps : kept.video_fps, settings.video_max_frames,
+                  settings.video_max_pixels, settings.nested_video_markers.value_or(kept.video_markers != "flat")},
         .end_tokens = spec.config.end_tokens};
     if (const auto& vision = spec.config.vision) {
         encoder.image_token = vision->image_token;
         encoder.vision_start_token = vision->start_token;
         encoder.vision_end_token = vision->end_token;
     }
-    const Json given = parse_template_variables(options.template_variables);
+    const Json given = parse_template_variables(settings.template_variables);
     encoder.template_variables.update(given);
     Encoder made(folder, std::move(encoder));
-    for (const auto& [name, value] : given.items()) {
-        if (made.takes_chats() && !made.template_reads(name))
-            log::note(fmt::format("--template-var {} has no effect, since the chat template does not read it", name));
+    for (const auto& [key, value] : given.items()) {
+        if (made.takes_chats() && !made.template_reads(key))
+            log::note(fmt::format("--template-var {} has no effect, since the chat template does not read it", key));
     }
     return made;
 }
 
-ModelSource::ModelSource(const Options& options) : ModelFolder(options), encoder(make_encoder(options)) {
-    if (options.command == Command::inspect || options.command == Command::prepare || options.from_scratch()) return;
+ModelSource::ModelSource(const ModelSettings& settings, Command command)
+    : ModelFolder(settings, command), encoder(make_encoder(settings.encoding)) {
+    if (command == Command::inspect || command == Command::prepare || settings.from_scratch) return;
     std::error_code absent;
-    if (fs::exists(folder / "adapter_config.json") && !fs::equivalent(folder, options.adapter_folder, absent)) {
+    if (fs::exists(folder / "adapter_config.json") && !fs::equivalent(folder, settings.tuning.adapter, absent)) {
         throw InputError(
             "{}: there is an adapter beside the weights, which transformers would apply. Give this folder as --adapter "
             "too, give a merged model such as a run's OUT/model, or move adapter_config.json away to use the weights "
             "without it",
             folder.string());
     }
-    checkpoint = std::make_unique<Checkpoint>(folder);
-    spec.expert_layout = checkpoint->expert_layout(spec.config);
-    check_tensors(spec, *checkpoint, adapter.get());
+    hf_weights = std::make_unique<HfWeights>(folder);
+    spec.expert_layout = hf_weights->expert_layout(spec.config);
+    check_tensors(spec, *hf_weights, adapter.get());
 }
 
-std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh) {
+std::unique_ptr<Model> build_model(const ModelSource& source, Mesh& mesh, int64_t seed) {
     if (mesh.offload() != Offload::none)
         mesh.device().host().reserve(DryRun(source.spec, mesh.layout(), mesh.rank(), {Backend::cuda}).host_bytes());
     auto model = std::make_unique<Model>(source.spec, mesh);
-    load_weights(*model, {source.checkpoint.get(), static_cast<uint64_t>(options.seed), source.adapter.get()});
+    load_weights(*model, {source.hf_weights.get(), static_cast<uint64_t>(seed), source.adapter.get()});
     return model;
 }
 

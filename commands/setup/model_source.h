@@ -3,10 +3,10 @@
 
 #include <memory>
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "data/chat/encoder.h"
 #include "model/config/presets.h"
-#include "model/io/checkpoint.h"
+#include "model/io/hf_weights.h"
 #include "model/io/peft_adapter.h"
 #include "model/model.h"
 
@@ -15,10 +15,12 @@ namespace titanite {
 // What a model's folder and the flags say of its tensors. `train` and `plan` build their model and optimizer from this
 // spec alone, so a flag that changes what is allocated or computed belongs in it.
 struct ModelFolder {
-    explicit ModelFolder(const Options& options);
+    // For `plan`, a published model need not be downloaded, unless its tokenizer is to read data.
+    ModelFolder(const ModelSettings& settings, Command command, bool reads_data = true);
 
-    Encoder make_encoder(const Options& options) const;
+    Encoder make_encoder(const EncodingSettings& settings) const;
 
+    std::string name;                    // as the user gave it
     std::optional<PresetFolder> preset;  // for `plan`
     fs::path folder;
     ModelSpec spec;
@@ -27,13 +29,13 @@ struct ModelFolder {
 
 // The whole folder, read and checked but for the weights' values.
 struct ModelSource : ModelFolder {
-    explicit ModelSource(const Options& options);
+    ModelSource(const ModelSettings& settings, Command command);
 
     Encoder encoder;
-    std::unique_ptr<Checkpoint> checkpoint;  // null from scratch, and for `inspect` and `prepare`
+    std::unique_ptr<HfWeights> hf_weights;  // null from scratch, and for `inspect` and `prepare`
 };
 
 // Allocates the model, and loads or draws its weights.
-std::unique_ptr<Model> build_model(const Options& options, const ModelSource& source, Mesh& mesh);
+std::unique_ptr<Model> build_model(const ModelSource& source, Mesh& mesh, int64_t seed);
 
 }  // namespace titanite

@@ -45,19 +45,19 @@ bool holds_only_its_own(const fs::path& folder) {
 
 }  // namespace
 
-Checkpoints::Checkpoints(const Options& options, const World& world, const HostShare& host, const RunFolder& folder,
-                         State state, const Manifest& run, const ModelFiles& files,
+Checkpoints::Checkpoints(const RunSettings& settings, const World& world, const HostShare& host,
+                         const RunFolder& folder, State state, const Manifest& run, const ModelFiles& files,
                          const std::optional<Manifest>& resumed)
-    : options_(options), world_(world), host_(host), folder_(folder), state_(state), run_(run), files_(files) {
+    : settings_(settings), world_(world), host_(host), folder_(folder), state_(state), run_(run), files_(files) {
     if (!resumed) return;
     const Stopwatch clock;
     load_shards(state.model, state.optimizer.states(), *resumed);
     state.loader.resume(resumed->step, resumed->data);
     saved_step_ = resumed->step;
     note_step(resumed->step);
-    if (world.rank() == 0) eval_losses_ = read_eval_losses(options.out);
+    if (world.rank() == 0) eval_losses_ = read_eval_losses(settings.out);
     std::erase_if(eval_losses_, [&](const auto& entry) {
-        return entry.first > step_ || is_absent(checkpoint_path(options.out, entry.first));
+        return entry.first > step_ || is_absent(checkpoint_path(settings.out, entry.first));
     });
     log::note(fmt::format("resuming after step {}, loaded in {:.3f} s", resumed->step, clock.seconds()));
 }
@@ -76,7 +76,7 @@ void Checkpoints::note_step(int64_t step) {
 bool Checkpoints::after_step() {
     if (saving_.valid() && saving_.wait_for(0s) == std::future_status::ready) join();
     const Wish wish = agree();
-    const bool scheduled = options_.save_every && step_ % *options_.save_every == 0;
+    const bool scheduled = settings_.save_every && step_ % *settings_.save_every == 0;
     const Reason reason = scheduled ? Reason::scheduled : Reason::unscheduled;
     if (wish >= Wish::save_again) {
         save_when_there_is_room(world_, unsaved_seconds(), [&] { save_now(reason); });
@@ -95,9 +95,9 @@ bool Checkpoints::after_step() {
 
 void Checkpoints::finish() {
     if (!folder_.is_shared()) return;
-    if (!options_.save_every && !options_.resume && saved_step_ == 0 && agree() != Wish::stop) return;
+    if (!settings_.save_every && !settings_.resume && saved_step_ == 0 && agree() != Wish::stop) return;
     try {
-        save_now(options_.save_every ? Reason::scheduled : Reason::unscheduled);
+        save_now(settings_.save_every ? Reason::scheduled : Reason::unscheduled);
     } catch (const SharedError& error) {  // the model is smaller, and matters more
         log::warning(error.what());
     }
@@ -117,11 +117,12 @@ void Checkpoints::save_now(Reason reason) {
 
 // Clocks differ, a signal may reach only one rank, and only rank 0 knows how a save has ended.
 Checkpoints::Wish Checkpoints::agree() const {
-    const double interval = options_.save_interval.value_or(usual_interval);
-    const bool is_due = (interval > 0 && since_save_.seconds() >= interval) || (options_.keep && is_best_so_far());
+    const double interval = settings_.save_interval.value_or(usual_interval);
+    const bool is_due = (interval > 0 && since_save_.seconds() >= interval) || (settings_.keep && is_best_so_far());
     Wish mine = is_due && folder_.is_shared() ? Wish::save : Wish::go_on;
-    if (!failure_.empty() && options_.asks_for_checkpoints()) mine = Wish::save_again;
-    if (stop_signal() != 0 || (options_.time_limit && seconds_since_start() >= *options_.time_limit)) mine = Wish::stop;
+    if (!failure_.empty() && settings_.asks_for_checkpoints()) mine = Wish::save_again;
+    if (stop_signal() != 0 || (settings_.time_limit && seconds_since_start() >= *settings_.time_limit))
+        mine = Wish::stop;
     return std::ranges::max(world_.all_gather_values(mine));
 }
 
@@ -134,7 +135,7 @@ void Checkpoints::start(Reason reason) {
     const Stopwatch clock;
     join();
     const fs::path path =
-        partial_name(checkpoint_path(options_.out, step_)) / fmt::format("rank-{:05}.safetensors", world_.rank());
+        partial_name(checkpoint_path(settings_.out, step_)) / fmt::format("rank-{:05}.safetensors", world_.rank());
     auto shards = std::make_unique<StateWriter>(state_.model, state_.optimizer.states());
     Json receipt;
     if (shards->bytes() == 0 || !snapshot_fits(shards->bytes()) || !shards->take_snapshot())
@@ -172,11 +173,11 @@ void Checkpoints::join() {
         failure_.clear();
         since_whole_ = since_save_;
         log::note(fmt::format("saved {} in {:.3f} s; training waited {:.3f} s",
-                              checkpoint_path(options_.out, saved_step_).string(), seconds, stall_seconds_));
+                              checkpoint_path(settings_.out, saved_step_).string(), seconds, stall_seconds_));
     } catch (const RunError& error) {
         failure_ = fmt::format("cannot save the checkpoint of step {}: {}", saved_step_, error.what());
         eval_losses_.erase(saved_step_);
-        if (!options_.asks_for_checkpoints()) log::warning(failure_);  // there may still be room for the model
+        if (!settings_.asks_for_checkpoints()) log::warning(failure_);  // there may still be room for the model
     }
 }
 
@@ -189,7 +190,7 @@ bool Checkpoints::snapshot_fits(int64_t bytes) const {
 }
 
 void Checkpoints::commit(Manifest manifest, const ModelFiles& files, const std::string& own_receipt) {
-    const fs::path folder = checkpoint_path(options_.out, manifest.step);
+    const fs::path folder = checkpoint_path(settings_.out, manifest.step);
     const fs::path partial = partial_name(folder);
     std::vector<Json> receipts{Json::parse(own_receipt)};
     for (awaited_rank_ = 1; awaited_rank_ < world_.size(); awaited_rank_++)
@@ -211,9 +212,9 @@ void Checkpoints::commit(Manifest manifest, const ModelFiles& files, const std::
         for (const auto& file : read_model_files(partial))
             manifest.model_files.push_back(FileRecord::of(partial, file.first));
         manifest.write(partial);
-        if (const fs::path metrics = fs::path(options_.out) / metrics_file; fs::exists(metrics))
+        if (const fs::path metrics = fs::path(settings_.out) / metrics_file; fs::exists(metrics))
             sync_path(metrics);  // a resume will not write these steps' lines again
-        sync_path(options_.out);
+        sync_path(settings_.out);
         publish(folder);
     } catch (const std::exception& error) {
         std::error_code ignored;
@@ -235,15 +236,15 @@ void Checkpoints::delete_old(int64_t step, Reason reason, const EvalLosses& loss
     const auto best = std::ranges::min_element(losses, {}, &EvalLosses::value_type::second);
     try {
         std::vector<int64_t> steps;  // the newest first
-        if (options_.keep) {
-            steps = checkpoint_steps(options_.out);
+        if (settings_.keep) {
+            steps = checkpoint_steps(settings_.out);
         } else if (reason == Reason::unscheduled) {
             unscheduled_.push_front(step);
             steps.assign(unscheduled_.begin(), unscheduled_.end());
         }
-        for (size_t i = options_.keep.value_or(unscheduled_kept); i < steps.size(); i++) {
+        for (size_t i = settings_.keep.value_or(unscheduled_kept); i < steps.size(); i++) {
             if (best != losses.end() && best->first == steps[i]) continue;
-            const fs::path old = checkpoint_path(options_.out, steps[i]);
+            const fs::path old = checkpoint_path(settings_.out, steps[i]);
             if (holds_only_its_own(old)) remove_whole(old);
             std::erase(unscheduled_, steps[i]);
         }

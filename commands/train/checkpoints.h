@@ -28,8 +28,8 @@ public:
     };
 
     // Brings `state` to where the resumed checkpoint is, if there is one. `run` is from describe_run.
-    Checkpoints(const Options& options, const World& world, const HostShare& host, const RunFolder& folder, State state,
-                const Manifest& run, const ModelFiles& files, const std::optional<Manifest>& resumed);
+    Checkpoints(const RunSettings& settings, const World& world, const HostShare& host, const RunFolder& folder,
+                State state, const Manifest& run, const ModelFiles& files, const std::optional<Manifest>& resumed);
     ~Checkpoints();
 
     // The state is now that after this step, which is the one that the calls below save.
@@ -64,7 +64,7 @@ private:
     std::string await_receipt(int rank) const;
     void delete_old(int64_t step, Reason reason, const EvalLosses& losses);
 
-    const Options& options_;
+    const RunSettings& settings_;
     const World& world_;
     const HostShare& host_;
     const RunFolder& folder_;

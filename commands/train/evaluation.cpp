@@ -13,7 +13,7 @@ Scores score_all(Model& model, DataFeed& data, const World& world) {
     int64_t done = 0;
     Stopwatch shown;
     while (const std::optional<Batch> batch = data.loader.next()) {
-        mine += run_batch(model, batch->plan, batch->packs, /*only_forward=*/true).scores;
+        mine += run_batch(model, batch->plan, batch->micro_batches, /*only_forward=*/true).scores;
         done += std::ssize(batch->plan.samples);
         if (shown.seconds() < (log::on_terminal() ? 2 : 30)) continue;
         log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
@@ -35,23 +35,25 @@ static void warn_if_trained_on(const Dataset& held_out, const Dataset& training)
     }
 }
 
-Evaluation::Evaluation(const Options& options, const ModelSource& source, const Layout& layout,
-                       const DataFeed& training, const World& world)
-    : options_(options), source_(source), training_(training), world_(world) {
-    if (options.eval_split) {
+Evaluation::Evaluation(const EvaluationSettings& settings, DataSettings data, const ModelSource& source,
+                       const DataFeed& training, int64_t steps)
+    : every_(settings.every.value_or(divide_up(steps, 10))),
+      source_(source),
+      training_(training),
+      world_(training.memory.world) {
+    if (data.eval_split) {
         data_.emplace(training.dataset.held_out(), source, training);
-    } else if (!options.eval_data.empty()) {
-        Options other = options;
-        other.command = Command::eval;
-        other.data = options.eval_data;
-        data_.emplace(open_dataset(other, source.encoder, world, layout.reads_data(world.rank())), source, training);
+    } else if (!settings.files.empty()) {
+        data.files = settings.files;
+        const bool reads = training.memory.machine.layout.reads_data(world_.rank());
+        data_.emplace(open_dataset(data, DataUse::scoring, source.encoder, world_, reads), source, training);
         warn_if_trained_on(data_->dataset, training.dataset);
     }
     while (data_ && data_->loader.next()) continue;
 }
 
 std::optional<double> Evaluation::loss_after(int64_t step, bool is_last, Model& model) {
-    if (!data_ || (step % *options_.eval_every != 0 && !is_last)) return std::nullopt;
+    if (!data_ || (step % every_ != 0 && !is_last)) return std::nullopt;
     std::optional<double> loss;
     try {
         data_->loader.rewind();
@@ -64,7 +66,7 @@ std::optional<double> Evaluation::loss_after(int64_t step, bool is_last, Model& 
         data_.emplace(Dataset(data_->dataset), source_, training_);  // it may be back by the next time
     }
     // None of this belongs to the next step.
-    model.device().take_product_flops();
+    model.device().take_matmul_flops();
     model.mesh().take_wait_seconds();
     return loss;
 }

@@ -13,8 +13,10 @@ Scores score_all(Model& model, DataFeed& data, const World& world);
 class Evaluation {
 public:
     // Reads all the samples once, so that a bad one stops the run before it starts.
-    Evaluation(const Options& options, const ModelSource& source, const Layout& layout, const DataFeed& training,
-               const World& world);
+    Evaluation(const EvaluationSettings& settings, DataSettings data, const ModelSource& source,
+               const DataFeed& training, int64_t steps);
+
+    int64_t every() const { return every_; }
 
     const DataFeed* data() const { return data_ ? &*data_ : nullptr; }
     const DataTally* tally() const { return data_ ? &data_->loader.tally() : nullptr; }
@@ -23,7 +25,7 @@ public:
     std::optional<double> loss_after(int64_t step, bool is_last, Model& model);
 
 private:
-    const Options& options_;
+    int64_t every_;
     const ModelSource& source_;
     const DataFeed& training_;
     const World& world_;

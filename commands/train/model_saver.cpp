@@ -7,17 +7,17 @@
 
 namespace titanite {
 
-ModelSaver::ModelSaver(const Options& options, const ModelSource& source, const std::optional<Manifest>& resumed,
-                       const RunFolder& folder, const World& world)
-    : options_(options), source_(source), folder_(folder), world_(world) {
-    saving_.dtype = options.save_dtype == "auto" ? "" : options.save_dtype;
-    saving_.first = {source.checkpoint.get(), static_cast<uint64_t>(options.seed)};
-    if (source.checkpoint) {
-        saving_.types = source.checkpoint->types();
-        base_ = fs::exists(options.model) ? fs::canonical(source.folder).string() : options.model;
+ModelSaver::ModelSaver(const RunSettings& settings, const ModelSource& source, int64_t seed,
+                       const std::optional<Manifest>& resumed, const RunFolder& folder, const World& world)
+    : settings_(settings), source_(source), folder_(folder), world_(world) {
+    if (settings.save_dtype) saving_.dtype = name_of(*settings.save_dtype);
+    saving_.first = {source.hf_weights.get(), static_cast<uint64_t>(seed)};
+    if (source.hf_weights) {
+        saving_.types = source.hf_weights->types();
+        base_ = fs::exists(source.name) ? fs::canonical(source.folder).string() : source.name;
     }
     if (world.rank() != 0) return;
-    if (source.checkpoint) saving_.carried = read_carried(source.spec.config, *source.checkpoint);
+    if (source.hf_weights) saving_.carried = read_carried(source.spec.config, *source.hf_weights);
     saving_.files = files_for_serving(source.folder, source.spec.config, source.encoder);
     first_context_ = context_length(saving_.files.at("config.json"));
     context_ =
@@ -29,12 +29,12 @@ void ModelSaver::check_room() const {
     if (world_.rank() != 0) return;
     const auto lack_for = [&](const std::string& dtype) {
         return lack_of_room(
-            options_.out,
+            settings_.out,
             weight_file_sizes(source_.spec, {.types = saving_.types, .dtype = dtype, .carried = saving_.carried}));
     };
     const std::string lack = lack_for(saving_.dtype.empty() ? "fp32" : saving_.dtype);
     if (lack.empty()) return;
-    throw InputError("--out {}: the trained model may need {}. Make room, or choose another folder{}", options_.out,
+    throw InputError("--out {}: the trained model may need {}. Make room, or choose another folder{}", settings_.out,
                      lack, lack_for("bf16").empty() ? " or --save-dtype bf16" : "");
 }
 
@@ -57,8 +57,8 @@ ModelSaver::Trained ModelSaver::measure(Model& model) const {
 
 // The adapter comes first, since it needs little room and nothing of the input.
 fs::path ModelSaver::save(Model& model, const Trained& trained, const std::string& suffix) {
-    const fs::path out = options_.out;
-    if (options_.has_lora()) {
+    const fs::path out = settings_.out;
+    if (!source_.spec.tuning.adapted.empty()) {
         folder_.replace("adapter" + suffix, [&](const fs::path& folder) {
             world_.together([&] {
                 if (world_.rank() != 0) return;

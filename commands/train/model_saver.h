@@ -12,8 +12,8 @@ namespace titanite {
 class ModelSaver {
 public:
     // Reads now what will be saved beside the weights, since the folder may be edited or moved during the run.
-    ModelSaver(const Options& options, const ModelSource& source, const std::optional<Manifest>& resumed,
-               const RunFolder& folder, const World& world);
+    ModelSaver(const RunSettings& settings, const ModelSource& source, int64_t seed,
+               const std::optional<Manifest>& resumed, const RunFolder& folder, const World& world);
 
     const ModelFiles& files() const { return saving_.files; }  // on rank 0
 
@@ -30,7 +30,7 @@ public:
     fs::path save(Model& model, const Trained& trained, const std::string& suffix);
 
 private:
-    const Options& options_;
+    const RunSettings& settings_;
     const ModelSource& source_;
     const RunFolder& folder_;
     const World& world_;

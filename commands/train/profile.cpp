@@ -19,7 +19,7 @@ void Profile::before_step() {
 void Profile::before_kernel(const OpInfo& info) {
     Cost& cost = costs_[info.name];
     cost.calls++;
-    cost.product_flops += info.is_product ? info.flops : 0;
+    cost.matmul_flops += info.is_matmul ? info.flops : 0;
     cost.bytes += bytes_moved(info);
     issued_.push_back(&cost);
     clock_->mark(nullptr);
@@ -34,7 +34,7 @@ void Profile::after_step() {
     issued_.clear();
 }
 
-// A product is set against a large square one, and any other kernel against a large copy.
+// A matmul is set against a large square one, and any other kernel against a large copy.
 std::string Profile::report(DType dtype) const {
     if (steps_seen_ == 0) return "";
     const double most_flops = bench::measure_flops(device_, dtype);
@@ -47,8 +47,8 @@ std::string Profile::report(DType dtype) const {
     const auto add_row = [&](const std::string& name, const Cost& cost) {
         text += fmt::format("{:24} {:>7} {:>10.2f} {:>6.1f}%", name, cost.calls / steps,
                             1e3 * cost.seconds / static_cast<double>(steps), 100 * cost.seconds / seconds_);
-        const bool computes = cost.product_flops > 0;
-        const double rate = static_cast<double>(computes ? cost.product_flops : cost.bytes) / cost.seconds;
+        const bool computes = cost.matmul_flops > 0;
+        const double rate = static_cast<double>(computes ? cost.matmul_flops : cost.bytes) / cost.seconds;
         if (rate > 0 && cost.seconds > 0) {
             text += fmt::format(" {:>9.1f} {:7} {:>8.0f}%", rate / 1e9, computes ? "GFLOP/s" : "GB/s",
                                 100 * rate / (computes ? most_flops : most_bytes));
@@ -64,7 +64,7 @@ std::string Profile::report(DType dtype) const {
     for (const auto& [name, cost] : rows) {
         add_row(name, cost);
         whole.calls += cost.calls;
-        whole.product_flops += cost.product_flops;
+        whole.matmul_flops += cost.matmul_flops;
         between.seconds -= cost.seconds;
     }
     add_row("between kernels", between);

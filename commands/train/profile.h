@@ -21,7 +21,7 @@ public:
 private:
     struct Cost {
         int64_t calls = 0;
-        int64_t product_flops = 0;
+        int64_t matmul_flops = 0;
         int64_t bytes = 0;
         double seconds = 0;
     };

@@ -6,47 +6,12 @@
 
 #include "commands/flags/flags.h"
 #include "commands/setup/choose_layout.h"
-#include "commands/setup/training_defaults.h"
 #include "core/checksum.h"
 #include "core/log.h"
 #include "model/io/folder.h"
 
 namespace titanite {
 namespace {
-
-// A resume must find these unchanged, since they decide what the weights and the place in the data mean. A flag that is
-// unset or off is not recorded, so one can be added here without shutting out older checkpoints.
-const std::set<std::string> fixed_flags{"batch-size", "chat-format",   "eval-split",   "freeze",       "init",
-                                        "lora-alpha", "lora-rank",     "lora-targets", "no-shuffle",   "seed",
-                                        "seq-len",    "chat-template", "columns",      "data-weights", "template-var",
-                                        "train-on",   "quantize",      "unfreeze"};
-
-// These change the steps to come, which the user may well intend.
-const std::set<std::string> free_flags{"adam-eps",
-                                       "beta1",
-                                       "beta2",
-                                       "decay-steps",
-                                       "dtype",
-                                       "epochs",
-                                       "fp8",
-                                       "grad-clip",
-                                       "lr",
-                                       "lr-scale",
-                                       "lr-schedule",
-                                       "max-pixels",
-                                       "max-tokens",
-                                       "micro-tokens",
-                                       "min-lr",
-                                       "min-pixels",
-                                       "moe-balance-loss",
-                                       "save-dtype",
-                                       "steps",
-                                       "video-fps",
-                                       "video-markers",
-                                       "video-max-frames",
-                                       "video-max-pixels",
-                                       "warmup-steps",
-                                       "weight-decay"};
 
 constexpr std::string_view checksum_mark = "crc32 ";
 
@@ -67,21 +32,20 @@ std::string from_reader(const SeenSamples& seen, const World& world, const std::
 }
 
 // So that the order and the spelling of the flags do not matter.
-void spell_out_tuning(const Tuning& tuning, Options& options) {
-    options.freeze.clear();
+void spell_out_tuning(const Tuning& tuning, TuningSettings& settings) {
+    settings.freeze.clear();
     for (const ModelPart part : all_parts) {
-        if (tuning.frozen[static_cast<int>(part)]) options.freeze.emplace_back(name_of(part));
+        if (tuning.frozen[static_cast<int>(part)]) settings.freeze.emplace_back(name_of(part));
     }
-    if (tuning.quantize == Quantize::none) options.quantize.clear();
-    if (!options.has_lora()) return;
+    if (!settings.has_lora()) return;
     const auto sum_up = [](const std::set<std::string>& names, const char* noun) {
         return fmt::format("{} {}, crc32 {}", names.size(), noun,
                            Checksum().add(fmt::to_string(fmt::join(names, ","))).text());
     };
-    options.lora_rank = tuning.usual.rank;
-    options.lora_alpha = tuning.usual.alpha;
-    options.lora_targets = {sum_up(tuning.adapted, "modules")};
-    if (!tuning.unfrozen.empty()) options.unfreeze = {sum_up(tuning.unfrozen, "tensors")};
+    settings.lora_rank = tuning.usual.rank;
+    settings.lora_alpha = tuning.usual.alpha;
+    settings.lora_targets = {sum_up(tuning.adapted, "modules")};
+    if (!tuning.unfrozen.empty()) settings.unfreeze = {sum_up(tuning.unfrozen, "tensors")};
 }
 
 const std::string rslora_line = "rsLoRA";
@@ -93,6 +57,24 @@ void describe_adapter(const PeftAdapter& adapter, Manifest::Lines& lines) {
     if (adapter.tuning().rslora) lines[rslora_line] = "true";
     for (const auto& [module, size] : adapter.tuning().exceptions)
         lines[size_line(module)] = fmt::format("{} {}", size.rank, size.alpha);
+}
+
+// A flag that is unset or off has no line, and nor has a choice that must match and is at its default. So a flag can
+// be added without shutting out older checkpoints.
+void record_flags(Settings& settings, Manifest& run) {
+    Settings untouched;
+    const std::vector<Flag> usual = flags_of(untouched);
+    const std::vector<Flag> flags = flags_of(settings);
+    for (size_t i = 0; i < flags.size(); i++) {
+        const Flag& flag = flags[i];
+        const bool must_match = flag.on_resume == OnResume::must_match;
+        const std::string value = fmt::to_string(fmt::join(flag.words(), ","));
+        const bool is_usual_choice = flag.choice() != nullptr && flag.words() == usual[i].words();
+        const bool is_off = value.empty() || (flag.is_switch() && value == "false") ||
+                            (is_usual_choice && (must_match || value == "auto") && flag.name != "init");
+        if (flag.on_resume != OnResume::ignored && !is_off)
+            (must_match ? run.fixed : run.free)["--" + flag.name] = value;
+    }
 }
 
 std::vector<std::string> list_changes(const Manifest::Lines& before, const Manifest::Lines& now) {
@@ -134,15 +116,18 @@ void compare(Manifest resumed, Manifest run) {
 
 }  // namespace
 
-Options keeping_dtype(Options options, const std::optional<Manifest>& resumed) {
-    if (resumed && options.dtype == "auto" && resumed->free.contains("--dtype"))
-        options.dtype = resumed->free.at("--dtype") == "bf16" ? "bf16" : "fp32";
-    return options;
+std::optional<DType> dtype_of(const Manifest& resumed) {
+    const auto line = resumed.free.find("--dtype");
+    if (line == resumed.free.end()) return std::nullopt;
+    return line->second == name_of(DType::bf16) ? DType::bf16 : DType::fp32;
 }
 
 Recompute recompute_of(const Manifest& resumed) {
     const auto line = resumed.free.find(recompute_line);
-    return line != resumed.free.end() ? recompute_choices(line->second)[0] : Recompute::none;
+    for (const Recompute recompute : recompute_choices({})) {
+        if (line != resumed.free.end() && line->second == name_of(recompute)) return recompute;
+    }
+    return Recompute::none;
 }
 
 void read_lora_sizes(const Manifest& run, Tuning& tuning) {
@@ -155,25 +140,23 @@ void read_lora_sizes(const Manifest& run, Tuning& tuning) {
     }
 }
 
-LrSchedule choose_schedule(Options& options, const ModelSource& source, int64_t samples,
-                           const std::optional<Manifest>& resumed) {
+LrSchedule resume_schedule(LrSchedule schedule, const ScheduleSettings& asked, const Manifest& resumed, int64_t samples,
+                           int64_t batch_size) {
     // The default is a share of the steps, and would send a run that is made longer back into its warm-up.
-    if (resumed && !options.warmup_steps && resumed->free.contains("--warmup-steps"))
-        options.warmup_steps = std::stoll(resumed->free.at("--warmup-steps"));
-    LrSchedule schedule = apply_training_defaults(options, source.spec.config.decoder.width, samples);
-    if (!resumed) return schedule;
+    if (!asked.warmup_steps && resumed.free.contains("--warmup-steps"))
+        schedule.warmup_steps = std::stoll(resumed.free.at("--warmup-steps"));
     const int64_t left =
-        options.steps ? *options.steps - resumed->step : *options.epochs * samples - resumed->data.place;
+        asked.steps ? *asked.steps - resumed.step : asked.epochs.value_or(1) * samples - resumed.data.place;
     if (left < 0) {
-        throw InputError("--resume: {} is already past the end of this run; raise --{}", resumed->folder.string(),
-                         options.steps ? "steps" : "epochs");
+        throw InputError("--resume: {} is already past the end of this run; raise --{}", resumed.folder.string(),
+                         asked.steps ? "steps" : "epochs");
     }
     // Where a short batch ended the run before it was made longer, there may be one step more.
-    if (options.epochs) schedule.steps = std::max(schedule.steps, resumed->step + divide_up(left, options.batch_size));
+    if (!asked.steps) schedule.steps = std::max(schedule.steps, resumed.step + divide_up(left, batch_size));
     return schedule;
 }
 
-Manifest describe_run(Options options, const ModelSource& source, const DataFeed& data, const SeenSamples& seen,
+Manifest describe_run(Settings settings, const ModelSource& source, const DataFeed& data, const SeenSamples& seen,
                       const World& world, const std::optional<Manifest>& resumed) {
     const std::string mark(checksum_mark);
     const std::string data_files = from_reader(seen, world, [&] { return fingerprint(data.dataset.paths()); });
@@ -190,27 +173,22 @@ Manifest describe_run(Options options, const ModelSource& source, const DataFeed
                  .model_folder = fs::canonical(source.folder),
                  .expert_layout = source.spec.expert_layout};
     if (!shards.empty()) run.fixed["token shards"] = mark + shards;
-    if (source.checkpoint) {
-        run.types = source.checkpoint->types();
-        run.fixed[weights_line] = mark + source.checkpoint->fingerprint();
+    if (source.hf_weights) {
+        run.types = source.hf_weights->types();
+        run.fixed[weights_line] = mark + source.hf_weights->fingerprint();
     }
     for (const auto& [name, content] : read_model_files(source.folder)) {
         if (affects_training(name)) run.fixed["model file " + name.string()] = mark + Checksum().add(content).text();
     }
     if (source.adapter) describe_adapter(*source.adapter, run.fixed);
-    spell_out_tuning(source.spec.tuning, options);
-    options.video_markers = source.encoder.options().video.nested_markers ? "nested" : "flat";
-    if (options.save_dtype == "auto") options.save_dtype.clear();
-    if (options.train_on == "answers") options.train_on.clear();
-    if (!options.chat_template.empty())
-        options.chat_template = mark + Checksum().add(*source.encoder.replaced_template()).text();
-    options.micro_tokens = data.micro_tokens();
-    for (const Flag& flag : flags_of(options)) {
-        const std::string value = fmt::to_string(fmt::join(flag.words(), ","));
-        if (value.empty() || (flag.is_switch() && value == "false")) continue;
-        if (fixed_flags.contains(flag.name)) run.fixed["--" + flag.name] = value;
-        if (free_flags.contains(flag.name)) run.free["--" + flag.name] = value;
-    }
+    spell_out_tuning(source.spec.tuning, settings.model.tuning);
+    EncodingSettings& encoding = settings.model.encoding;
+    encoding.nested_video_markers = source.encoder.options().video.nested_markers;
+    if (!encoding.chat_template.empty())
+        encoding.chat_template = mark + Checksum().add(*source.encoder.replaced_template()).text();
+    for (std::string& root : settings.data.media_roots) root = fs::weakly_canonical(root);
+    settings.batch.micro_tokens = data.micro_tokens();
+    record_flags(settings, run);
     if (resumed) compare(*resumed, run);
     return run;
 }

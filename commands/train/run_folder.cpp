@@ -21,18 +21,18 @@ constexpr double seconds_to_let_go = 3;        // ranks outlive a killed mpirun 
 constexpr double seconds_to_be_seen = 10;
 
 // With --resume, the user may have put a config there, or made a place for checkpoints.
-void check_holds_no_run(const Options& options) {
-    const fs::path out = options.out;
+void check_holds_no_run(const RunSettings& settings, const RunFiles& files) {
+    const fs::path out = settings.out;
     std::vector<fs::path> paths{out / metrics_file, out / "model", out / "adapter"};
-    if (options.bad_samples == "skip") paths.push_back(out / "skipped.jsonl");
-    if (!options.resume) paths.insert(paths.end(), {out / "config.toml", out / checkpoints_folder});
+    if (files.writes_skipped) paths.push_back(out / "skipped.jsonl");
+    if (!settings.resume) paths.insert(paths.end(), {out / "config.toml", out / checkpoints_folder});
     std::error_code unreadable;
     if (!fs::is_empty(out / unfinished_file, unreadable)) paths.push_back(out / unfinished_file);
     for (const fs::path& path : paths) {
         if (!fs::exists(fs::symlink_status(path, unreadable))) continue;
         throw InputError(
-            "--out {} already holds a run (it has {}){}choose another folder", options.out, path.filename().string(),
-            options.resume ? ", but no checkpoint to go on from; " : "; pass --resume to go on with it, or ");
+            "--out {} already holds a run (it has {}){}choose another folder", settings.out, path.filename().string(),
+            settings.resume ? ", but no checkpoint to go on from; " : "; pass --resume to go on with it, or ");
     }
 }
 
@@ -52,24 +52,22 @@ bool lies_in(const fs::path& path, const fs::path& place) {
     return false;
 }
 
-void check_spares_inputs(const Options& options) {
-    const fs::path out = options.out;
-    std::vector<fs::path> inputs{options.model, options.adapter_folder, options.chat_template};
-    inputs.insert(inputs.end(), options.media_roots.begin(), options.media_roots.end());
-    inputs.insert(inputs.end(), options.data.begin(), options.data.end());
-    inputs.insert(inputs.end(), options.eval_data.begin(), options.eval_data.end());
+void check_spares_inputs(const RunSettings& settings, const RunFiles& files) {
+    const fs::path out = settings.out;
+    std::vector<fs::path> inputs = files.other_inputs;
+    inputs.insert(inputs.begin(), files.model);
     std::error_code absent;
-    for (const fs::directory_entry& file : fs::directory_iterator(options.model, absent)) {
+    for (const fs::directory_entry& file : fs::directory_iterator(files.model, absent)) {
         if (file.is_symlink()) inputs.push_back(file);
     }
     std::vector<fs::path> outputs{out / "model", out / metrics_file};
-    if (options.has_lora()) outputs.push_back(out / "adapter");
-    if (options.bad_samples == "skip") outputs.push_back(out / "skipped.jsonl");
+    if (files.writes_adapter) outputs.push_back(out / "adapter");
+    if (files.writes_skipped) outputs.push_back(out / "skipped.jsonl");
     for (const int64_t step : checkpoint_steps(out)) outputs.push_back(checkpoint_path(out, step));
     for (const fs::path& output : outputs) {
         for (const fs::path& input : inputs) {
             if (!fs::exists(output, absent) || !lies_in(input, output)) continue;
-            throw InputError("--out {}: the run reads {}, and would replace {}; choose another folder", options.out,
+            throw InputError("--out {}: the run reads {}, and would replace {}; choose another folder", settings.out,
                              input.string(), output.string());
         }
     }
@@ -177,17 +175,18 @@ std::vector<int64_t> checkpoint_steps(const fs::path& out) {
     return steps;
 }
 
-RunFolder::RunFolder(const Options& options, const World& world) : options_(options), world_(world), out_(options.out) {
+RunFolder::RunFolder(const RunSettings& settings, RunFiles files, const World& world)
+    : settings_(settings), files_(std::move(files)), world_(world), out_(settings.out) {
     if (world.rank() != 0) return;
     if (std::error_code unreadable; fs::exists(out_ / manifest_file, unreadable))
         throw InputError("--out {}: this is a checkpoint; give its run's folder, two levels up", out_.string());
     check_can_be_written(out_);
-    check_spares_inputs(options);
-    if (options.resume && holds_an_attempt(out_)) {
+    check_spares_inputs(settings, files_);
+    if (settings.resume && holds_an_attempt(out_)) {
         lock();
         return;
     }
-    check_holds_no_run(options);
+    check_holds_no_run(settings, files_);
     if (const std::vector<int64_t> steps = checkpoint_steps(out_); !steps.empty()) {
         throw InputError("--out {}: {} is not a checkpoint of titanite's; choose another folder", out_.string(),
                          checkpoint_path(out_, steps[0]).string());
@@ -215,7 +214,7 @@ void RunFolder::lock() {
 }
 
 std::optional<Manifest> RunFolder::find_checkpoint() {
-    if (!options_.resume) return std::nullopt;
+    if (!settings_.resume) return std::nullopt;
     const Stopwatch clock;
     const std::vector<int64_t> steps = world_.rank() == 0 ? checkpoint_steps(out_) : std::vector<int64_t>();
     for (size_t i = 0;; i++) {
@@ -247,7 +246,7 @@ void RunFolder::open() {
         create_out_folder(out_);
         if (lock_ < 0) {
             lock();
-            check_holds_no_run(options_);  // another may have come and gone since this one looked
+            check_holds_no_run(settings_, files_);  // another may have come and gone since this one looked
         }
         if (is_absent(out_ / unfinished_file)) write_file(out_ / unfinished_file, "");
         if (!resumes_) fs::remove(out_ / record_file);
@@ -277,7 +276,7 @@ bool RunFolder::check_all_ranks_see_it() const {
     const std::string problem =
         fmt::format("--out {}: rank {} does not see it, but each rank saves its own part of a checkpoint there",
                     out_.string(), blind - seen.begin());
-    if (options_.asks_for_checkpoints()) throw InputError("{}. Choose a folder that all hosts share", problem);
+    if (settings_.asks_for_checkpoints()) throw InputError("{}. Choose a folder that all hosts share", problem);
     log::warning(problem + ". So this run cannot be resumed: if it must stop, it saves only the weights");
     return false;
 }

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "model/io/manifest.h"
 #include "parallel/comm/world.h"
 
@@ -20,11 +20,19 @@ fs::path nearest_existing(const fs::path& path);  // it, or a folder above it
 fs::path checkpoint_path(const fs::path& out, int64_t step);
 std::vector<int64_t> checkpoint_steps(const fs::path& out);  // the newest first; an InputError if they cannot be listed
 
+// What a run reads, which it must not replace, and which of the optional files it writes.
+struct RunFiles {
+    fs::path model;
+    std::vector<fs::path> other_inputs;
+    bool writes_adapter = false;
+    bool writes_skipped = false;
+};
+
 // Every rank makes one, and calls the same functions.
 class RunFolder {
 public:
     // An InputError if the folder cannot be used. Nothing in it changes yet.
-    RunFolder(const Options& options, const World& world);
+    RunFolder(const RunSettings& settings, RunFiles files, const World& world);
     RunFolder(const RunFolder&) = delete;
     ~RunFolder();
 
@@ -43,7 +51,8 @@ private:
     void lock();
     bool check_all_ranks_see_it() const;
 
-    const Options& options_;
+    const RunSettings& settings_;
+    RunFiles files_;
     const World& world_;
     fs::path out_;
     int lock_ = -1;  // a file descriptor

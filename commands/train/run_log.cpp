@@ -15,7 +15,7 @@
 namespace titanite {
 namespace {
 
-// The share of these ranks' peak that the model's products used; null unless every peak is known.
+// The share of these ranks' peak that the model's matmuls used; null unless every peak is known.
 Json mfu(std::span<const RankMetrics> ranks, double seconds) {
     double flops = 0;
     double peak = 0;
@@ -106,25 +106,24 @@ std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& 
     return std::pair(static_cast<int>(slowest - seconds.begin()), *slowest / mean);
 }
 
-RunLog::RunLog(const Options& options, int64_t steps_done, int64_t steps)
-    : folder_(options.out),
+RunLog::RunLog(const fs::path& out, int64_t steps_done, int64_t steps, bool balances_routers, bool skips_samples)
+    : folder_(out),
       steps_done_(steps_done),
       steps_(steps),
       last_step_(steps_done),
       metrics_(File::create(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done))),
       events_(folder_ / "tensorboard", steps_done + 1),
-      balances_routers_(options.moe_balance_loss > 0) {
-    write_config(options);
-    if (options.bad_samples == "skip") skipped_ = File::create(folder_ / "skipped.jsonl");
+      balances_routers_(balances_routers) {
+    if (skips_samples) skipped_ = File::create(folder_ / "skipped.jsonl");
 }
 
-void RunLog::write_config(const Options& options) {
+void RunLog::write_config(const Settings& settings) {
     fs::path config = folder_ / "config.toml";
     if (fs::exists(config) && !is_written_by_a_run(config)) config = folder_ / "config-as-run.toml";
     write_if_possible([&] {
         if (fs::exists(config) && !is_as_a_run_wrote_it(config))
             write_file(unused_name(folder_ / "config-earlier.toml"), read_file(config));
-        write_whole(config, [&](const fs::path& path) { write_file(path, config_file_text(options)); });
+        write_whole(config, [&](const fs::path& path) { write_file(path, config_file_text(settings)); });
     });
 }
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "commands/flags/options.h"
+#include "commands/flags/settings.h"
 #include "commands/train/tensorboard.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"
@@ -19,7 +19,7 @@ struct RankMetrics {
     double data_seconds = 0;
     double wait_seconds = 0;
     double compute_seconds = 0;
-    int64_t flops = 0;      // of matrix products, attention's among them
+    int64_t flops = 0;      // of matmuls, attention's among them
     double peak_flops = 0;  // a second; 0 if it is not known
     int64_t peak_bytes = 0;
     int64_t parameter_bytes = 0;
@@ -46,9 +46,9 @@ std::optional<std::pair<int, double>> find_straggler(const std::vector<double>& 
 class RunLog {
 public:
     // The folder must exist. What its files say of steps after `steps_done` is dropped.
-    RunLog(const Options& options, int64_t steps_done, int64_t steps);
+    RunLog(const fs::path& out, int64_t steps_done, int64_t steps, bool balances_routers, bool skips_samples);
 
-    void write_config(const Options& options);  // again, if a choice has changed
+    void write_config(const Settings& settings);  // and again, if a choice has changed
     void add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation = nullptr);
     void flush();  // the lines for which there was no room
     void finish(const DataTally& tally);

@@ -8,32 +8,32 @@
 
 namespace titanite {
 
-std::vector<int> watched_ranks(const Options& options, int ranks) {
+std::vector<int> watched_ranks(const WatchSettings& settings, int ranks) {
     std::vector<int> list(ranks);
     std::iota(list.begin(), list.end(), 0);
-    if (options.graph_ranks.empty()) return list;
-    if (options.graph.empty() && !options.log_collectives)
+    if (settings.graph_ranks.empty()) return list;
+    if (settings.graph.empty() && !settings.log_collectives)
         throw InputError("--graph-ranks chooses the ranks for --graph DIR or --log-collectives; add one of those");
     try {
-        list = parse_ranks(options.graph_ranks, ranks);
+        list = parse_ranks(settings.graph_ranks, ranks);
     } catch (const InputError& error) {
-        throw InputError("--graph-ranks {:.200}: {}", options.graph_ranks, error.what());
+        throw InputError("--graph-ranks {:.200}: {}", settings.graph_ranks, error.what());
     }
     std::sort(list.begin(), list.end());
     return list;
 }
 
-StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
-    : options_(options),
+StepWatch::StepWatch(const WatchSettings& settings, Machine& machine, World& world)
+    : settings_(settings),
       machine_(machine),
       world_(world),
-      ranks_(watched_ranks(options, world.size())),
+      ranks_(watched_ranks(settings, world.size())),
       is_watched_(std::binary_search(ranks_.begin(), ranks_.end(), world.rank())),
       log_(machine.mesh, machine.transport) {
-    if (options.graph_step && options.graph.empty())
+    if (settings.graph_step && settings.graph.empty())
         throw InputError("--graph-step chooses the step for --graph DIR; add that");
-    if (options.profile) profile_.emplace(*machine.device);
-    if (!options.log_collectives || !is_watched_) return;
+    if (settings.profile) profile_.emplace(*machine.device);
+    if (!settings.log_collectives || !is_watched_) return;
     logging_.emplace(*machine.device, log_);
     world.listener = [rank = world.rank()](const char* function, int64_t bytes) {
         log::end_progress();
@@ -42,14 +42,14 @@ StepWatch::StepWatch(const Options& options, Machine& machine, World& world)
 }
 
 void StepWatch::start_run(int64_t step, int64_t last) {
-    if (options_.graph.empty()) return;
-    graph_step_ = options_.graph_step.value_or(step);
-    if (options_.graph_step > last)
+    if (settings_.graph.empty()) return;
+    graph_step_ = settings_.graph_step.value_or(step);
+    if (settings_.graph_step > last)
         throw InputError("--graph-step {} is beyond the run's {}", graph_step_, count_of(last, "step"));
     if (graph_step_ < step || graph_step_ > last) {
         log::warning("the step for --graph has been taken already, so no graph is written");
     } else if (world_.rank() == 0) {
-        files_.emplace(options_.graph);
+        files_.emplace(settings_.graph);
     }
 }
 
@@ -88,7 +88,7 @@ void StepWatch::after_step(int64_t step) {
     }
     attempt([&] { files_->finish(); });
     if (!failure.empty()) return log::warning("the run goes on without its graph: " + failure);
-    log::note(fmt::format("the graph of step {} is in {}", step, options_.graph));
+    log::note(fmt::format("the graph of step {} is in {}", step, settings_.graph));
 }
 
 void StepWatch::finish_run(DType dtype) const {

@@ -8,12 +8,12 @@
 namespace titanite {
 
 // Those of --graph-ranks, or else all, in ascending order.
-std::vector<int> watched_ranks(const Options& options, int ranks);
+std::vector<int> watched_ranks(const WatchSettings& settings, int ranks);
 
 // Every rank must make one, and make the same calls.
 class StepWatch {
 public:
-    StepWatch(const Options& options, Machine& machine, World& world);
+    StepWatch(const WatchSettings& settings, Machine& machine, World& world);
 
     // `step` is the first that this run takes, and `last` its last.
     void start_run(int64_t step, int64_t last);
@@ -33,7 +33,7 @@ private:
         Watching timing;  // the later of the two, so that the recorder's work is not timed
     };
 
-    const Options& options_;
+    const WatchSettings& settings_;
     Machine& machine_;
     World& world_;
     std::vector<int> ranks_;

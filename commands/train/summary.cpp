@@ -119,8 +119,7 @@ std::map<int64_t, double> read_eval_losses(const fs::path& out) {
     return losses;
 }
 
-std::string summarize_run(const Options& options, bool has_vision, bool has_chat) {
-    const fs::path out = options.out;
+std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat) {
     const History history = read_history(out / metrics_file);
     const auto& [training, evaluation, tokens, seconds, data_seconds] = history;
     std::string text;
@@ -142,7 +141,7 @@ std::string summarize_run(const Options& options, bool has_vision, bool has_chat
             best.step != evaluation.back().step && fs::exists(kept))
             text += fmt::format("that step's model: titanite export --checkpoint {} --out DIR\n", for_shell(kept));
     }
-    if (options.has_lora())
+    if (has_lora)
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());
     return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {} {}",
                               for_shell(out / "tensorboard"), for_shell(out / "model"),

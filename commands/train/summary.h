@@ -5,7 +5,6 @@
 
 #include <map>
 
-#include "commands/flags/options.h"
 #include "core/files.h"
 
 namespace titanite {
@@ -14,6 +13,6 @@ namespace titanite {
 std::map<int64_t, double> read_eval_losses(const fs::path& out);
 
 // From the run's metrics.jsonl, so that it covers the steps before a resume too.
-std::string summarize_run(const Options& options, bool has_vision, bool has_chat);
+std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat);
 
 }  // namespace titanite

@@ -4,6 +4,7 @@
 #include "commands/setup/choose_layout.h"
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/find_gpu.h"
+#include "commands/setup/training_defaults.h"
 #include "commands/train/resume.h"
 #include "commands/train/room.h"
 #include "commands/train/stop.h"
@@ -21,44 +22,76 @@ SharedError overflow_error(int64_t step, const std::string& fault) {
 
 // --- Before the steps
 
-TrainingRun::TrainingRun(Options options, World& world)
-    : options_(std::move(options)),
+static RunFiles files_of(const ModelSettings& model, const DataSettings& data, const EvaluationSettings& evaluation) {
+    std::vector<fs::path> inputs{model.tuning.adapter, model.encoding.chat_template};
+    for (const auto* paths : {&data.media_roots, &data.files, &evaluation.files})
+        inputs.insert(inputs.end(), paths->begin(), paths->end());
+    return {model.name, inputs, model.tuning.has_lora(), data.skip_bad_samples};
+}
+
+TrainingRun::TrainingRun(const Settings& settings, World& world)
+    : asked_(settings),
+      chosen_(settings),
       world_(world),
-      folder_(options_, world),
+      folder_(settings.run, files_of(settings.model, settings.data, settings.evaluation), world),
       resumed_(folder_.find_checkpoint()),
-      source_(options_ = with_dtype(keeping_dtype(options_, resumed_), world)),
-      machine_(options_, world, &source_.spec),
-      watch_(options_, machine_, world),
-      data_(options_, source_, machine_, world),
-      evaluation_(options_, source_, machine_.layout, data_, world),
-      schedule_(choose_schedule(options_, source_, data_.dataset.size(), resumed_)),
-      saver_(options_, source_, resumed_, folder_, world),
+      source_(choose_dtype(), Command::train),
+      machine_(settings.machine, settings.layout, world, source_.spec),
+      watch_(settings.watch, machine_, world),
+      data_(chosen_, source_, machine_, world),
+      schedule_(choose_length()),
+      evaluation_(settings.evaluation, settings.data, source_, data_, schedule_.steps),
+      adam_(choose_optimizer(settings.optimizer, settings.model.from_scratch)),
+      saver_(settings.run, source_, settings.seed, resumed_, folder_, world),
       seen_(data_.dataset, data_.loader.options().shuffle_seed, world),
-      manifest_(describe_run(options_, source_, data_, seen_, world, resumed_)),
-      model_(build_model(options_, source_, machine_.mesh)),
-      optimizer_(model_->parameters(),
-                 {options_.beta1, *options_.beta2, options_.adam_eps, *options_.weight_decay, options_.grad_clip}),
-      checkpoints_(options_, world, machine_.share, folder_, {*model_, optimizer_, data_.loader, seen_}, manifest_,
+      manifest_(describe_run(note_choices(), source_, data_, seen_, world, resumed_)),
+      model_(build_model(source_, machine_.mesh, settings.seed)),
+      optimizer_(model_->parameters(), adam_),
+      checkpoints_(settings.run, world, machine_.share, folder_, {*model_, optimizer_, data_.loader, seen_}, manifest_,
                    saver_.files(), resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
     introduce();
 }
 
+const ModelSettings& TrainingRun::choose_dtype() {
+    std::optional<DType>& dtype = chosen_.model.dtype;
+    if (!dtype && resumed_) dtype = dtype_of(*resumed_);
+    if (!dtype) dtype = usual_dtype(asked_.machine, Command::train, world_);
+    return chosen_.model;
+}
+
+LrSchedule TrainingRun::choose_length() const {
+    const int64_t samples = data_.dataset.size();
+    const LrSchedule schedule =
+        choose_schedule(asked_.schedule, asked_.model, source_.spec.config.decoder.width, samples, asked_.batch.size);
+    return resumed_ ? resume_schedule(schedule, asked_.schedule, *resumed_, samples, asked_.batch.size) : schedule;
+}
+
+const Settings& TrainingRun::note_choices() {
+    if (!asked_.schedule.steps) chosen_.schedule.epochs = asked_.schedule.epochs.value_or(1);
+    chosen_.schedule.lr = schedule_.peak;
+    chosen_.schedule.warmup_steps = schedule_.warmup_steps;
+    chosen_.optimizer.beta2 = adam_.beta2;
+    chosen_.optimizer.weight_decay = adam_.weight_decay;
+    if (asked_.evaluates()) chosen_.evaluation.every = evaluation_.every();
+    return chosen_;
+}
+
 void TrainingRun::introduce() const {
     log::note(fmt::format("model: {}, {}, {}", source_.spec.config.type,
                           count_of(model_->parameters().count(), "parameter"),
-                          options_.from_scratch() ? "from scratch" : "from " + options_.model));
+                          asked_.model.from_scratch ? "from scratch" : "from " + asked_.model.name));
     if (world_.size() > 1) log::note("layout: " + describe(machine_.layout, source_.spec.config));
     if (const std::string tuning = describe_tuning(source_.spec); !tuning.empty()) log::note("training: " + tuning);
     log::note(fmt::format("run: {} in batches of {} from {}, lr {} ({}, {} of warm-up)",
-                          count_of(schedule_.steps, "step"), options_.batch_size,
-                          count_of(data_.dataset.size(), "sample"), schedule_.peak, schedule_.shape,
+                          count_of(schedule_.steps, "step"), asked_.batch.size,
+                          count_of(data_.dataset.size(), "sample"), schedule_.peak, name_of(schedule_.shape),
                           count_of(schedule_.warmup_steps, "step")));
-    log::note(fmt::format("AdamW: betas {} and {}, weight decay {}, clipping at {}; arithmetic in {}", options_.beta1,
-                          *options_.beta2, *options_.weight_decay, options_.grad_clip, options_.dtype));
+    log::note(fmt::format("AdamW: betas {} and {}, weight decay {}, clipping at {}; arithmetic in {}", adam_.beta1,
+                          adam_.beta2, adam_.weight_decay, adam_.clip, name_of(source_.spec.dtype)));
     if (const DataFeed* held = evaluation_.data()) {
         log::note(fmt::format("evaluation: {}, every {}", count_of(held->dataset.size(), "sample"),
-                              count_of(*options_.eval_every, "step")));
+                              count_of(evaluation_.every(), "step")));
         held->report();
     }
 }
@@ -68,16 +101,20 @@ void TrainingRun::start() {
     // Only now, with the first batch, are these known.
     const Recompute least = data_.loader.least_recompute();
     if (least != Recompute::none) log::note(fmt::format("recompute: {}", name_of(least)));
-    manifest_.free[recompute_line] = options_.recompute = name_of(least);
-    data_.warn_if_lowered(options_.micro_tokens);
-    options_.micro_tokens = data_.micro_tokens();
+    manifest_.free[recompute_line] = name_of(least);
+    chosen_.layout.recompute = least;
+    data_.warn_if_lowered(asked_.batch.micro_tokens);
+    chosen_.batch.micro_tokens = data_.micro_tokens();
 
     saver_.check_room();
-    prepare_attention(machine_, source_.spec, options_.batch_size, data_.micro_tokens());
+    prepare_attention(machine_, source_.spec, asked_.batch.size, data_.micro_tokens());
     watch_.start_run(first_step(), schedule_.steps);
     catch_ending_signals();
     folder_.open();
-    if (world_.rank() == 0) log_.emplace(options_, first_step() - 1, schedule_.steps);
+    if (world_.rank() != 0) return;
+    log_.emplace(asked_.run.out, first_step() - 1, schedule_.steps, source_.spec.balance_weight > 0,
+                 asked_.data.skip_bad_samples);
+    log_->write_config(chosen_);
 }
 
 // --- Round each step
@@ -96,10 +133,10 @@ std::optional<Batch> TrainingRun::next_batch(int64_t step) {
 // config.toml has the most that any step has needed, so that the run can be repeated from it.
 void TrainingRun::set_recompute(Recompute recompute, int64_t step) {
     machine_.mesh.set_recompute(recompute);
-    if (recompute <= recompute_choices(options_.recompute)[0]) return;
-    options_.recompute = name_of(recompute);
-    log::note(fmt::format("recompute: {} for step {}, and for any other that needs it", options_.recompute, step));
-    if (log_) log_->write_config(options_);
+    if (recompute <= chosen_.layout.recompute) return;
+    chosen_.layout.recompute = recompute;
+    log::note(fmt::format("recompute: {} for step {}, and for any other that needs it", name_of(recompute), step));
+    if (log_) log_->write_config(chosen_);
 }
 
 // The ranks agree on what is wrong with the data.
@@ -133,7 +170,7 @@ RankMetrics TrainingRun::measure_rank(int64_t tokens) {
     machine_.layout.role_of(world_.rank()).copy(mine.role.data(), mine.role.size() - 1);
     mine.in_decoder = machine_.mesh.has(Tower::decoder);
     mine.compute_seconds = step_clock_.seconds() - mine.wait_seconds;
-    mine.flops = machine_.device->take_product_flops();
+    mine.flops = machine_.device->take_matmul_flops();
     mine.peak_flops = machine_.peak_flops(source_.spec.dtype);
     mine.peak_bytes = machine_.device->arena().peak();
     mine.parameter_bytes = 4 * model_->parameters().kept_elements();
@@ -168,7 +205,9 @@ void TrainingRun::finish(int64_t last_step) {
                             [&] { folder = saver_.save(*model_, trained, ""); });
     if (log_) log_->flush();
     log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock_.seconds()), folder.string()));
-    if (log_) log::note(summarize_run(options_, source_.spec.config.vision.has_value(), source_.encoder.takes_chats()));
+    if (log_)
+        log::note(summarize_run(asked_.run.out, asked_.model.tuning.has_lora(), source_.spec.config.vision.has_value(),
+                                source_.encoder.takes_chats()));
     folder_.mark_finished();
     watch_.finish_run(source_.spec.dtype);
 }
@@ -182,11 +221,11 @@ void TrainingRun::keep_steps_and_fail(const std::exception& error) {
     const bool can_save = is_shared || (world_.size() == 1 && optimizer_.latest_step() <= checkpoints_.step());
     std::string text = error.what();
     if (can_save && checkpoints_.step() >= first_step()) text += keep_steps(error);
-    const std::vector<int64_t> steps = checkpoint_steps(options_.out);
+    const std::vector<int64_t> steps = checkpoint_steps(asked_.run.out);
     if (!steps.empty() && checkpoints_.step() > 0) {
         text += fmt::format("\n{}; --resume goes on from {}",
                             steps[0] == checkpoints_.step() ? "No step is lost" : "Earlier checkpoints are intact",
-                            checkpoint_path(options_.out, steps[0]).string());
+                            checkpoint_path(asked_.run.out, steps[0]).string());
     }
     throw SharedError(exit_status_for(error), text);
 }

@@ -17,7 +17,7 @@ SharedError overflow_error(int64_t step, const std::string& fault);
 class TrainingRun {
 public:
     // Opens the device and the data, builds the model and, with --resume, loads the newest checkpoint.
-    TrainingRun(Options options, World& world);
+    TrainingRun(const Settings& settings, World& world);
 
     Model& model() { return *model_; }
     Optimizer& optimizer() { return optimizer_; }
@@ -39,6 +39,9 @@ public:
     [[noreturn]] void keep_steps_and_fail(const std::exception& error);
 
 private:
+    const ModelSettings& choose_dtype();
+    LrSchedule choose_length() const;
+    const Settings& note_choices();
     void introduce() const;
     void start();
     void set_recompute(Recompute recompute, int64_t step);
@@ -47,7 +50,8 @@ private:
     std::string keep_steps(const std::exception& error);  // returns what to tell the user
 
     // In the order of setting up.
-    Options options_;
+    const Settings& asked_;
+    Settings chosen_;  // the same, with what the run chose where the user left it open: this is config.toml
     World& world_;
     RunFolder folder_;
     std::optional<Manifest> resumed_;
@@ -55,8 +59,9 @@ private:
     Machine machine_;
     StepWatch watch_;
     DataFeed data_;
-    Evaluation evaluation_;
     LrSchedule schedule_;
+    Evaluation evaluation_;
+    AdamSettings adam_;
     ModelSaver saver_;
     SeenSamples seen_;
     Manifest manifest_;

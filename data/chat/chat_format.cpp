@@ -132,13 +132,13 @@ const std::array<NamedFormat, 7> named_formats{{
 // "chat_template" is a string, or a list of named ones.
 std::optional<TemplateSource> template_in(const fs::path& file, const std::string& name) {
     if (!fs::exists(file)) return std::nullopt;
-    const Settings settings(file);
+    const JsonConfig settings(file);
     if (!settings.has("chat_template")) return std::nullopt;
     const Json& templates = settings.json()["chat_template"];
     if (!templates.is_array() && name == "default")
         return TemplateSource{settings.get<std::string>("chat_template"), settings.place("chat_template")};
     for (const Json& entry : templates.is_array() ? templates : Json::array()) {
-        const Settings named(entry, settings.place("chat_template[]."));
+        const JsonConfig named(entry, settings.place("chat_template[]."));
         if (named.get<std::string>("name") == name)
             return TemplateSource{named.get<std::string>("template"), settings.place("chat_template " + name)};
     }

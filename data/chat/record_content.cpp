@@ -32,7 +32,7 @@ Media media_at(const Json& address, std::string_view what, std::span<const fs::p
     return Media::holding({address.get_binary().begin(), address.get_binary().end()});
 }
 
-// Settings may stand beside the address, at any level of its wrapping.
+// JsonConfig may stand beside the address, at any level of its wrapping.
 void refuse_settings(const Json& value, Keys keys, std::string_view advice) {
     if (!value.is_object()) return;
     refuse_keys(value, keys, advice);

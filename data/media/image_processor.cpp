@@ -41,7 +41,7 @@ Json usual_settings(const ImageProcessor& shape) {
             {"image_processor_type", "Qwen2VLImageProcessorFast"}};
 }
 
-void refuse_unimplemented(const Settings& settings) {
+void refuse_unimplemented(const JsonConfig& settings) {
     const auto type = settings.get<std::string>("image_processor_type", "Qwen");
     if (!type.starts_with("Qwen")) {
         throw InputError("{} is {:.60}, but only Qwen2VLImageProcessor is implemented; use the model's own file",
@@ -56,15 +56,15 @@ void refuse_unimplemented(const Settings& settings) {
     }
 }
 
-Limit read_limit(const Settings& settings, const LimitKeys& keys) {
+Limit read_limit(const JsonConfig& settings, const LimitKeys& keys) {
     if (settings.has(keys.key) || !settings.has("size")) {
         return {settings.get<int64_t>(keys.key, keys.fallback), settings.place(keys.key)};
     }
-    const Settings size = settings.child("size");
+    const JsonConfig size = settings.child("size");
     return {size.get<int64_t>(keys.edge), size.place(keys.edge)};
 }
 
-Limit choose_limit(const Settings& settings, const LimitKeys& keys, std::optional<int64_t> flag) {
+Limit choose_limit(const JsonConfig& settings, const LimitKeys& keys, std::optional<int64_t> flag) {
     Limit limit = read_limit(settings, keys);
     if (flag) limit = {*flag, keys.flag};
     if (limit.pixels < 1) throw InputError("{} must be 1 or more, not {}", limit.place, limit.pixels);
@@ -82,7 +82,7 @@ void write_limit(Json& settings, const LimitKeys& keys, int64_t pixels) {
 }
 
 // One number for each channel, or one for all.
-std::vector<double> read_channels(const Settings& settings, const std::string& key, std::vector<double> fallback) {
+std::vector<double> read_channels(const JsonConfig& settings, const std::string& key, std::vector<double> fallback) {
     if (!settings.has(key)) return fallback;
     auto values = settings.json()[key].is_number() ? std::vector{settings.get<double>(key)}
                                                    : settings.get<std::vector<double>>(key);
@@ -91,7 +91,7 @@ std::vector<double> read_channels(const Settings& settings, const std::string& k
     return values;
 }
 
-void read_normalisation(const Settings& settings, ImageProcessor& processor) {
+void read_normalisation(const JsonConfig& settings, ImageProcessor& processor) {
     const double rescale = settings.get<bool>("do_rescale", true) ? settings.get("rescale_factor", 1.0 / 255) : 1;
     std::vector<double> mean{0, 0, 0}, deviation{1, 1, 1};
     if (settings.get<bool>("do_normalize", true)) {
@@ -128,29 +128,29 @@ void write_patch(const uint8_t* corner, int64_t row_bytes, auto side, int64_t fi
 
 }  // namespace
 
-std::optional<Settings> find_processor_settings(const fs::path& folder, const char* nested_key,
-                                                std::initializer_list<const char*> files) {
+std::optional<JsonConfig> find_processor_settings(const fs::path& folder, const char* nested_key,
+                                                  std::initializer_list<const char*> files) {
     if (fs::exists(folder / nested_file)) {
-        const Settings processor(folder / nested_file);
+        const JsonConfig processor(folder / nested_file);
         if (processor.has(nested_key)) return processor.child(nested_key);
     }
     for (const char* name : files) {
-        if (fs::exists(folder / name)) return Settings(folder / name);
+        if (fs::exists(folder / name)) return JsonConfig(folder / name);
     }
     return std::nullopt;
 }
 
 ImageProcessor ImageProcessor::load(const fs::path& model_folder, const PixelLimits& limits,
                                     const std::optional<ImageProcessor>& fallback) {
-    const std::optional<Settings> found = find_processor_settings(model_folder, image_key, {image_file});
+    const std::optional<JsonConfig> found = find_processor_settings(model_folder, image_key, {image_file});
     if (!found && !fallback) {
         throw InputError("{}: there is no {}, and no {} in {}; copy it from the model that this one was made from",
                          model_folder.string(), image_file, image_key, nested_file);
     }
-    return read(found ? *found : Settings(usual_settings(*fallback), "the default "), limits);
+    return read(found ? *found : JsonConfig(usual_settings(*fallback), "the default "), limits);
 }
 
-ImageProcessor ImageProcessor::read(const Settings& settings, const PixelLimits& limits) {
+ImageProcessor ImageProcessor::read(const JsonConfig& settings, const PixelLimits& limits) {
     refuse_unimplemented(settings);
     Limit least = choose_limit(settings, min_keys, limits.min_pixels);
     Limit most = choose_limit(settings, max_keys, limits.max_pixels);
@@ -175,7 +175,7 @@ ImageProcessor ImageProcessor::read(const Settings& settings, const PixelLimits&
 }
 
 void ImageProcessor::save_limits(const fs::path& model_folder) const {
-    const std::optional<Settings> saved = find_processor_settings(model_folder, image_key, {image_file});
+    const std::optional<JsonConfig> saved = find_processor_settings(model_folder, image_key, {image_file});
     if (!saved) return write_json(model_folder / image_file, usual_settings(*this));
     if (read_limit(*saved, min_keys).pixels == min_pixels && read_limit(*saved, max_keys).pixels == max_pixels) return;
     for (const std::string name : {nested_file, image_file}) {

@@ -10,15 +10,15 @@
 
 namespace titanite {
 
-class Settings;
+class JsonConfig;
 
 constexpr int64_t most_elongated = 200;  // one side over the other
 
 // transformers 5 nests each processor's settings in one file. Earlier versions gave each a file of its own.
 constexpr const char* nested_file = "processor_config.json";
 constexpr const char* image_file = "preprocessor_config.json";
-std::optional<Settings> find_processor_settings(const fs::path& folder, const char* nested_key,
-                                                std::initializer_list<const char*> files);
+std::optional<JsonConfig> find_processor_settings(const fs::path& folder, const char* nested_key,
+                                                  std::initializer_list<const char*> files);
 
 // Areas, from the command line, that replace the checkpoint's.
 struct PixelLimits {
@@ -40,7 +40,7 @@ struct ImageProcessor {
     // and colours are then scaled as in the published models.
     static ImageProcessor load(const fs::path& model_folder, const PixelLimits& limits,
                                const std::optional<ImageProcessor>& fallback = {});
-    static ImageProcessor read(const Settings& settings, const PixelLimits& limits);
+    static ImageProcessor read(const JsonConfig& settings, const PixelLimits& limits);
 
     // Brings the limits in a copy of those files up to date, or writes such a file if there is none.
     void save_limits(const fs::path& model_folder) const;

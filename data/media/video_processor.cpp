@@ -14,7 +14,7 @@ constexpr const char* video_file = "video_preprocessor_config.json";
 constexpr int64_t most_frames = 100'000;
 
 // Videos have defaults of their own, and their limits have only one spelling.
-ImageProcessor read_patches(const Settings& settings) {
+ImageProcessor read_patches(const JsonConfig& settings) {
     Json merged{{"size", {{"shortest_edge", 128 * 32 * 32}, {"longest_edge", 768 * 32 * 32}}},
                 {"patch_size", 16},
                 {"image_mean", 0.5},
@@ -22,10 +22,10 @@ ImageProcessor read_patches(const Settings& settings) {
     for (const auto& item : settings.json().items()) {
         if (settings.has(item.key()) && !item.key().ends_with("_pixels")) merged[item.key()] = item.value();
     }
-    return ImageProcessor::read(Settings(merged, settings.place("")), {});
+    return ImageProcessor::read(JsonConfig(merged, settings.place("")), {});
 }
 
-void read_sampling(const Settings& settings, VideoProcessor& processor) {
+void read_sampling(const JsonConfig& settings, VideoProcessor& processor) {
     processor.fps = settings.positive("fps", 2);
     if (settings.json().contains("fps") && !settings.has("fps")) processor.fps.reset();
     processor.min_frames = settings.count("min_frames", most_frames, 4);
@@ -43,7 +43,7 @@ void read_sampling(const Settings& settings, VideoProcessor& processor) {
 }
 
 // The tower has one way to cut patches and to scale colours.
-void check_like_images(const ImageProcessor& videos, const ImageProcessor& images, const Settings& settings) {
+void check_like_images(const ImageProcessor& videos, const ImageProcessor& images, const JsonConfig& settings) {
     const auto traits = [](const ImageProcessor& p) { return std::tie(p.patch, p.merge, p.frames, p.scale, p.shift); };
     if (traits(videos) == traits(images)) return;
     throw InputError(
@@ -58,9 +58,9 @@ VideoProcessor VideoProcessor::load(const fs::path& model_folder, const ImagePro
                                     const VideoFlags& flags) {
     VideoProcessor processor{flags, images};
     try {
-        const std::optional<Settings> settings =
+        const std::optional<JsonConfig> settings =
             find_processor_settings(model_folder, video_key, {video_file, image_file});
-        read_sampling(settings.value_or(Settings(Json::object(), "")), processor);
+        read_sampling(settings.value_or(JsonConfig(Json::object(), "")), processor);
         if (settings) {
             processor.patches = read_patches(*settings);
             check_like_images(processor.patches, images, *settings);

@@ -18,7 +18,7 @@ constexpr std::string_view qwen_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n
 constexpr std::string_view qwen3_5_pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
                                              R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
-[[noreturn]] void refuse(const Settings& settings, const std::string& key) {
+[[noreturn]] void refuse(const JsonConfig& settings, const std::string& key) {
     const Json value = settings.json().value(key, Json());
     throw InputError(
         "{} is {}, which is not implemented. titanite reads byte-level BPE tokenizers, as Qwen, Llama 3 and GPT-2 "
@@ -37,8 +37,8 @@ auto at_place(const std::string& place, const Action& action) {
     }
 }
 
-std::vector<Settings> objects_in(const Settings& settings, const std::string& key) {
-    std::vector<Settings> objects;
+std::vector<JsonConfig> objects_in(const JsonConfig& settings, const std::string& key) {
+    std::vector<JsonConfig> objects;
     if (!settings.has(key)) return objects;
     for (const Json& item : settings.json()[key]) {
         if (!item.is_object()) throw InputError("{} must hold objects", settings.place(key));
@@ -48,15 +48,15 @@ std::vector<Settings> objects_in(const Settings& settings, const std::string& ke
 }
 
 // A stage of the tokenizer is nothing, one step, or a "Sequence" that lists its steps under `list_key`.
-std::vector<Settings> steps_of(const Settings& file, const std::string& stage, const std::string& list_key) {
+std::vector<JsonConfig> steps_of(const JsonConfig& file, const std::string& stage, const std::string& list_key) {
     if (!file.has(stage)) return {};
-    const Settings step = file.child(stage);
+    const JsonConfig step = file.child(stage);
     return step.get<std::string>("type") == "Sequence" ? objects_in(step, list_key) : std::vector{step};
 }
 
 // --- The vocabulary
 
-Bpe::Options read_bpe_options(const Settings& model) {
+Bpe::Options read_bpe_options(const JsonConfig& model) {
     if (model.get<std::string>("type", "BPE") != "BPE") refuse(model, "type");
     if (model.get("byte_fallback", false)) refuse(model, "byte_fallback");
     if (model.get("dropout", 0.0) != 0) refuse(model, "dropout");
@@ -71,7 +71,7 @@ Bpe::Options read_bpe_options(const Settings& model) {
 
 // --- Normalising and splitting
 
-WordPattern read_split(const Settings& step) {
+WordPattern read_split(const JsonConfig& step) {
     if (step.get<std::string>("behavior") != "Isolated") refuse(step, "behavior");
     if (step.get("invert", false)) refuse(step, "invert");
     if (!step.child("pattern").has("Regex")) refuse(step, "pattern");
@@ -79,14 +79,14 @@ WordPattern read_split(const Settings& step) {
     return at_place(step.place("pattern"), [&] { return WordPattern(pattern); });
 }
 
-TextSteps read_text_steps(const Settings& file) {
+TextSteps read_text_steps(const JsonConfig& file) {
     TextSteps steps;
-    for (const Settings& step : steps_of(file, "normalizer", "normalizers")) {
+    for (const JsonConfig& step : steps_of(file, "normalizer", "normalizers")) {
         if (step.get<std::string>("type") != "NFC") refuse(step, "type");
         steps.nfc = true;
     }
     bool in_bytes = false;
-    for (const Settings& step : steps_of(file, "pre_tokenizer", "pretokenizers")) {
+    for (const JsonConfig& step : steps_of(file, "pre_tokenizer", "pretokenizers")) {
         const auto type = step.get<std::string>("type");
         if (in_bytes) refuse(step, "type");
         if (type == "Split") {
@@ -106,9 +106,9 @@ TextSteps read_text_steps(const Settings& file) {
 }
 
 // transformers goes by the model's type where no class is named, and for Qwen2 whatever is.
-std::string class_of(const Settings& config, const fs::path& folder) {
+std::string class_of(const JsonConfig& config, const fs::path& folder) {
     const std::string type =
-        fs::exists(folder / "config.json") ? Settings(folder / "config.json").get<std::string>("model_type", "") : "";
+        fs::exists(folder / "config.json") ? JsonConfig(folder / "config.json").get<std::string>("model_type", "") : "";
     if (type != "qwen2" && (config.has("tokenizer_class") || !type.starts_with("qwen")))
         return config.get<std::string>("tokenizer_class", "");
     return type.starts_with("qwen3_5") ? "Qwen3_5Tokenizer" : "Qwen2Tokenizer";
@@ -116,7 +116,7 @@ std::string class_of(const Settings& config, const fs::path& folder) {
 
 // For some of its classes, transformers keeps only the vocabulary of tokenizer.json and supplies the steps itself.
 // SmolLM2 is one such: its file splits off digits first, and transformers does not.
-std::optional<TextSteps> steps_of_class(const Settings& config, const std::string& name) {
+std::optional<TextSteps> steps_of_class(const JsonConfig& config, const std::string& name) {
     const bool prefix_space = config.get("add_prefix_space", false);
     if (name.starts_with("Qwen2Tokenizer")) return TextSteps{true, {WordPattern(qwen_pattern)}, prefix_space, {}};
     if (name.starts_with("Qwen3_5Tokenizer")) return TextSteps{true, {WordPattern(qwen3_5_pattern)}, prefix_space, {}};
@@ -124,18 +124,18 @@ std::optional<TextSteps> steps_of_class(const Settings& config, const std::strin
     return std::nullopt;
 }
 
-void read_framing(const Settings& file, TokenizerParts& parts) {
-    for (const Settings& step : steps_of(file, "post_processor", "processors")) {
+void read_framing(const JsonConfig& file, TokenizerParts& parts) {
+    for (const JsonConfig& step : steps_of(file, "post_processor", "processors")) {
         const auto type = step.get<std::string>("type");
         if (type == "ByteLevel") continue;  // it only adjusts offsets
         if (type != "TemplateProcessing") refuse(step, "type");
         std::vector<int32_t>* side = &parts.before_document;
-        for (const Settings& item : objects_in(step, "single")) {
+        for (const JsonConfig& item : objects_in(step, "single")) {
             if (item.has("Sequence")) {
                 side = &parts.after_document;
                 continue;
             }
-            const Settings token =
+            const JsonConfig token =
                 step.child("special_tokens").child(item.child("SpecialToken").get<std::string>("id"));
             for (const int64_t id : token.get<std::vector<int64_t>>("ids")) {
                 if (id < 0 || id >= parts.size()) throw InputError("{}: no token has id {}", token.place("ids"), id);
@@ -147,7 +147,7 @@ void read_framing(const Settings& file, TokenizerParts& parts) {
 
 // --- Added tokens
 
-AddedToken read_added_token(const Settings& entry) {
+AddedToken read_added_token(const JsonConfig& entry) {
     const bool special = entry.get("special", false);
     return {.content = entry.get<std::string>("content"),
             .special = special,
@@ -165,7 +165,7 @@ void add_token(AddedToken token, TokenizerParts& parts) {
     parts.added[token.id] = token;
 }
 
-void add_tokens_by_id(const Settings& decoder, TokenizerParts& parts) {
+void add_tokens_by_id(const JsonConfig& decoder, TokenizerParts& parts) {
     std::map<int64_t, AddedToken> by_id;
     for (const auto& entry : decoder.json().items()) {
         const std::string& key = entry.key();
@@ -183,12 +183,12 @@ std::optional<int32_t> add_special_token(const Json& name, const std::string& pl
     if (name.is_null()) return std::nullopt;
     Json entry = name.is_object() ? name : Json{{"content", name}};
     entry["special"] = true;
-    const AddedToken token = read_added_token(Settings(entry, place + "."));
+    const AddedToken token = read_added_token(JsonConfig(entry, place + "."));
     if (!parts.added_ids.contains(token.content)) add_token(token, parts);
     return parts.find(token.content);
 }
 
-void add_special_tokens(const Settings& config, TokenizerParts& parts) {
+void add_special_tokens(const JsonConfig& config, TokenizerParts& parts) {
     const auto add_named = [&](const std::string& key) {
         const std::optional<int32_t> id = add_special_token(config.json().value(key, Json()), config.place(key), parts);
         if (id) parts.named[key] = *id;
@@ -214,7 +214,7 @@ void fill_finders(TokenizerParts& parts) {
     }
 }
 
-Settings read_config(const fs::path& folder) {
+JsonConfig read_config(const fs::path& folder) {
     const fs::path path = folder / "tokenizer_config.json";
     Json config = fs::exists(path) ? read_json(path) : Json::object();
     const fs::path older = folder / "special_tokens_map.json";
@@ -243,8 +243,8 @@ TokenizerParts read_tokenizer(const fs::path& model_folder) {
     }
     const std::string text = read_file(path);
     TokenizerJson json = at_place(path, [&] { return parse_tokenizer_json(text); });
-    const Settings file(std::move(json.rest), path + ": ");
-    const Settings config = read_config(model_folder);
+    const JsonConfig file(std::move(json.rest), path + ": ");
+    const JsonConfig config = read_config(model_folder);
 
     const Bpe::Options file_options = read_bpe_options(file.child("model"));
     const TextSteps file_steps = read_text_steps(file);
@@ -256,7 +256,7 @@ TokenizerParts read_tokenizer(const fs::path& model_folder) {
 
     const bool config_lists_tokens = config.has("added_tokens_decoder");
     if (!(class_steps && config_lists_tokens)) {
-        for (const Settings& entry : objects_in(file, "added_tokens")) add_token(read_added_token(entry), parts);
+        for (const JsonConfig& entry : objects_in(file, "added_tokens")) add_token(read_added_token(entry), parts);
     }
     if (config_lists_tokens) add_tokens_by_id(config.child("added_tokens_decoder"), parts);
     add_special_tokens(config, parts);

@@ -80,7 +80,7 @@ public:
     void expert_gate_up(const std::vector<int64_t>& rows, int64_t k, int64_t in, int64_t inner);
     void balance(const std::vector<int64_t>& lengths, int64_t experts, int64_t k);
 
-    // matmul_cases.cpp. A layer has all three products.
+    // matmul_cases.cpp. A layer has all three matmuls.
     void linear(int64_t rows, int64_t in, int64_t out, bool bias = false, bool fp32_result = false);
     void low_rank(int64_t rows, int64_t rank, int64_t width);
     void grouped_linear(const std::vector<int64_t>& rows, int64_t in, int64_t out);

@@ -22,10 +22,10 @@ struct OnRung {
 
 template <class Op>
 Case on_rung(Case chosen, const Rung<Op>& rung) {
-    if (rung.is_product()) return chosen;
+    if (rung.is_shipped()) return chosen;
     chosen.make = [make = chosen.make, rung](Operands& in) {
-        const Call product = make(in);
-        return in.is_reference() ? product : Call(OnRung<Op>{product.op<Op>(), rung}, product.tolerance);
+        const Call shipped = make(in);
+        return in.is_reference() ? shipped : Call(OnRung<Op>{shipped.op<Op>(), rung}, shipped.tolerance);
     };
     return chosen;
 }
@@ -57,7 +57,7 @@ Ladder rmsnorm_ladder(const Rungs<NormForward>& rungs, int64_t tokens, int64_t w
 }
 
 Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, Heads heads,
-                        const Implementations& products) {
+                        const Implementations& shipped_ones) {
     if (heads.size > widest_head)
         throw InputError("the attention ladder takes heads of up to {}, and this model's have {}", widest_head,
                          heads.size);
@@ -74,7 +74,7 @@ Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, He
 
     Ladder ladder{"attention"};
     for (const auto& rung : rungs) {
-        for (const auto& implementation : rung.is_product() ? products : Implementations{std::nullopt}) {
+        for (const auto& implementation : rung.is_shipped() ? shipped_ones : Implementations{std::nullopt}) {
             RungCases& added = ladder.rungs.emplace_back(cases_of(rung, cases_for(implementation), "attention"));
             added.name += added.timed.library();
             if (implementation == AttentionKernels::cudnn) added.idea = "NVIDIA's kernels, made for each kind of GPU";

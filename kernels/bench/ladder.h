@@ -22,9 +22,9 @@ struct Ladder {
 };
 
 Ladder rmsnorm_ladder(const Rungs<NormForward>& rungs, int64_t tokens, int64_t width);
-// It ends in one rung for each of `products`.
+// It ends in one rung for each of `shipped_ones`.
 Ladder attention_ladder(const Rungs<AttentionForward>& rungs, int64_t tokens, Heads heads,
-                        const Implementations& products);
+                        const Implementations& shipped_ones);
 Ladder delta_rule_ladder(const Rungs<DeltaRuleForward>& rungs, int64_t tokens, DeltaHeads heads);
 
 // A layer's first matmul, with `rows` rows for each expert on average.

@@ -33,7 +33,7 @@ Timing time_case(Device& device, const Case& chosen, DType dtype) {
     const int64_t used_before = device.arena().used();
     add_call();
     const int64_t memory = device.arena().used() - used_before;
-    Timing timing{0, bytes_moved(calls[0].info), calls[0].info.flops, calls[0].info.is_product};
+    Timing timing{0, bytes_moved(calls[0].info), calls[0].info.flops, calls[0].info.is_matmul};
     time_runs(1);  // libraries choose and compile their kernels
     timing.seconds = time_runs(1);
     if (timing.seconds > 10 * batch_seconds) return timing;
@@ -105,8 +105,8 @@ double measure_bandwidth(Device& device) {
 }
 
 double measure_flops(Device& device, DType dtype) {
-    const auto product = [](Cases& cases, int64_t side) { cases.linear(side, side, side); };
-    return best_of_tries([&] { return std::ranges::max(rates_up_to(device, dtype, 8192, product)); });
+    const auto matmul = [](Cases& cases, int64_t side) { cases.linear(side, side, side); };
+    return best_of_tries([&] { return std::ranges::max(rates_up_to(device, dtype, 8192, matmul)); });
 }
 
 }  // namespace titanite::bench

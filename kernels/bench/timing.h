@@ -9,10 +9,10 @@ struct Timing {
     double seconds = 0;  // for one run
     int64_t bytes = 0;
     int64_t flops = 0;
-    bool is_product = false;
+    bool is_matmul = false;
 
-    // FLOP/s for a product, and otherwise bytes a second.
-    double rate() const { return static_cast<double>(is_product ? flops : bytes) / seconds; }
+    // FLOP/s for a matmul, and otherwise bytes a second.
+    double rate() const { return static_cast<double>(is_matmul ? flops : bytes) / seconds; }
 };
 
 struct Measurement {
@@ -26,7 +26,7 @@ struct Measurement {
 // Compares each of `checked` with its reference, and if all are right, times `timed`.
 Measurement measure(Device& device, const std::vector<Case>& checked, const Case& timed, DType dtype);
 
-// The rates of a large copy and of a large product.
+// The rates of a large copy and of a large matmul.
 double measure_bandwidth(Device& device);
 double measure_flops(Device& device, DType dtype);
 

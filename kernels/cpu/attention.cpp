@@ -4,7 +4,7 @@
 // and sum run down the rows and need no shuffles. Names that end in _t are transposed in that way.
 //
 // A product of two inputs, as q kᵀ is, takes them as words (see vector.h), which doubles its speed in bf16. The other
-// products are in fp32, so p is never rounded.
+// matmuls are in fp32, so p is never rounded.
 #include "kernels/attention.h"
 
 #include <limits>
@@ -12,7 +12,7 @@
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/pack.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/tile_matmul.h"
 
 namespace titanite {
 namespace {
@@ -83,7 +83,7 @@ public:
     Rows by_feature() { return take(padded, tile); }
     Rows scores() { return take(tile, tile); }
 
-    // A span's (count, d) numbers in fp32, or as the left operand of a product over d, or their transpose as the right.
+    // A span's (count, d) numbers in fp32, or as the left operand of a matmul over d, or their transpose as the right.
     template <class T>
     Rows floats(const Tensor& x, Span span) {
         const Rows rows = by_token(span.count);
@@ -180,11 +180,11 @@ void forward_tile(const AttentionForward& op, const Head& head, int64_t query_st
     const int64_t seen = head.visible(query_start + queries.count - 1);
     for (int64_t start = head.forgotten(query_start); start < seen; start += tile) {
         const int64_t keys = std::min(tile, seen - start);
-        cpu::tile_product<T>(p_t, plain(k_words).from_row(start - first_key), q_t, keys, lanes, cpu::words_for<T>(d),
-                             false);
+        cpu::tile_matmul<T>(p_t, plain(k_words).from_row(start - first_key), q_t, keys, lanes, cpu::words_for<T>(d),
+                            false);
         head.mask(p_t, start, keys, query_start);
         for (int64_t i = 0; i < lanes; i += vector_lanes) softmax.add(i, p_t, keys, head.scale(), out_t, d);
-        tile_product(out_t, transposed(v.at(start - first_key, 0)), p_t, d, lanes, keys, true);
+        tile_matmul(out_t, transposed(v.at(start - first_key, 0)), p_t, d, lanes, keys, true);
     }
 
     for (int64_t i = 0; i < lanes; i += vector_lanes) {
@@ -226,8 +226,8 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
     for (int64_t start = first_key; start < seen; start += tile) {
         const int64_t keys = std::min(tile, seen - start);
         const int64_t words = cpu::words_for<T>(d);
-        cpu::tile_product<T>(p_t, plain(all.k_words).from_row(start), q_t, keys, lanes, words, false);
-        cpu::tile_product<T>(ds_t, plain(all.v_words).from_row(start), dout_t, keys, lanes, words, false);
+        cpu::tile_matmul<T>(p_t, plain(all.k_words).from_row(start), q_t, keys, lanes, words, false);
+        cpu::tile_matmul<T>(ds_t, plain(all.v_words).from_row(start), dout_t, keys, lanes, words, false);
         head.mask(p_t, start, keys, query_start);
         for (int64_t key = 0; key < keys; key++) {
             for (int64_t i = 0; i < lanes; i += vector_lanes) {
@@ -236,9 +236,9 @@ void backward_tile(const AttentionBackward& op, const Head& head, int64_t query_
                 cpu::store(ds_t[key] + i, scale * p * (cpu::load(ds_t[key] + i) - cpu::load(expected_dp + i)));
             }
         }
-        tile_product(all.dv.at(start, 0), plain(p_t), dout, keys, space.padded, queries.count, true);
-        tile_product(all.dk.at(start, 0), plain(ds_t), q, keys, space.padded, queries.count, true);
-        tile_product(dq_t, transposed(all.k.at(start, 0)), ds_t, d, lanes, keys, start > first_key);
+        tile_matmul(all.dv.at(start, 0), plain(p_t), dout, keys, space.padded, queries.count, true);
+        tile_matmul(all.dk.at(start, 0), plain(ds_t), q, keys, space.padded, queries.count, true);
+        tile_matmul(dq_t, transposed(all.k.at(start, 0)), ds_t, d, lanes, keys, start > first_key);
     }
     space.store_t<T>(op.dq, queries, dq_t);
 }

@@ -6,7 +6,7 @@
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/pack.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/tile_matmul.h"
 
 namespace titanite {
 namespace {
@@ -57,8 +57,8 @@ struct Block : Rows {
     }
 
     // += aᵀ b
-    void add_transposed_product(const Block& a, const Block& b) const {
-        tile_product(*this, transposed(a), b, rows, lanes(), b.rows, true);
+    void add_transposed_matmul(const Block& a, const Block& b) const {
+        tile_matmul(*this, transposed(a), b, rows, lanes(), b.rows, true);
     }
 };
 
@@ -92,9 +92,9 @@ public:
         pack_right(block, cpu::Operand<float>{x.data, x.stride, true}, x.columns, x.rows);
         return block;
     }
-    Block product(const Block& a, const Block& b) {
+    Block matmul(const Block& a, const Block& b) {
         const Block block = take(a.rows, b.columns);
-        tile_product(block, plain(a), b, a.rows, block.lanes(), b.rows, false);
+        tile_matmul(block, plain(a), b, a.rows, block.lanes(), b.rows, false);
         return block;
     }
 
@@ -104,16 +104,16 @@ private:
 
 // For a square `a` that is 0 above its diagonal: c += a b, or c += aᵀ b. A few rows at a time, most zeros are skipped.
 constexpr int64_t triangle_rows = 2 * cpu::block_rows;
-void add_lower_product(const Block& c, const Block& a, const Block& b) {
+void add_lower_matmul(const Block& c, const Block& a, const Block& b) {
     for (int64_t i = 0; i < c.rows; i += triangle_rows) {
         const int64_t count = std::min(triangle_rows, c.rows - i);
-        tile_product(c.at(i, 0), plain(a.at(i, 0)), b, count, c.lanes(), i + count, true);
+        tile_matmul(c.at(i, 0), plain(a.at(i, 0)), b, count, c.lanes(), i + count, true);
     }
 }
-void add_upper_product(const Block& c, const Block& a, const Block& b) {
+void add_upper_matmul(const Block& c, const Block& a, const Block& b) {
     for (int64_t i = 0; i < c.rows; i += triangle_rows) {
         const int64_t count = std::min(triangle_rows, c.rows - i);
-        tile_product(c.at(i, 0), transposed(a.at(i, i)), b.at(i, 0), count, c.lanes(), c.rows - i, true);
+        tile_matmul(c.at(i, 0), transposed(a.at(i, i)), b.at(i, 0), count, c.lanes(), c.rows - i, true);
     }
 }
 
@@ -154,8 +154,8 @@ struct Keys {
         : tokens(rows), q(space.load<T>(in.q, rows, columns)), k(space.load<T>(in.k, rows, columns)) {
         q.scale(in.scale());
         const Block k_t = space.transpose(k);
-        qk = space.product(q, k_t);
-        kk = space.product(k, k_t);
+        qk = space.matmul(q, k_t);
+        kk = space.matmul(k, k_t);
     }
 
     Extent tokens;
@@ -176,9 +176,9 @@ struct Chunk {
         read_gates(in, keys.tokens, head);
         p.set([&](int64_t i, int64_t j, float) { return keys.qk[i][j] * d[i][j]; });
         invert(keys.kk);
-        const Block error = space.product(keys.k, state);
+        const Block error = space.matmul(keys.k, state);
         error.set([&](int64_t i, int64_t j, float ks) { return v[i][j] - e[i] * ks; });
-        add_lower_product(u, w, error);
+        add_lower_matmul(u, w, error);
     }
 
     void read_gates(const DeltaRuleInputs& in, Extent tokens, int64_t head) {
@@ -201,7 +201,7 @@ struct Chunk {
     void invert(const Block& kk) const {
         for (int64_t i = 0; i < n; i++) {
             const int64_t lanes = round_up(i, vector_lanes);
-            tile_product(w.at(i, 0), plain(kk.at(i, 0)), w, 1, lanes, i, false);
+            tile_matmul(w.at(i, 0), plain(kk.at(i, 0)), w, 1, lanes, i, false);
             for (int64_t j = 0; j < lanes; j++) w[i][j] *= -beta[i];
             w[i][i] = 1;
         }
@@ -220,14 +220,14 @@ struct Chunk {
 template <class T>
 void forward_chunk(const DeltaRuleForward& op, Workspace space, const Keys& keys, int64_t head, const Block& state) {
     const Chunk chunk(T{}, space, op.in, keys, head, state);
-    const Block out = space.product(keys.q, state);
+    const Block out = space.matmul(keys.q, state);
     out.scale_rows(chunk.e);
-    add_lower_product(out, chunk.p, chunk.u);
+    add_lower_matmul(out, chunk.p, chunk.u);
     out.store<T>(op.out, keys.tokens.first, chunk.columns.first);
 
     chunk.u.scale_rows(chunk.f);
     state.scale(chunk.kept());
-    state.add_transposed_product(keys.k, chunk.u);
+    state.add_transposed_matmul(keys.k, chunk.u);
 }
 
 // Summed over a chunk's value heads. M and G are summed before they meet Q and K.
@@ -273,15 +273,15 @@ void backward_chunk(const DeltaRuleBackward& op, Workspace space, const Keys& ke
     const Block state = space.load<T>(op.states, rows_of_state(op.in, slot, head), {0, dstate.columns});
     const Chunk chunk(T{}, space, op.in, keys, head, state);
     const Block dout = space.load<T>(op.dout, keys.tokens, chunk.columns);
-    const Block du = space.product(keys.k, dstate), dv = space.zeros(chunk.n, dstate.columns);
+    const Block du = space.matmul(keys.k, dstate), dv = space.zeros(chunk.n, dstate.columns);
     du.scale_rows(chunk.f);
-    add_upper_product(du, chunk.p, dout);
-    add_upper_product(dv, chunk.w, du);
+    add_upper_matmul(du, chunk.p, dout);
+    add_upper_matmul(dv, chunk.w, du);
     dv.store<T>(op.dv, keys.tokens.first, chunk.columns.first);
 
     Dots dots;
     for (int64_t i = 0; i < chunk.n; i++) dots.dlog_beta[i] = cpu::dot(dv[i], chunk.v[i], dv.columns);
-    const Block u_t = space.transpose(chunk.u), m = space.product(dout, u_t), g = space.product(dv, u_t);
+    const Block u_t = space.transpose(chunk.u), m = space.matmul(dout, u_t), g = space.matmul(dv, u_t);
     m.set([&](int64_t i, int64_t j, float x) { return x * chunk.d[i][j]; });
     g.set([&](int64_t i, int64_t j, float x) { return (j < i ? -x : 0) * chunk.d[i][j]; });
     dots.add_pairs(m, g, keys);
@@ -291,9 +291,8 @@ void backward_chunk(const DeltaRuleBackward& op, Workspace space, const Keys& ke
     dout.scale_rows(chunk.e);
     dv.scale_rows(chunk.e, -1);
     chunk.u.scale_rows(chunk.f);
-    const Block state_t = space.transpose(state), dq = space.product(dout, state_t),
-                dk_read = space.product(dv, state_t);
-    const Block dk_write = space.product(chunk.u, space.transpose(dstate));
+    const Block state_t = space.transpose(state), dq = space.matmul(dout, state_t), dk_read = space.matmul(dv, state_t);
+    const Block dk_write = space.matmul(chunk.u, space.transpose(dstate));
     for (int64_t i = 0; i < chunk.n; i++) {
         const float by_key = cpu::dot(dk_read[i], keys.k[i], dq.columns);
         dots.dlog_beta[i] += by_key;
@@ -308,8 +307,8 @@ void backward_chunk(const DeltaRuleBackward& op, Workspace space, const Keys& ke
     float through_state = 0;
     for (int64_t i = 0; i < state.rows; i++) through_state += cpu::dot(dstate[i], state[i], state.columns);
     dots.write(op.dgates, keys.tokens, head, through_state);
-    dstate.add_transposed_product(keys.q, dout);
-    dstate.add_transposed_product(keys.k, dv);
+    dstate.add_transposed_matmul(keys.q, dout);
+    dstate.add_transposed_matmul(keys.k, dv);
 }
 
 std::vector<Block> zero_states(Workspace& space, const DeltaRuleInputs& in) {
@@ -353,10 +352,10 @@ void backward_task(const DeltaRuleBackward& op, const Task& task) {
         for (int64_t i = 0; i < task.value_heads.count; i++)
             backward_chunk<T>(op, space, keys, task.slot(chunk), task.value_heads.first + i, dstates[i], sums);
 
-        add_lower_product(sums.dq, sums.m, keys.k);
-        add_upper_product(sums.dk, sums.m, keys.q);
-        add_lower_product(sums.dk, sums.g, keys.k);
-        add_upper_product(sums.dk, sums.g, keys.k);
+        add_lower_matmul(sums.dq, sums.m, keys.k);
+        add_upper_matmul(sums.dk, sums.m, keys.q);
+        add_lower_matmul(sums.dk, sums.g, keys.k);
+        add_upper_matmul(sums.dk, sums.g, keys.k);
         sums.dq.scale(op.in.scale());
         sums.dq.store<T>(op.dq, keys.tokens.first, task.key_columns.first);
         sums.dk.store<T>(op.dk, keys.tokens.first, task.key_columns.first);

@@ -116,7 +116,7 @@ void Fp8Matmul::cpu() const {
     const DType dtype = bias ? bias.dtype() : DType::bf16;
     cpu::Workspace workspace((a.values.size() + b.values.size()) * size_of(dtype));
     const float scale = *a.scale.data<float>() * *b.scale.data<float>();
-    Matmul{out, decoded(workspace, a, dtype), decoded(workspace, b, dtype), Product::a_bt, bias, scale, add}.cpu();
+    Matmul{out, decoded(workspace, a, dtype), decoded(workspace, b, dtype), MatmulForm::a_bt, bias, scale, add}.cpu();
 }
 
 }  // namespace titanite

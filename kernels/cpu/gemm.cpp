@@ -1,4 +1,4 @@
-// A large product is many tile_products, in an order that has each find its operands in the cache:
+// A large matmul is many tile_matmuls, in an order that has each find its operands in the cache:
 //
 //     for each slab of the depth, of up to 512 words
 //         for each band of b's columns          packed once, and then it stays in the second-level cache
@@ -14,7 +14,7 @@
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/pack.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/tile_matmul.h"
 
 namespace titanite::cpu {
 namespace {
@@ -79,16 +79,16 @@ private:
 // sums (+)= strip * band. The processor does not foresee the jump to the next strip, so the panels ask for its rows, a
 // few each.
 template <class T>
-void strip_product(Rows sums, AnyLayout strip, const Band& band, int64_t rows, int64_t columns, int64_t words,
-                   bool accumulate) {
+void strip_matmul(Rows sums, AnyLayout strip, const Band& band, int64_t rows, int64_t columns, int64_t words,
+                  bool accumulate) {
     const int64_t rows_a_panel = divide_up(block_rows, divide_up(columns, block_columns));
     int64_t asked = 0;
     for (int64_t j = 0; j < columns; j += block_columns) {
         const int64_t width = std::min<int64_t>(block_columns, round_up(columns - j, vector_lanes));
-        for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);  // they have the whole product to arrive in
+        for (int64_t i = 0; i < rows; i++) prefetch(sums[i] + j, width);  // they have the whole matmul to arrive in
         for (int64_t i = 0; i < rows_a_panel && asked < block_rows; i++, asked++)
             prefetch(strip.from_row(block_rows + asked).data, words);
-        tile_product<T>(sums.at(0, j), strip, band.panel_at(j), rows, width, words, accumulate);
+        tile_matmul<T>(sums.at(0, j), strip, band.panel_at(j), rows, width, words, accumulate);
     }
 }
 
@@ -126,15 +126,15 @@ void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_
             for (int64_t i = 0; i < m; i += block_rows) {
                 const int64_t rows = std::min<int64_t>(block_rows, m - i);
                 const Rows strip_sums = one_strip ? sums : sums.at(i, j);
-                strip_product<In>(strip_sums, left.from_row(i), band, rows, columns, words_for<In>(depth),
-                                  first > 0 || (in_place && c.accumulate));
+                strip_matmul<In>(strip_sums, left.from_row(i), band, rows, columns, words_for<In>(depth),
+                                 first > 0 || (in_place && c.accumulate));
                 for (int64_t row = 0; finishes && row < rows; row++) finish(c, i + row, j, strip_sums[row], columns);
             }
         }
     }
 }
 
-// Our own product has the instructions that it was compiled for. oneDNN is used where the processor has better ones:
+// Our own matmul has the instructions that it was compiled for. oneDNN is used where the processor has better ones:
 // for AMX, and in a portable build.
 template <class T>
 bool onednn_is_faster() {

@@ -1,4 +1,4 @@
-// One large matrix product on one thread.
+// One large matmul on one thread.
 #pragma once
 
 #include "kernels/cpu/operand.h"

@@ -26,7 +26,7 @@ struct Tile {
 
     // Each tile packs its own columns of b, and a's rows only if they are transposed. If they are not, cutting the
     // columns into bands costs nothing, and evens out the threads' work.
-    int64_t free_cuts() const { return op->product == Product::at_b ? 1 : columns / band; }
+    int64_t free_cuts() const { return op->form == MatmulForm::at_b ? 1 : columns / band; }
 };
 
 // Into about `parts` equal tiles. Once the free cuts are spent, square tiles pack the least for their work.
@@ -50,8 +50,8 @@ void cut(const Tile& tile, int64_t parts, std::vector<Tile>& tiles) {
 template <class In, class Out>
 void compute(const Tile& tile) {
     const Matmul& op = *tile.op;
-    const cpu::Operand<In> a{op.a.data<In>(), op.a.stride(), op.product == Product::at_b};
-    const cpu::Operand<In> b{op.b.data<In>(), op.b.stride(), op.product == Product::a_bt};
+    const cpu::Operand<In> a{op.a.data<In>(), op.a.stride(), op.form == MatmulForm::at_b};
+    const cpu::Operand<In> b{op.b.data<In>(), op.b.stride(), op.form == MatmulForm::a_bt};
     const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.add, op.scale,
                                  op.bias ? op.bias.data<Out>() + tile.column : nullptr};
     cpu::gemm(c, a.at(tile.row, 0), b.at(0, tile.column), tile.rows, tile.columns, op.depth());

@@ -20,8 +20,8 @@ const dnnl::engine& engine() {
 }
 
 // Sizes are left open until the call. Packing and routing give new sizes in every step, and a primitive for fixed
-// sizes takes as long to make as a small product takes to run.
-dnnl::matmul::primitive_desc describe_bf16_product(bool transpose_a, bool transpose_b, bool accumulate) {
+// sizes takes as long to make as a small matmul takes to run.
+dnnl::matmul::primitive_desc describe_bf16_matmul(bool transpose_a, bool transpose_b, bool accumulate) {
     const int64_t any = DNNL_RUNTIME_DIM_VAL;
     const dnnl::memory::desc a = matrix(Type::bf16, any, any, any, transpose_a);
     const dnnl::memory::desc b = matrix(Type::bf16, any, any, any, transpose_b);
@@ -44,8 +44,8 @@ bool has(dnnl::cpu_isa instructions) {
 
 bool multiplies_bf16() {
     if (!has(dnnl::cpu_isa::avx512_core_bf16)) return false;
-    const auto product = describe_bf16_product(true, false, true);
-    return product && !std::string_view(product.impl_info_str()).starts_with("ref");  // its slow last resort
+    const auto matmul = describe_bf16_matmul(true, false, true);
+    return matmul && !std::string_view(matmul.impl_info_str()).starts_with("ref");  // its slow last resort
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ void onednn_gemm(GemmOutput<float> c, Operand<Bf16> a, Operand<Bf16> b, int64_t 
     thread_local dnnl::stream stream(engine());
     thread_local std::array<dnnl::matmul, 8> primitives;
     dnnl::matmul& primitive = primitives[4 * a.transposed + 2 * b.transposed + c.accumulate];
-    if (!primitive) primitive = describe_bf16_product(a.transposed, b.transposed, c.accumulate);
+    if (!primitive) primitive = describe_bf16_matmul(a.transposed, b.transposed, c.accumulate);
     const auto input = [](Operand<Bf16> x, int64_t rows, int64_t columns) {
         return dnnl::memory(matrix(Type::bf16, rows, columns, x.stride, x.transposed), engine(),
                             const_cast<Bf16*>(x.data));

@@ -1,4 +1,4 @@
-// A matrix product on one thread by oneDNN, which chooses its instructions as it runs. No other kernel knows
+// A matmul on one thread by oneDNN, which chooses its instructions as it runs. No other kernel knows
 // that library.
 #pragma once
 

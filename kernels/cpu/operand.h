@@ -1,4 +1,4 @@
-// An input of a matrix product, where it lies.
+// An input of a matmul, where it lies.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Packing: copying part of an operand into scratch, as words (see vector.h) in the order that tile_product reads them.
+// Packing: copying part of an operand into scratch, as words (see vector.h) in the order that tile_matmul reads them.
 #pragma once
 
 #include "kernels/cpu/operand.h"

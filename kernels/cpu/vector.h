@@ -1,4 +1,4 @@
-// The processor's widest vector, and the words of which matrix products are made.
+// The processor's widest vector, and the words of which matmuls are made.
 //
 // A word is 32 bits of an operand. Usually that is one float. AVX-512's bf16 instruction multiplies pairs instead,
 // sum += a0 b0 + a1 b1, in the time of one float, and there a word is two bf16 that are neighbours along the depth.

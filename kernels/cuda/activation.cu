@@ -1,4 +1,4 @@
-// A thread owns one pack. Memory bandwidth is the limit, as long as the exponential and the division are the
+// A thread owns one vec. Memory bandwidth is the limit, as long as the exponential and the division are the
 // one-instruction kinds.
 #include "kernels/activation.h"
 #include "kernels/cuda/reduce.cuh"
@@ -10,23 +10,23 @@ using namespace cuda;
 
 template <class T, int n>
 __global__ void swiglu_kernel(Matrix<T> out, Matrix<const T> gate_up) {
-    const auto [row, column] = my_pack<n>(out.columns);
+    const auto [row, column] = my_vec<n>(out.columns);
     if (row >= out.rows) return;
-    const Pack<n> gate = load<n>(gate_up[row] + column);
-    Pack<n> y = load<n>(gate_up[row] + out.columns + column);
+    const Vec<n> gate = load<n>(gate_up[row] + column);
+    Vec<n> y = load<n>(gate_up[row] + out.columns + column);
     for (int i = 0; i < n; i++) y[i] *= gate[i] * sigmoid(gate[i]);
     store(out[row] + column, y);
 }
 
 template <class T, int n>
 __global__ void swiglu_backward_kernel(Matrix<T> dgate_up, Matrix<const T> dy, Matrix<const T> gate_up) {
-    const auto [row, column] = my_pack<n>(dy.columns);
+    const auto [row, column] = my_vec<n>(dy.columns);
     if (row >= dy.rows) return;
-    const Pack<n> gate = load<n>(gate_up[row] + column);
-    const Pack<n> up = load<n>(gate_up[row] + dy.columns + column);
-    const Pack<n> dout = load<n>(dy[row] + column);
-    Pack<n> dgate;
-    Pack<n> dup;
+    const Vec<n> gate = load<n>(gate_up[row] + column);
+    const Vec<n> up = load<n>(gate_up[row] + dy.columns + column);
+    const Vec<n> dout = load<n>(dy[row] + column);
+    Vec<n> dgate;
+    Vec<n> dup;
     for (int i = 0; i < n; i++) {
         const float s = sigmoid(gate[i]);
         dgate[i] = dout[i] * up[i] * s * (1 + gate[i] * (1 - s));
@@ -51,19 +51,19 @@ __device__ Cdf normal_cdf(float x, Gelu form) {
 
 template <class T, int n>
 __global__ void gelu_kernel(Matrix<T> out, Matrix<const T> x, Gelu form) {
-    const auto [row, column] = my_pack<n>(x.columns);
+    const auto [row, column] = my_vec<n>(x.columns);
     if (row >= x.rows) return;
-    Pack<n> y = load<n>(x[row] + column);
+    Vec<n> y = load<n>(x[row] + column);
     for (int i = 0; i < n; i++) y[i] *= normal_cdf(y[i], form).value;
     store(out[row] + column, y);
 }
 
 template <class T, int n>
 __global__ void gelu_backward_kernel(Matrix<T> dx, Matrix<const T> dy, Matrix<const T> x, Gelu form) {
-    const auto [row, column] = my_pack<n>(x.columns);
+    const auto [row, column] = my_vec<n>(x.columns);
     if (row >= x.rows) return;
-    const Pack<n> in = load<n>(x[row] + column);
-    Pack<n> gradient = load<n>(dy[row] + column);
+    const Vec<n> in = load<n>(x[row] + column);
+    Vec<n> gradient = load<n>(dy[row] + column);
     for (int i = 0; i < n; i++) {
         const Cdf cdf = normal_cdf(in[i], form);
         gradient[i] *= cdf.value + in[i] * cdf.slope;
@@ -74,25 +74,25 @@ __global__ void gelu_backward_kernel(Matrix<T> dx, Matrix<const T> dy, Matrix<co
 }  // namespace
 
 void SwigluForward::cuda(Gpu& gpu) const {
-    with_packs(out.columns(), reads(out, gate_up), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(out.columns(), reads(out, gate_up), [&]<class T, int n>(Vecs<T, n>) {
         launch<swiglu_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out, gate_up);
     });
 }
 
 void SwigluBackward::cuda(Gpu& gpu) const {
-    with_packs(dy.columns(), reads(dgate_up, dy, gate_up), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(dy.columns(), reads(dgate_up, dy, gate_up), [&]<class T, int n>(Vecs<T, n>) {
         launch<swiglu_backward_kernel<T, n>>(gpu, one_thread_each(dy.size() / n), dgate_up, dy, gate_up);
     });
 }
 
 void GeluForward::cuda(Gpu& gpu) const {
-    with_packs(x.columns(), reads(out, x), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), reads(out, x), [&]<class T, int n>(Vecs<T, n>) {
         launch<gelu_kernel<T, n>>(gpu, one_thread_each(x.size() / n), out, x, form);
     });
 }
 
 void GeluBackward::cuda(Gpu& gpu) const {
-    with_packs(x.columns(), reads(dx, dy, x), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), reads(dx, dy, x), [&]<class T, int n>(Vecs<T, n>) {
         launch<gelu_backward_kernel<T, n>>(gpu, one_thread_each(x.size() / n), dx, dy, x, form);
     });
 }

@@ -9,13 +9,13 @@ namespace {
 
 using namespace cuda;
 
-// out[block] = the sum of the squares of the packs that the block's threads meet as the grid strides over x.
+// out[block] = the sum of the squares of the vecs that the block's threads meet as the grid strides over x.
 template <int n>
 __global__ void sum_squares_kernel(float* out, const float* x, int64_t size) {
-    Pack<n> sums;
+    Vec<n> sums;
 #pragma unroll 4
     for (int64_t i = thread_index() * n; i < size; i += static_cast<int64_t>(gridDim.x) * blockDim.x * n) {
-        const Pack<n> values = load<n>(x + i);
+        const Vec<n> values = load<n>(x + i);
         for (int j = 0; j < n; j++) sums[j] += values[j] * values[j];
     }
     for (int j = 1; j < n; j++) sums[0] += sums[j];
@@ -32,16 +32,16 @@ __global__ void clip_factor_kernel(float* out, const float* squares, int64_t par
     *out = std::isfinite(norm + squares[parts]) ? static_cast<float>(factor) : NAN;
 }
 
-// A thread owns one pack of parameters.
+// A thread owns one vec of parameters.
 template <int n>
 __global__ void adamw_kernel(float* master, float* m, float* v, const float* gradient, Bf16* rounded, int64_t size,
                              const float* clip, AdamCoefficients c) {
     const int64_t first = thread_index() * n;
     if (first >= size) return;
-    const Pack<n> raw = load<n>(gradient + first);
-    Pack<n> weight = load<n>(master + first);
-    Pack<n> mean = load<n>(m + first);
-    Pack<n> square = load<n>(v + first);
+    const Vec<n> raw = load<n>(gradient + first);
+    Vec<n> weight = load<n>(master + first);
+    Vec<n> mean = load<n>(m + first);
+    Vec<n> square = load<n>(v + first);
     const float factor = *clip;
     if (std::isnan(factor)) return;
     for (int i = 0; i < n; i++) {
@@ -59,7 +59,7 @@ __global__ void adamw_kernel(float* master, float* m, float* v, const float* gra
 }  // namespace
 
 void SumSquares::cuda(Gpu& gpu) const {
-    with_packs<float>(x.size(), reads(x), [&]<int n>(Packs<float, n>) {
+    with_vecs<float>(x.size(), reads(x), [&]<int n>(Vecs<float, n>) {
         const int threads = threads_for(x.size() / n);
         const int64_t blocks = summing_blocks(gpu, x.size() / n / threads + 1, threads, 1);
         const Tensor sums = gpu.scratch(DType::fp32, blocks);
@@ -74,7 +74,7 @@ void ClipFactor::cuda(Gpu& gpu) const {
 }
 
 void AdamW::cuda(Gpu& gpu) const {
-    with_packs<float>(master.size(), reads(master, m, v, gradient, rounded), [&]<int n>(Packs<float, n>) {
+    with_vecs<float>(master.size(), reads(master, m, v, gradient, rounded), [&]<int n>(Vecs<float, n>) {
         launch<adamw_kernel<n>>(gpu, one_thread_each(master.size() / n), master.data<float>(), m.data<float>(),
                                 v.data<float>(), gradient.data<float>(), rounded.data<Bf16>(), master.size(),
                                 clip.data<float>(), coefficients);

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/attention.h"
-#include "kernels/cuda/warp_product.cuh"
+#include "kernels/cuda/warp_matmul.cuh"
 
 namespace titanite::cuda {
 

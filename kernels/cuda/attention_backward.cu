@@ -1,7 +1,7 @@
 // Flash attention's backward pass, in two kernels that each work out p and ds again: one whose blocks own queries and
 // sum dq, and one whose blocks own keys and sum dk and dv.
 //
-// One kernel could do with five products instead of seven, but its blocks would add to dq in any order. This way every
+// One kernel could do with five matmuls instead of seven, but its blocks would add to dq in any order. This way every
 // sum has one owner, and runs repeat bit for bit. The limit is the bandwidth of shared memory, then the tensor cores.
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/cudnn_attention.h"
@@ -59,8 +59,8 @@ __global__ void attention_backward_facts_kernel(AllRowFacts rows, Matrix<const T
     const int64_t head = thread_index() / lanes % lse.columns;
     float dot = 0;
     for (int i = lane() % lanes * n; i < head_size && token < out.rows; i += lanes * n) {
-        const Pack<n> a = load<n>(dout[token] + head * head_size + i);
-        const Pack<n> b = load<n>(out[token] + head * head_size + i);
+        const Vec<n> a = load<n>(dout[token] + head * head_size + i);
+        const Vec<n> b = load<n>(out[token] + head * head_size + i);
         for (int j = 0; j < n; j++) dot += a[j] * b[j];
     }
     dot = warp_reduce(dot, lanes);
@@ -108,8 +108,8 @@ __global__ void __launch_bounds__(tile_threads, 2)
         if (query >= sequence.queries || sequence.hides_all(query, warp_rows, key, step_keys)) return;
         Sums<warp_rows, step_keys> s;
         Sums<warp_rows, step_keys> ds;  // at first dp
-        multiply<Product::a_bt>(s, q, k, Mine::row());
-        multiply<Product::a_bt>(ds, dmixed, v, Mine::row());
+        multiply<MatmulForm::a_bt>(s, q, k, Mine::row());
+        multiply<MatmulForm::a_bt>(ds, dmixed, v, Mine::row());
         sequence.mask(s, query, key);
         ds.for_each([&](float& dp, Spot at) {
             const RowFacts& row = facts[at.own_row];
@@ -164,11 +164,11 @@ __global__ void __launch_bounds__(tile_threads, 2)
         Sums<warp_rows, step_queries> p;   // at first s
         Sums<warp_rows, step_queries> ds;  // at first dp
         const SomeRowFacts ours = rows.from(sequence, head_at(step), query);
-        RowFacts facts[p.own_columns];  // asked for now, to come while the products run
+        RowFacts facts[p.own_columns];  // asked for now, to come while the matmuls run
 #pragma unroll
         for (int c = 0; c < p.own_columns; c++) facts[c] = ours[p.column(c)];
-        multiply<Product::a_bt>(p, k, q, Mine::row());
-        multiply<Product::a_bt>(ds, v, dmixed, Mine::row());
+        multiply<MatmulForm::a_bt>(p, k, q, Mine::row());
+        multiply<MatmulForm::a_bt>(ds, v, dmixed, Mine::row());
         if (!sequence.shows_all(query, step_queries, key, warp_rows)) {
             p.for_each([&](float& score, Spot at) {
                 if (sequence.hides(query + at.column, key + at.row)) score = -INFINITY;
@@ -197,7 +197,7 @@ void AttentionBackward::cuda(Gpu& gpu) const {
     if (run_with_cudnn(gpu, *this)) return;
     const Tensor memory = gpu.scratch(DType::uint8, forward.lse.size(), sizeof(RowFacts));
     const AllRowFacts rows{reinterpret_cast<RowFacts*>(memory.address()), dq.rows()};
-    with_packs(forward.head_size(), reads(dout, forward.out), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(forward.head_size(), reads(dout, forward.out), [&]<class T, int n>(Vecs<T, n>) {
         const int lanes = team_for(forward.head_size() / n);
         launch<attention_backward_facts_kernel<T, n>>(gpu, one_thread_each(forward.lse.size() * lanes), rows, dout,
                                                       forward.out, forward.lse, forward.head_size(), lanes);

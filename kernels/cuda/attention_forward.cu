@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(tile_threads, 2)
         const int key = first_key + step * step_keys;
         if (query >= sequence.queries || sequence.hides_all(query, warp_rows, key, step_keys)) return;
         Sums<warp_rows, step_keys> p;
-        multiply<Product::a_bt>(p, tiles.q, tiles.k[side], warp() * warp_rows);
+        multiply<MatmulForm::a_bt>(p, tiles.q, tiles.k[side], warp() * warp_rows);
         sequence.mask(p, query, key);
 
 #pragma unroll

@@ -55,7 +55,7 @@ __global__ void balance_loss_kernel(Matrix<float> losses, Matrix<T> dlogits, Mat
     if (lane() == 0) *losses[token] = loss;
     if (!dlogits) return;
     for (int e = lane(); e < experts; e += warp_size) {
-        Pack<1> gradient = load<1>(dlogits[token] + e);
+        Vec<1> gradient = load<1>(dlogits[token] + e);
         gradient[0] += gradient_scale * p(e) * (scale * count[e] - loss);
         store(dlogits[token] + e, gradient);
     }

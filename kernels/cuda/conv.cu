@@ -1,4 +1,4 @@
-// A thread owns a pack of channels in a tile of one sequence's tokens. It walks down them with the last few rows in its
+// A thread owns a vec of channels in a tile of one sequence's tokens. It walks down them with the last few rows in its
 // registers, so each is read about once. Memory bandwidth is the limit.
 #include "kernels/conv.h"
 #include "kernels/cuda/reduce.cuh"
@@ -19,16 +19,16 @@ struct ConvInputs {
     int sequences;
 };
 
-// A pack for each tap, the oldest first. A filter with fewer taps has zeros for its oldest.
+// A vec for each tap, the oldest first. A filter with fewer taps has zeros for its oldest.
 template <int n, int taps>
 struct Taps {
-    __device__ void push(const Pack<n>& newest) {
+    __device__ void push(const Vec<n>& newest) {
 #pragma unroll
-        for (int j = 0; j + 1 < taps; j++) packs[j] = packs[j + 1];
-        packs[taps - 1] = newest;
+        for (int j = 0; j + 1 < taps; j++) vecs[j] = vecs[j + 1];
+        vecs[taps - 1] = newest;
     }
 
-    Pack<n> packs[taps];
+    Vec<n> vecs[taps];
 };
 
 template <class T, int n, int taps>
@@ -38,7 +38,7 @@ struct Filter {
 #pragma unroll
         for (int j = 0; j < taps; j++) {
             for (int i = 0; i < n; i++)
-                weights.packs[j][i] = j < missing ? 0 : load<1>(in.weight[column + i] + j - missing)[0];
+                weights.vecs[j][i] = j < missing ? 0 : load<1>(in.weight[column + i] + j - missing)[0];
         }
     }
 
@@ -51,16 +51,16 @@ struct Filter {
         end = min(first + tile_tokens, sequence_end);
 #pragma unroll
         for (int back = taps - 1; back > 0; back--)
-            x.push(first - back >= sequence_start ? load<n>(in.x[first - back] + column) : Pack<n>{});
+            x.push(first - back >= sequence_start ? load<n>(in.x[first - back] + column) : Vec<n>{});
     }
 
     // Takes in the next row, and returns its sum before the SiLU.
-    __device__ Pack<n> next(const ConvInputs<T>& in, int token) {
+    __device__ Vec<n> next(const ConvInputs<T>& in, int token) {
         x.push(load<n>(in.x[token] + column));
-        Pack<n> before;
+        Vec<n> before;
 #pragma unroll
         for (int j = 0; j < taps; j++) {
-            for (int i = 0; i < n; i++) before[i] += weights.packs[j][i] * x.packs[j][i];
+            for (int i = 0; i < n; i++) before[i] += weights.vecs[j][i] * x.vecs[j][i];
         }
         return before;
     }
@@ -84,7 +84,7 @@ __global__ void conv_kernel(Matrix<T> out, ConvInputs<T> in, int tiles) {
 #pragma unroll 4
     for (int token = filter.first; token < filter.end; token++) {
         if (token + 8 < filter.end) prefetch(in.x[token + 8] + filter.column);
-        Pack<n> y = filter.next(in, token);
+        Vec<n> y = filter.next(in, token);
         for (int i = 0; i < n; i++) y[i] *= sigmoid(y[i]);
         store(out[token] + filter.column, y);
     }
@@ -106,9 +106,9 @@ __global__ void __launch_bounds__(tile_threads)
                 prefetch(in.x[token + 4] + filter.column);
                 prefetch(dy[token + 4] + filter.column);
             }
-            Pack<n> slope;
+            Vec<n> slope;
             if (token < filter.sequence_end) {
-                const Pack<n> before = filter.next(in, token);
+                const Vec<n> before = filter.next(in, token);
                 slope = load<n>(dy[token] + filter.column);
                 for (int i = 0; i < n; i++) {
                     const float s = sigmoid(before[i]);
@@ -116,12 +116,12 @@ __global__ void __launch_bounds__(tile_threads)
                 }
             }
             dbefore.push(slope);
-            Pack<n> din;
+            Vec<n> din;
 #pragma unroll
             for (int j = 0; j < taps; j++) {
                 for (int i = 0; i < n; i++) {
-                    if (token < filter.end) dweight.packs[j][i] += slope[i] * filter.x.packs[j][i];
-                    din[i] += filter.weights.packs[j][i] * dbefore.packs[taps - 1 - j][i];
+                    if (token < filter.end) dweight.vecs[j][i] += slope[i] * filter.x.vecs[j][i];
+                    din[i] += filter.weights.vecs[j][i] * dbefore.vecs[taps - 1 - j][i];
                 }
             }
             if (token - (taps - 1) >= filter.first) store(dx[token - (taps - 1)] + filter.column, din);
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(tile_threads)
 #pragma unroll
     for (int j = 0; j < taps; j++) {
         for (int i = 0; i < n; i++) {
-            if (j >= missing) parts[band][(filter.column + i) * in.weight.columns + j - missing] = dweight.packs[j][i];
+            if (j >= missing) parts[band][(filter.column + i) * in.weight.columns + j - missing] = dweight.vecs[j][i];
         }
     }
 }
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(tile_threads)
 template <class T, int n, int taps>
 struct ConvForm {};
 
-// Calls body(ConvForm<T, n, taps>{}, the inputs, how many blocks it takes to cross the channels). Longer packs than 4
+// Calls body(ConvForm<T, n, taps>{}, the inputs, how many blocks it takes to cross the channels). Longer vecs than 4
 // would take too many registers.
 template <class Body>
 void with_conv_form(const ConvForward& op, const Tensor& also, const Body& body) {

@@ -31,7 +31,7 @@ struct Logits {
     int kept = 0;
 };
 
-// Each thread copies the packs that summarize() will give it, so none waits for another.
+// Each thread copies the vecs that summarize() will give it, so none waits for another.
 template <int n, class T>
 __device__ Logits<T> keep_start(const T* row, int ids, int kept) {
     T* copy = reinterpret_cast<T*>(static_cast<char*>(dynamic_shared()) + reduce_bytes);
@@ -51,14 +51,14 @@ __device__ Summary summarize(const Logits<T>& x) {
     Summary mine;
 #pragma unroll 2
     for (int id = static_cast<int>(threadIdx.x) * n; id < x.ids; id += stride) {
-        const Pack<n> pack = load<n>(x.at(id));
+        const Vec<n> vec = load<n>(x.at(id));
         const float before = mine.top;
         for (int i = 0; i < n; i++) {
-            if (pack[i] > mine.top) mine.best = id + i;
-            mine.top = fmaxf(mine.top, pack[i]);
+            if (vec[i] > mine.top) mine.best = id + i;
+            mine.top = fmaxf(mine.top, vec[i]);
         }
         mine.total *= fast_exp(before - mine.top);
-        for (int i = 0; i < n; i++) mine.total += fast_exp(pack[i] - mine.top);
+        for (int i = 0; i < n; i++) mine.total += fast_exp(vec[i] - mine.top);
     }
     const float top = block_reduce<Max>(mine.top);
     const float total = block_reduce(mine.total * fast_exp(mine.top - top));
@@ -77,10 +77,10 @@ __device__ void write_gradient(T* out, const Logits<T>& x, const Summary& row, i
     const int stride = static_cast<int>(blockDim.x) * n;
     const float inverse = 1 / row.total;
     for (int id = x.ids - static_cast<int>(threadIdx.x + 1) * n; id >= 0; id -= stride) {
-        Pack<n> pack = load<n>(x.at(id));
+        Vec<n> vec = load<n>(x.at(id));
         for (int i = 0; i < n; i++)
-            pack[i] = gradient_scale * (fast_exp(pack[i] - row.top) * inverse - (id + i == target ? 1.0F : 0.0F));
-        store(out + id, pack);
+            vec[i] = gradient_scale * (fast_exp(vec[i] - row.top) * inverse - (id + i == target ? 1.0F : 0.0F));
+        store(out + id, vec);
     }
 }
 
@@ -142,7 +142,7 @@ Shape one_block_each(const Tensor& logits, int n) {
 }  // namespace
 
 void CrossEntropy::cuda(Gpu& gpu) const {
-    with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(logits.columns(), reads(logits), [&]<class T, int n>(Vecs<T, n>) {
         Shape shape = one_block_each(logits, n);
         const int64_t room = (gpu.facts().shared_bytes - reduce_bytes) / 16 * n;
         const int64_t kept = n * sizeof(T) == 16 && gradient_scale != 0 ? std::min(logits.columns(), room) : 0;
@@ -153,14 +153,14 @@ void CrossEntropy::cuda(Gpu& gpu) const {
 }
 
 void SummarizeLogits::cuda(Gpu& gpu) const {
-    with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(logits.columns(), reads(logits), [&]<class T, int n>(Vecs<T, n>) {
         launch<summarize_logits_kernel<T, n>>(gpu, one_block_each(logits, n), summary, logits, targets.data<int32_t>(),
                                               first_id);
     });
 }
 
 void SplitCrossEntropy::cuda(Gpu& gpu) const {
-    with_packs(logits.columns(), reads(logits), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(logits.columns(), reads(logits), [&]<class T, int n>(Vecs<T, n>) {
         launch<split_cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, summaries,
                                                  targets.data<int32_t>(), first_id, gradient_scale);
     });

@@ -28,7 +28,7 @@ __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))
 // A thread owns one head of one token.
 template <class T>
 __global__ void delta_gates_kernel(Matrix<float> gates, GateInputs<T> in) {
-    const auto [token, head] = my_pack<1>(in.a.columns);
+    const auto [token, head] = my_vec<1>(in.a.columns);
     if (token >= gates.rows) return;
     gates[token][head] = -in.rate(head) * softplus(in.biased_a(token, head));
     gates[token][in.a.columns + head] = -softplus(in.minus_b(token, head));
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(1024)
     for (int64_t token = threadIdx.x; token < da.rows; token += blockDim.x) {
         const float dg = dgates[token][head];
         const float dbiased = -dg * rate * sigmoid(in.biased_a(token, head));
-        store(da[token] + head, Pack<1>{{dbiased}});
-        store(db[token] + head, Pack<1>{{dgates[token][da.columns + head] * sigmoid(in.minus_b(token, head))}});
+        store(da[token] + head, Vec<1>{{dbiased}});
+        store(db[token] + head, Vec<1>{{dgates[token][da.columns + head] * sigmoid(in.minus_b(token, head))}});
         log_sum += dg * gates[token][head];
         bias_sum += dbiased;
     }

@@ -13,7 +13,7 @@
 // In bf16 every matmul runs on the tensor cores. The scans' states, the triangular inverse and all sums are in fp32.
 #pragma once
 
-#include "kernels/cuda/warp_product.cuh"
+#include "kernels/cuda/warp_matmul.cuh"
 #include "kernels/delta_rule.h"
 
 namespace titanite::cuda {
@@ -130,7 +130,7 @@ using ChunkSums = Sums<16, result_columns>;
 __device__ inline int first_row() { return 16 * warp(); }
 
 template <class T>
-struct ProductTiles {
+struct MatmulTiles {
     static constexpr int step = 32;
 
     // An operand's depth runs along its rows or down its columns.
@@ -141,16 +141,16 @@ struct ProductTiles {
 
     // sums += the top left 64 x 64 of a product of two matrices in global memory, over so much depth. The whole block
     // must call this. It begins with a barrier, so the matrices may be what the block has just written.
-    template <Product product, class A, class B>
+    template <MatmulForm form, class A, class B>
     __device__ __forceinline__ void add(ChunkSums& sums, const Window<A>& a, const Window<B>& b, int depth) {
-        constexpr bool a_down = product == Product::at_b, b_down = product != Product::a_bt;
+        constexpr bool a_down = form == MatmulForm::at_b, b_down = form != MatmulForm::a_bt;
         const auto fetch = [&](int index, int side) {
             fetch_step<a_down>(left[side], to_read(a), index);
             fetch_step<b_down>(right[side], to_read(b), index);
         };
         const auto use = [&](int, int side) {
             if (first_row() < (a_down ? a.columns : a.rows))
-                multiply<product>(sums, tile<a_down>(left[side]), tile<b_down>(right[side]), first_row());
+                multiply<form>(sums, tile<a_down>(left[side]), tile<b_down>(right[side]), first_row());
         };
         __syncthreads();
         pipeline((depth + step - 1) / step, fetch, use);
@@ -213,7 +213,7 @@ __device__ __forceinline__ void read_transposed(Sums<16, columns>& sums, const W
 
 template <class T, int columns>
 __device__ __forceinline__ void write_transposed(const Window<T>& to, Sums<16, columns>& sums) {
-    match_transposed(sums, to, [](float sum, T* at) { store(at, Pack<1>{{sum}}); });
+    match_transposed(sums, to, [](float sum, T* at) { store(at, Vec<1>{{sum}}); });
 }
 
 // The sequence, the head and the columns of a scan's block.

@@ -18,7 +18,7 @@ struct Gradients {
 
 template <class T>
 struct ChunkTiles {
-    ProductTiles<T> products;
+    MatmulTiles<T> matmuls;
     Decays decays;
     float dc[delta_chunk];
     float into_state[delta_chunk];
@@ -37,16 +37,16 @@ __global__ void __launch_bounds__(tile_threads, 3) delta_redo_kernel(Gradients<T
         const Window<T> u = chunk.values(all.u).from(0, column);
         const Window<const T> v = chunk.values(in.v).from(first_row(), column);
         ChunkSums error, correction, du;
-        tiles.products.template add<Product::a_b>(error, chunk.keys(in.k), chunk.state(all.states).from(0, column),
-                                                  in.key_size);
+        tiles.matmuls.template add<MatmulForm::a_b>(error, chunk.keys(in.k), chunk.state(all.states).from(0, column),
+                                                    in.key_size);
         error.for_each([&](float& sum, Spot at) {
             sum = element(v, at.row, at.column) - tiles.decays.e[first_row() + at.row] * sum;
         });
         error.write(u.from(first_row()));
-        tiles.products.template add<Product::a_b>(correction, chunk.square(in.w), u, chunk.count);
+        tiles.matmuls.template add<MatmulForm::a_b>(correction, chunk.square(in.w), u, chunk.count);
         correction.write(u.from(first_row()));
-        tiles.products.template add<Product::at_b>(du, chunk.square(in.p), chunk.values(all.dout).from(0, column),
-                                                   chunk.count);
+        tiles.matmuls.template add<MatmulForm::at_b>(du, chunk.square(in.p), chunk.values(all.dout).from(0, column),
+                                                     chunk.count);
         du.write(chunk.values(all.dv).from(first_row(), column));
     }
 }
@@ -81,9 +81,9 @@ __global__ void __launch_bounds__(tile_threads, 1) delta_back_scan_kernel(Gradie
         const HeadChunk<T> chunk = scan.chunk(scan.chunks() - 1 - step);
         const Window<T> dv_here = chunk.values(all.dv).from(0, scan.column);
         TokenSums du, read, dv, dout;
-        read_transposed(du, dv_here);  // asked for now, to come during the product
+        read_transposed(du, dv_here);  // asked for now, to come during the matmul
         write_transposed(chunk.state(all.dstates).from(0, scan.column), dstate);
-        multiply<Product::a_bt>(read, dstate, own.k);
+        multiply<MatmulForm::a_bt>(read, dstate, own.k);
         du.for_each([&](float& sum, Spot at) { sum += own.decays.f[at.column] * read.own(at.own_row, at.own_column); });
         read_transposed(dout, chunk.values(all.dout).from(0, scan.column));
         multiply(dv, du, own.w);
@@ -114,14 +114,14 @@ __global__ void __launch_bounds__(tile_threads, 3) delta_pairs_kernel(Gradients<
         });
     };
     ChunkSums m, g;
-    tiles.products.template add<Product::a_bt>(m, chunk.values(all.dout), chunk.values(all.u), in.value_size);
+    tiles.matmuls.template add<MatmulForm::a_bt>(m, chunk.values(all.dout), chunk.values(all.u), in.value_size);
     m.for_each([&](float sum, Spot at) {
         if (first_row() + at.row == at.column && at.column < chunk.count)
             in.c[chunk.first + at.column][in.heads + chunk.head] = in.scale * sum;
     });
     below_diagonal(m, in.scale);
     m.write(chunk.square(in.p).from(first_row()));
-    tiles.products.template add<Product::a_bt>(g, chunk.values(all.dv), chunk.values(all.u), in.value_size);
+    tiles.matmuls.template add<MatmulForm::a_bt>(g, chunk.values(all.dv), chunk.values(all.u), in.value_size);
     below_diagonal(g, -1);
     g.write(chunk.square(in.w).from(first_row()));
 }
@@ -164,33 +164,33 @@ __device__ __forceinline__ void add_head(ChunkSums& dq, ChunkSums& dk, ChunkTile
     const Window<const T> q = chunk.keys(in.q).from(0, column), k = chunk.keys(in.k).from(0, column);
     const Window<const T> state = chunk.state(all.states).from(column);
     const Window<T> dstate = chunk.state(all.dstates).from(column), m = chunk.square(in.p), g = chunk.square(in.w);
-    ProductTiles<T>& products = tiles.products;
+    MatmulTiles<T>& matmuls = tiles.matmuls;
     __syncthreads();  // the head before has ended
     tiles.decays.fill(chunk);
 
     ChunkSums sums;
-    products.template add<Product::a_bt>(sums, chunk.values(all.dout), state, in.value_size);
+    matmuls.template add<MatmulForm::a_bt>(sums, chunk.values(all.dout), state, in.value_size);
     scale_rows(sums, tiles.decays.e, in.scale);
-    products.template add<Product::a_b>(sums, m, k, chunk.count);
+    matmuls.template add<MatmulForm::a_b>(sums, m, k, chunk.count);
     const RowDots by_query(sums, q);
     add_sums(dq, sums);
 
     sums = {};
-    products.template add<Product::a_bt>(sums, chunk.values(all.dv), state, in.value_size);
+    matmuls.template add<MatmulForm::a_bt>(sums, chunk.values(all.dv), state, in.value_size);
     scale_rows(sums, tiles.decays.e, -1);
-    products.template add<Product::a_b>(sums, g, k, chunk.count);
+    matmuls.template add<MatmulForm::a_b>(sums, g, k, chunk.count);
     const RowDots by_key(sums, k);
     add_sums(dk, sums);
 
     sums = {};
-    products.template add<Product::a_bt>(sums, chunk.values(all.u), dstate, in.value_size);
+    matmuls.template add<MatmulForm::a_bt>(sums, chunk.values(all.u), dstate, in.value_size);
     scale_rows(sums, tiles.decays.f);
     const RowDots into_state(sums, k);
     add_sums(dk, sums);
 
     sums = {};
-    products.template add<Product::at_b>(sums, m, q, chunk.count);
-    products.template add<Product::at_b>(sums, g, k, chunk.count);
+    matmuls.template add<MatmulForm::at_b>(sums, m, q, chunk.count);
+    matmuls.template add<MatmulForm::at_b>(sums, g, k, chunk.count);
     const RowDots written(sums, k);
     add_sums(dk, sums);
 

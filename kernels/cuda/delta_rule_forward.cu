@@ -16,7 +16,7 @@ struct PrepareTiles {
     };
 
     union {
-        ProductTiles<T> products;
+        MatmulTiles<T> matmuls;
         Triangles triangles;
     };
     Decays decays;
@@ -44,15 +44,15 @@ __global__ void __launch_bounds__(tile_threads, 3) delta_prepare_kernel(RuleInpu
     }
 
     ChunkSums p, kk;
-    tiles.products.template add<Product::a_bt>(p, chunk.keys(in.q), chunk.keys(in.k), in.key_size);
+    tiles.matmuls.template add<MatmulForm::a_bt>(p, chunk.keys(in.q), chunk.keys(in.k), in.key_size);
     p.for_each([&](float& sum, Spot at) { sum *= in.scale * tiles.decays.between(first_row() + at.row, at.column); });
     p.write(chunk.square(in.p).from(first_row()));
-    tiles.products.template add<Product::a_bt>(kk, chunk.keys(in.k), chunk.keys(in.k), in.key_size);
+    tiles.matmuls.template add<MatmulForm::a_bt>(kk, chunk.keys(in.k), chunk.keys(in.k), in.key_size);
 
     // D only scales row i by exp(c[i]) and column j by exp(-c[j]), so it can as well come after the inverting.
     auto& lower = tiles.triangles.lower;
     auto& inverse = tiles.triangles.inverse;
-    __syncthreads();  // these take the place of the products' tiles
+    __syncthreads();  // these take the place of the matmuls' tiles
     kk.for_each(
         [&](float sum, Spot at) { lower[first_row() + at.row][at.column] = sum * tiles.beta[first_row() + at.row]; });
     __syncthreads();
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(tile_threads, 3) delta_prepare_kernel(RuleInpu
 #pragma unroll 8
         for (int j = top; j < i; j++) x -= lower[i][j] * inverse[j][me];
         inverse[i][me] = x;
-        store(chunk.square(in.w).at(i, me), Pack<1>{{x * tiles.decays.between(i, me) * tiles.beta[me]}});
+        store(chunk.square(in.w).at(i, me), Vec<1>{{x * tiles.decays.between(i, me) * tiles.beta[me]}});
     }
 }
 
@@ -101,11 +101,11 @@ __global__ void __launch_bounds__(tile_threads, 1)
         const auto& own = tiles.sides[side];
         const HeadChunk<T> chunk = scan.chunk(step);
         TokenSums error, read, correction;
-        read_transposed(error, chunk.values(in.v).from(0, scan.column));  // asked for now, to come during the product
+        read_transposed(error, chunk.values(in.v).from(0, scan.column));  // asked for now, to come during the matmul
         write_transposed(chunk.state(states).from(0, scan.column), state);
-        multiply<Product::a_bt>(read, state, own.k);
+        multiply<MatmulForm::a_bt>(read, state, own.k);
         error.for_each([&](float& v, Spot at) { v -= own.decays.e[at.column] * read.own(at.own_row, at.own_column); });
-        multiply<Product::a_bt>(correction, error, own.w);
+        multiply<MatmulForm::a_bt>(correction, error, own.w);
         write_transposed(chunk.values(u).from(0, scan.column), correction);
 
         correction.for_each([&](float& sum, Spot at) { sum *= own.decays.f[at.column]; });
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(tile_threads, 1)
 
 template <class T>
 struct OutputTiles {
-    ProductTiles<T> products;
+    MatmulTiles<T> matmuls;
     Decays decays;
 };
 
@@ -133,11 +133,11 @@ __global__ void __launch_bounds__(tile_threads, 3)
     tiles.decays.fill(chunk);
     for (int column = 0; column < in.value_size; column += result_columns) {
         ChunkSums sums;
-        tiles.products.template add<Product::a_b>(sums, chunk.keys(in.q), chunk.state(states).from(0, column),
-                                                  in.key_size);
+        tiles.matmuls.template add<MatmulForm::a_b>(sums, chunk.keys(in.q), chunk.state(states).from(0, column),
+                                                    in.key_size);
         scale_rows(sums, tiles.decays.e, in.scale);
-        tiles.products.template add<Product::a_b>(sums, chunk.square(in.p), chunk.values(out).from(0, column),
-                                                  chunk.count);
+        tiles.matmuls.template add<MatmulForm::a_b>(sums, chunk.square(in.p), chunk.values(out).from(0, column),
+                                                    chunk.count);
         sums.write(chunk.values(out).from(first_row(), column));
     }
 }

@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(1024)
     });
 }
 
-// In these two a thread owns one pack of a token.
+// In these two a thread owns one vec of a token.
 template <class T, int n>
 __global__ void dispatch_kernel(Matrix<T> sorted, Matrix<const T> x, Matrix<const int32_t> slots) {
-    const auto [token, column] = my_pack<n>(x.columns);
+    const auto [token, column] = my_vec<n>(x.columns);
     if (token >= x.rows) return;
-    const Pack<n> values = load<n>(x[token] + column);
+    const Vec<n> values = load<n>(x[token] + column);
 #pragma unroll 4
     for (int j = 0; j < slots.columns; j++) {
         if (const int32_t slot = slots[token][j]; slot >= 0) store(sorted[slot] + column, values);
@@ -72,13 +72,13 @@ __global__ void dispatch_kernel(Matrix<T> sorted, Matrix<const T> x, Matrix<cons
 
 template <class T, int n>
 __global__ void combine_kernel(Matrix<T> out, Matrix<const T> sorted, Matrix<const int32_t> slots) {
-    const auto [token, column] = my_pack<n>(out.columns);
+    const auto [token, column] = my_vec<n>(out.columns);
     if (token >= out.rows) return;
-    Pack<n> sum;
+    Vec<n> sum;
 #pragma unroll 4
     for (int j = 0; j < slots.columns; j++) {
         const int32_t slot = slots[token][j];
-        sum.add(slot >= 0 ? load<n>(sorted[slot] + column) : Pack<n>{});
+        sum.add(slot >= 0 ? load<n>(sorted[slot] + column) : Vec<n>{});
     }
     store(out[token] + column, sum);
 }
@@ -94,8 +94,8 @@ __global__ void expert_swiglu_kernel(Matrix<T> hidden, Matrix<const T> gate_up, 
     const int32_t slot = slots[token][j];
     const float weight = weights[token][j];
     for (int column = lane() * n; column < hidden.columns; column += warp_size * n) {
-        const Pack<n> gate = load<n>(gate_up[slot] + column);
-        Pack<n> y = load<n>(gate_up[slot] + hidden.columns + column);
+        const Vec<n> gate = load<n>(gate_up[slot] + column);
+        Vec<n> y = load<n>(gate_up[slot] + hidden.columns + column);
         for (int i = 0; i < n; i++) y[i] = weight * (gate[i] * sigmoid(gate[i]) * y[i]);
         store(hidden[slot] + column, y);
     }
@@ -112,12 +112,12 @@ __global__ void expert_swiglu_backward_kernel(Matrix<T> dgate_up, Matrix<float> 
     const int64_t width = hidden.columns;
     float dweight = 0;
     for (int column = lane() * n; slot >= 0 && column < width; column += warp_size * n) {
-        const Pack<n> gate = load<n>(gate_up[slot] + column);
-        const Pack<n> up = load<n>(gate_up[slot] + width + column);
-        const Pack<n> dout = load<n>(dhidden[slot] + column);
-        Pack<n> dgate;
-        Pack<n> dup;
-        Pack<n> y;
+        const Vec<n> gate = load<n>(gate_up[slot] + column);
+        const Vec<n> up = load<n>(gate_up[slot] + width + column);
+        const Vec<n> dout = load<n>(dhidden[slot] + column);
+        Vec<n> dgate;
+        Vec<n> dup;
+        Vec<n> y;
         for (int i = 0; i < n; i++) {
             const float s = sigmoid(gate[i]);
             const float unweighted = gate[i] * s * up[i];
@@ -143,31 +143,31 @@ void SortByExpert::cuda(Gpu& gpu) const {
 }
 
 void Dispatch::cuda(Gpu& gpu) const {
-    with_packs(x.columns(), reads(sorted, x), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), reads(sorted, x), [&]<class T, int n>(Vecs<T, n>) {
         launch<dispatch_kernel<T, n>>(gpu, one_thread_each(x.size() / n), sorted, x, slots.of);
     });
 }
 
 void Combine::cuda(Gpu& gpu) const {
-    with_packs(out.columns(), reads(out, sorted), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(out.columns(), reads(out, sorted), [&]<class T, int n>(Vecs<T, n>) {
         launch<combine_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out, sorted, slots.of);
     });
 }
 
 void ExpertSwiglu::cuda(Gpu& gpu) const {
-    with_packs(hidden.columns(), reads(hidden, gate_up), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(hidden.columns(), reads(hidden, gate_up), [&]<class T, int n>(Vecs<T, n>) {
         launch<expert_swiglu_kernel<T, n>>(gpu, one_thread_each(weights.size() * warp_size), hidden, gate_up, weights,
                                            slots.of);
     });
 }
 
 void ExpertSwigluBackward::cuda(Gpu& gpu) const {
-    with_packs(dhidden.columns(), reads(dgate_up, dhidden, forward.hidden, forward.gate_up),
-               [&]<class T, int n>(Packs<T, n>) {
-                   launch<expert_swiglu_backward_kernel<T, n>>(gpu, one_thread_each(dweights.size() * warp_size),
-                                                               dgate_up, dweights, forward.hidden, dhidden,
-                                                               forward.gate_up, forward.weights, forward.slots.of);
-               });
+    with_vecs(dhidden.columns(), reads(dgate_up, dhidden, forward.hidden, forward.gate_up),
+              [&]<class T, int n>(Vecs<T, n>) {
+                  launch<expert_swiglu_backward_kernel<T, n>>(gpu, one_thread_each(dweights.size() * warp_size),
+                                                              dgate_up, dweights, forward.hidden, dhidden,
+                                                              forward.gate_up, forward.weights, forward.slots.of);
+              });
 }
 
 }  // namespace titanite

@@ -1,4 +1,4 @@
-// Memory bandwidth limits all of these. Unless a kernel says otherwise, a thread owns one pack.
+// Memory bandwidth limits all of these. Unless a kernel says otherwise, a thread owns one vec.
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/elementwise.h"
 
@@ -9,15 +9,15 @@ using namespace cuda;
 
 template <class Out, class In, int n>
 __global__ void copy_kernel(Matrix<Out> out, Matrix<const In> x) {
-    const auto [row, column] = my_pack<n>(x.columns);
+    const auto [row, column] = my_vec<n>(x.columns);
     if (row < x.rows) store(out[row] + column, load<n>(x[row] + column));
 }
 
 template <class T, int n>
 __global__ void add_kernel(Matrix<T> out, Matrix<const T> a, Matrix<const T> b) {
-    const auto [row, column] = my_pack<n>(out.columns);
+    const auto [row, column] = my_vec<n>(out.columns);
     if (row >= out.rows) return;
-    Pack<n> sum = load<n>(a[row] + column);
+    Vec<n> sum = load<n>(a[row] + column);
     sum.add(load<n>(b[row] + column));
     store(out[row] + column, sum);
 }
@@ -27,20 +27,20 @@ template <class T, int n>
 __global__ void sum_parts_kernel(T* out, Matrix<const T> parts) {
     const int64_t column = thread_index() * n;
     if (column >= parts.columns) return;
-    Pack<n> sum;
+    Vec<n> sum;
 #pragma unroll 4
     for (int64_t part = 0; part < parts.rows; part++) sum.add(load<n>(parts[part] + column));
     store(out + column, sum);
 }
 
 // The rows of x are dealt out to bands. out[band] = the sum of its rows.
-// A block owns 32 packs of columns in one band. Its warps take the rows in turn, and the first adds up their sums.
+// A block owns 32 vecs of columns in one band. Its warps take the rows in turn, and the first adds up their sums.
 template <class T, int n>
 __global__ void add_row_sum_kernel(Matrix<float> out, Matrix<const T> x) {
     const int64_t band = blockIdx.x % out.rows;
     const int64_t column = (blockIdx.x / out.rows * warp_size + lane()) * n;
     const int warps = static_cast<int>(blockDim.x / warp_size);
-    Pack<n> sum;
+    Vec<n> sum;
     if (column < x.columns) {
 #pragma unroll 4
         for (int64_t row = band * warps + warp(); row < x.rows; row += out.rows * warps)
@@ -93,7 +93,7 @@ void Copy::cuda(Gpu& gpu) const {
     const Tensor to = flat ? as_one_row(out) : out;
     const Tensor from = flat ? as_one_row(x) : x;
     with_float_type(x.dtype(), [&]<class In>(In) {
-        with_packs(from.columns(), reads(to, from), [&]<class Out, int n>(Packs<Out, n>) {
+        with_vecs(from.columns(), reads(to, from), [&]<class Out, int n>(Vecs<Out, n>) {
             launch<copy_kernel<Out, In, n>>(gpu, one_thread_each(x.size() / n), to, from);
         });
     });
@@ -104,14 +104,14 @@ void Add::cuda(Gpu& gpu) const {
     const Tensor sum = flat ? as_one_row(out) : out;
     const Tensor left = flat ? as_one_row(a) : a;
     const Tensor right = flat ? as_one_row(b) : b;
-    with_packs(sum.columns(), reads(sum, left, right), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(sum.columns(), reads(sum, left, right), [&]<class T, int n>(Vecs<T, n>) {
         launch<add_kernel<T, n>>(gpu, one_thread_each(out.size() / n), sum, left, right);
     });
 }
 
 void SumParts::cuda(Gpu& gpu) const {
     const Tensor rows = parts.reshape(part_count(), out.size());
-    with_packs(out.size(), reads(as_one_row(out), rows), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(out.size(), reads(as_one_row(out), rows), [&]<class T, int n>(Vecs<T, n>) {
         launch<sum_parts_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out.data<T>(), rows);
     });
 }
@@ -120,7 +120,7 @@ void SumParts::cuda(Gpu& gpu) const {
 void AddRowSum::cuda(Gpu& gpu) const {
     if (x.size() == 0) return;
     const Tensor bands = gpu.scratch(DType::fp32, std::clamp<int64_t>(x.rows() / 64, 1, 128), x.columns());
-    with_packs(x.columns(), reads(x, bands), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), reads(x, bands), [&]<class T, int n>(Vecs<T, n>) {
         const int threads = threads_for(divide_up(x.rows(), 8) * warp_size);
         const Shape shape{bands.rows() * divide_up(x.columns(), warp_size * n), threads, threads * n * 4};
         launch<add_row_sum_kernel<T, n>>(gpu, shape, bands, x);

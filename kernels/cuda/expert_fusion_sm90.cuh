@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/round.cuh"
-#include "kernels/cuda/warpgroup_product.cuh"
+#include "kernels/cuda/warpgroup_matmul.cuh"
 
 namespace titanite::cuda {
 
@@ -67,7 +67,7 @@ struct Gatherer {
     int tokens[Stage::warpgroups][rounds];
 };
 
-// The router's weights for a thread's rows. They are read before the job's products, which hide the wait.
+// The router's weights for a thread's rows. They are read before the job's matmuls, which hide the wait.
 struct RowWeights {
     __device__ __forceinline__ void read(const Fusion& fusion, const Corner& corner) {
 #pragma unroll

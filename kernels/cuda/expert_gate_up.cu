@@ -1,6 +1,6 @@
 // The two ways to run ExpertGateUp. The fused kernel itself is in grouped_matmul_sm90.cu.
 #include "kernels/cuda/grouped_matmul.h"
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/vec.cuh"
 
 namespace titanite {
 namespace {
@@ -10,7 +10,7 @@ using namespace cuda;
 // The matmul goes by sorted rows, and must know whose each one is. A thread owns one choice of a token.
 __global__ void invert_slots_kernel(int32_t* row_tokens, float* row_weights, Matrix<const int32_t> slots,
                                     Matrix<const float> weights) {
-    const auto [token, j] = my_pack<1>(slots.columns);
+    const auto [token, j] = my_vec<1>(slots.columns);
     if (token >= slots.rows || slots[token][j] < 0) return;
     row_tokens[slots[token][j]] = static_cast<int32_t>(token);
     row_weights[slots[token][j]] = weights[token][j];

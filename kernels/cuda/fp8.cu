@@ -25,7 +25,7 @@ template <bool aligned>
 struct Stored {
     static constexpr int parts = 1;
 
-    __device__ void make(Pack<side>* out, int64_t row, int64_t column) const {
+    __device__ void make(Vec<side>* out, int64_t row, int64_t column) const {
         if constexpr (aligned) {
             out[0] = load<side>(x[row] + column);
         } else {
@@ -39,9 +39,9 @@ struct Stored {
 struct Swiglu {
     static constexpr int parts = 1;
 
-    __device__ void make(Pack<side>* out, int64_t row, int64_t column) const {
-        const Pack<side> gate = load<side>(gate_up[row] + column);
-        const Pack<side> up = load<side>(gate_up[row] + gate_up.columns / 2 + column);
+    __device__ void make(Vec<side>* out, int64_t row, int64_t column) const {
+        const Vec<side> gate = load<side>(gate_up[row] + column);
+        const Vec<side> up = load<side>(gate_up[row] + gate_up.columns / 2 + column);
         for (int i = 0; i < side; i++) out[0][i] = round_to_bf16(gate[i] * sigmoid(gate[i]) * up[i]);
     }
 
@@ -51,10 +51,10 @@ struct Swiglu {
 struct SwigluGradients {
     static constexpr int parts = 2;
 
-    __device__ void make(Pack<side>* out, int64_t row, int64_t column) const {
-        const Pack<side> gate = load<side>(gate_up[row] + column);
-        const Pack<side> up = load<side>(gate_up[row] + dy.columns + column);
-        const Pack<side> dout = load<side>(dy[row] + column);
+    __device__ void make(Vec<side>* out, int64_t row, int64_t column) const {
+        const Vec<side> gate = load<side>(gate_up[row] + column);
+        const Vec<side> up = load<side>(gate_up[row] + dy.columns + column);
+        const Vec<side> dout = load<side>(dy[row] + column);
         for (int i = 0; i < side; i++) {
             const float s = sigmoid(gate[i]);
             out[0][i] = round_to_bf16(dout[i] * up[i] * s * (1 + gate[i] * (1 - s)));
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(block_threads) fp8_amax_kernel(float* of_block
         if (top >= tiles.rows || left >= tiles.columns) continue;
 #pragma unroll
         for (int r = 0; r < side; r++) {
-            Pack<side> numbers[Source::parts];
+            Vec<side> numbers[Source::parts];
             source.make(numbers, min(top + r, tiles.rows - 1), left);
             for (int i = 0; i < Source::parts * side; i++) amax = fmaxf(amax, fabsf(numbers[i / side][i % side]));
         }
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(block_threads) fp8_amax_kernel(float* of_block
 }
 
 template <Fp8Format format>
-__device__ uint64_t to_bytes(const Pack<side>& numbers, float factor) {
+__device__ uint64_t to_bytes(const Vec<side>& numbers, float factor) {
     uint64_t bytes = 0;
     for (int i = 0; i < side; i += 2) {
         const uint64_t pair = __nv_cvt_float2_to_fp8x2({numbers[i] * factor, numbers[i + 1] * factor}, __NV_SATFINITE,
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(block_threads)
 #pragma unroll
         for (int r = 0; r < side; r++) {
             const bool is_padding = top + r >= tiles.rows || left >= tiles.columns;
-            Pack<side> numbers[Source::parts];
+            Vec<side> numbers[Source::parts];
             source.make(numbers, min(top + r, tiles.rows - 1), left < tiles.columns ? left : 0);
 #pragma unroll
             for (int part = 0; part < Source::parts; part++)

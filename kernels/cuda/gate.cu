@@ -8,8 +8,8 @@ namespace {
 using namespace cuda;
 
 template <int n, class T>
-__device__ Pack<n> sigmoids(const Matrix<const T>& gate, unsigned column) {
-    Pack<n> s;
+__device__ Vec<n> sigmoids(const Matrix<const T>& gate, unsigned column) {
+    Vec<n> s;
     if (gate.columns == 1) {
         const float shared = sigmoid(load<1>(gate[blockIdx.x])[0]);
         for (int i = 0; i < n; i++) s[i] = shared;
@@ -23,8 +23,8 @@ __device__ Pack<n> sigmoids(const Matrix<const T>& gate, unsigned column) {
 template <class T, int n>
 __global__ void gate_kernel(Matrix<T> out, Matrix<const T> x, Matrix<const T> gate) {
     for (unsigned column = threadIdx.x * n; column < x.columns; column += blockDim.x * n) {
-        Pack<n> y = load<n>(x[blockIdx.x] + column);
-        const Pack<n> s = sigmoids<n>(gate, column);
+        Vec<n> y = load<n>(x[blockIdx.x] + column);
+        const Vec<n> s = sigmoids<n>(gate, column);
         for (int i = 0; i < n; i++) y[i] *= s[i];
         store(out[blockIdx.x] + column, y);
     }
@@ -35,9 +35,9 @@ __global__ void gate_backward_kernel(Matrix<T> dx, Matrix<T> dgate, Matrix<const
                                      Matrix<const T> gate) {
     float sum = 0;
     for (unsigned column = threadIdx.x * n; column < x.columns; column += blockDim.x * n) {
-        Pack<n> din = load<n>(dy[blockIdx.x] + column);
-        Pack<n> dg = load<n>(x[blockIdx.x] + column);
-        const Pack<n> s = sigmoids<n>(gate, column);
+        Vec<n> din = load<n>(dy[blockIdx.x] + column);
+        Vec<n> dg = load<n>(x[blockIdx.x] + column);
+        const Vec<n> s = sigmoids<n>(gate, column);
         for (int i = 0; i < n; i++) {
             din[i] *= s[i];
             dg[i] *= din[i] * (1 - s[i]);
@@ -48,20 +48,20 @@ __global__ void gate_backward_kernel(Matrix<T> dx, Matrix<T> dgate, Matrix<const
     }
     if (gate.columns != 1) return;
     sum = block_reduce(sum);
-    if (threadIdx.x == 0) store(dgate[blockIdx.x], Pack<1>{{sum}});
+    if (threadIdx.x == 0) store(dgate[blockIdx.x], Vec<1>{{sum}});
 }
 
 }  // namespace
 
 void GateForward::cuda(Gpu& gpu) const {
-    with_packs(x.columns(), is_shared() ? reads(out, x) : reads(out, x, gate), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), is_shared() ? reads(out, x) : reads(out, x, gate), [&]<class T, int n>(Vecs<T, n>) {
         launch<gate_kernel<T, n>>(gpu, {x.rows(), threads_for(x.columns() / n)}, out, x, gate);
     });
 }
 
 void GateBackward::cuda(Gpu& gpu) const {
-    const TensorList in_packs = is_shared() ? reads(dx, dy, x) : reads(dx, dy, x, dgate, gate);
-    with_packs(x.columns(), in_packs, [&]<class T, int n>(Packs<T, n>) {
+    const TensorList in_vecs = is_shared() ? reads(dx, dy, x) : reads(dx, dy, x, dgate, gate);
+    with_vecs(x.columns(), in_vecs, [&]<class T, int n>(Vecs<T, n>) {
         launch<gate_backward_kernel<T, n>>(gpu, {x.rows(), threads_for(x.columns() / n), reduce_bytes}, dx, dgate, dy,
                                            x, gate);
     });

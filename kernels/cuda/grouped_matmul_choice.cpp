@@ -1,4 +1,4 @@
-// Whether the experts' products go to Hopper's kernel. It must first give the other kernel's results on this very GPU.
+// Whether the experts' matmuls go to Hopper's kernel. It must first give the other kernel's results on this very GPU.
 #include "core/log.h"
 #include "core/random.h"
 #include "kernels/cuda/grouped_matmul.h"
@@ -29,15 +29,15 @@ Tensor trial_offsets(Gpu& gpu) {
     return offsets;
 }
 
-std::vector<std::byte> result_of(Gpu& gpu, bool by_sm90, Product product, bool add) {
+std::vector<std::byte> result_of(Gpu& gpu, bool by_sm90, MatmulForm form, bool add) {
     const Tensor offsets = trial_offsets(gpu);
     const Tensor x = whole_numbers(gpu, DType::bf16, rows, inputs);
     const Tensor y = whole_numbers(gpu, DType::bf16, rows, outputs);
     const Tensor w =
-        whole_numbers(gpu, product == Product::at_b ? DType::fp32 : DType::bf16, experts * outputs, inputs);
-    const GroupedMatmul op = product == Product::a_bt  ? GroupedMatmul{y, x, w, product, offsets}
-                             : product == Product::a_b ? GroupedMatmul{x, y, w, product, offsets}
-                                                       : GroupedMatmul{w, y, x, product, offsets, add};
+        whole_numbers(gpu, form == MatmulForm::at_b ? DType::fp32 : DType::bf16, experts * outputs, inputs);
+    const GroupedMatmul op = form == MatmulForm::a_bt  ? GroupedMatmul{y, x, w, form, offsets}
+                             : form == MatmulForm::a_b ? GroupedMatmul{x, y, w, form, offsets}
+                                                       : GroupedMatmul{w, y, x, form, offsets, add};
     by_sm90 ? grouped_matmul_sm90(gpu, op) : grouped_matmul_sm80(gpu, op);
     std::vector<std::byte> result(op.out.bytes());
     gpu.download(result.data(), op.out);
@@ -69,9 +69,11 @@ constexpr const char* wrong = "Hopper's kernel gave a wrong result. This is a fa
 // Each of these two is empty if there is none.
 std::string obstacle_to_matmul(Gpu& gpu) {
     if (!is_built_for_sm90()) return "this build has no code for sm_90. Build with `make CUDA_ARCHS=90`";
-    for (const auto& [product, add] :
-         {std::pair{Product::a_bt, false}, {Product::a_b, false}, {Product::at_b, false}, {Product::at_b, true}}) {
-        if (result_of(gpu, true, product, add) != result_of(gpu, false, product, add)) return wrong;
+    for (const auto& [form, add] : {std::pair{MatmulForm::a_bt, false},
+                                    {MatmulForm::a_b, false},
+                                    {MatmulForm::at_b, false},
+                                    {MatmulForm::at_b, true}}) {
+        if (result_of(gpu, true, form, add) != result_of(gpu, false, form, add)) return wrong;
     }
     return "";
 }

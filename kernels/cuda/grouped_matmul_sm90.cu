@@ -1,4 +1,4 @@
-// All the experts' products in one launch, on Hopper. kernels/bench/ladders/experts_sm90.cu builds up to this kernel.
+// All the experts' matmuls in one launch, on Hopper. kernels/bench/ladders/experts_sm90.cu builds up to this kernel.
 //
 // A job is 256 x 256 of one expert's result, and a cluster of two blocks does one job after another. Their warps have
 // three roles, which meet only at mbarriers:
@@ -64,11 +64,11 @@ struct Problem {
 __device__ unsigned next_number = 0;
 
 // Neighbouring numbers share a or b, and so find them in the L2 cache. Some numbers are spare, and get no steps.
-template <Product product>
+template <MatmulForm form>
 __device__ Job job_of(const Problem& p, int number) {
     const int column = number % p.across * p.job_columns;
     const int band = number / p.across;
-    if constexpr (product == Product::at_b) {
+    if constexpr (form == MatmulForm::at_b) {
         const int expert = band / p.down();
         const int row = band % p.down() * p.job_rows();
         const Corner rows{p.offsets[expert], 0, p.offsets[expert + 1]};
@@ -81,21 +81,21 @@ __device__ Job job_of(const Problem& p, int number) {
         const Corner rows{p.offsets[expert], 0, p.offsets[expert + 1]};
         const Corner matrix{expert * p.matrix_rows, 0, (expert + 1) * p.matrix_rows};
         if (row >= rows.end - rows.row) return {};
-        return {rows.moved(row, 0), product == Product::a_bt ? matrix.moved(column, 0) : matrix.moved(0, column),
+        return {rows.moved(row, 0), form == MatmulForm::a_bt ? matrix.moved(column, 0) : matrix.moved(0, column),
                 rows.moved(row, column), p.steps};
     }
 }
 
-template <Product product>
+template <MatmulForm form>
 __device__ void schedule(const Problem& p, Shared& shared) {
-    const int bands = product == Product::at_b ? p.experts * p.down() : p.offsets[p.experts] / p.job_rows() + p.experts;
+    const int bands = form == MatmulForm::at_b ? p.experts * p.down() : p.offsets[p.experts] / p.job_rows() + p.experts;
     const unsigned numbers = bands * p.across;
     const unsigned last_draw = numbers + gridDim.x / p.cluster_blocks - 1;  // each cluster draws one too many
     for (unsigned turn = 0;; turn++) {
         shared.mail.wait_until_empty(turn);
         Job job{};
         for (unsigned number; job.steps == 0 && (number = atomicInc(&next_number, last_draw)) < numbers;)
-            job = job_of<product>(p, static_cast<int>(number));
+            job = job_of<form>(p, static_cast<int>(number));
         for (int block = 0; block < p.cluster_blocks; block++) {
             arrive_expecting(block, shared.mail.full(turn), sizeof(Job));
 #pragma unroll
@@ -110,18 +110,18 @@ __device__ void schedule(const Problem& p, Shared& shared) {
 
 // --- The producer
 
-template <Product product, bool fused = false>
+template <MatmulForm form, bool fused = false>
 __device__ __forceinline__ void load_b(const Problem& p, const Job& job, int k, Stage& stage, Mbarrier& full) {
     const int own_boxes = Stage::boxes_across / p.cluster_blocks;
     for (int i = 0; i < own_boxes; i++) {
         const int box = block_in_cluster() * own_boxes + i;
         const int line = fused ? box % 2 * box_side + box / 2 * (p.matrix_rows / 2) : box * box_side;
-        multicast_box(&stage.b[box], p.b, box_at<product != Product::a_bt>(job.b, line, k), full,
+        multicast_box(&stage.b[box], p.b, box_at<form != MatmulForm::a_bt>(job.b, line, k), full,
                       (1 << p.cluster_blocks) - 1);
     }
 }
 
-template <Product product>
+template <MatmulForm form>
 __device__ void produce(const Problem& p, Shared& shared) {
     for (unsigned jobs = 0, turn = 0;; jobs++) {
         shared.mail.wait_until_full(jobs);
@@ -134,8 +134,8 @@ __device__ void produce(const Problem& p, Shared& shared) {
             shared.ring.wait_until_empty(turn);
             arrive_expecting(block_in_cluster(), full, sizeof(Stage));
             for (int i = 0; i < Stage::warpgroups; i++)
-                load_box(&stage.a[i], p.a, box_at<product == Product::at_b>(job.a, p.row_of(i), k), full);
-            load_b<product>(p, job, k, stage, full);
+                load_box(&stage.a[i], p.a, box_at<form == MatmulForm::at_b>(job.a, p.row_of(i), k), full);
+            load_b<form>(p, job, k, stage, full);
         }
     }
 }
@@ -159,7 +159,7 @@ __device__ __forceinline__ void produce_gathering(const Problem& p, Shared& shar
             shared.ring.wait_until_empty(turn);
             if (lane() == 0) {
                 arrive_expecting(block_in_cluster(), shared.ring.full(turn), sizeof(stage.b));
-                load_b<Product::a_bt, true>(p, job, step * box_side, stage, shared.ring.full(turn));
+                load_b<MatmulForm::a_bt, true>(p, job, step * box_side, stage, shared.ring.full(turn));
             }
             __syncwarp();
             gatherer.start(p.fusion, stage, step * box_side);
@@ -172,7 +172,7 @@ __device__ __forceinline__ void produce_gathering(const Problem& p, Shared& shar
 
 // --- The consumers
 
-template <Product product, class Out, bool fused>
+template <MatmulForm form, class Out, bool fused>
 __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int own_warp) {
     const int warpgroup = own_warp / warps_in_group;
     // Both blocks' producers write to a stage, so both must hear that this warp is done with it.
@@ -201,7 +201,7 @@ __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int ow
         if constexpr (fused) weights.read(p.fusion, own_rows);
         for (int step = 0; step < steps; step++, turn++) {
             shared.ring.wait_until_full(turn);
-            start_product<product>(sums, shared.stage[turn % stages], warpgroup, step > 0);
+            start_matmul<form>(sums, shared.stage[turn % stages], warpgroup, step > 0);
             wait_wgmmas<1>(sums.values[0]);
             if (step > 0) release(turn - 1);
         }
@@ -210,13 +210,13 @@ __device__ __forceinline__ void consume(const Problem& p, Shared& shared, int ow
         if constexpr (fused) {
             send_swiglu(shared.outbox[own_warp], sums, weights, p.fusion, own_rows);
         } else {
-            shared.outbox[own_warp].send<Out>(sums, p.out, own_rows, product == Product::at_b && p.add);
+            shared.outbox[own_warp].send<Out>(sums, p.out, own_rows, form == MatmulForm::at_b && p.add);
         }
     }
     if (lane() == 0) wait_stores<0>();
 }
 
-template <Product product, class Out, bool fused = false>
+template <MatmulForm form, class Out, bool fused = false>
 __global__ void __launch_bounds__(block_threads, 1) grouped_matmul_sm90_kernel(const __grid_constant__ Problem p) {
     if constexpr (compiling_for_sm90) {
         Shared& shared = *static_cast<Shared*>(swizzled_shared());
@@ -227,15 +227,15 @@ __global__ void __launch_bounds__(block_threads, 1) grouped_matmul_sm90_kernel(c
         sync_cluster();
         const int own_warp = __shfl_sync(all_lanes, warp(), 0);  // tells the compiler that the lanes agree
         if (own_warp < consumer_warps) {
-            consume<product, Out, fused>(p, shared, own_warp);
+            consume<form, Out, fused>(p, shared, own_warp);
         } else if (own_warp == consumer_warps) {
             if constexpr (fused) {
                 produce_gathering(p, shared);
             } else if (lane() == 0) {
-                produce<product>(p, shared);
+                produce<form>(p, shared);
             }
         } else if (lane() == 0 && block_in_cluster() == 0) {
-            schedule<product>(p, shared);
+            schedule<form>(p, shared);
         }
         __syncwarp();
         sync_cluster();  // a block's barriers must outlast the other's arrivals
@@ -247,7 +247,7 @@ Shape shape_for(const Gpu& gpu, int cluster_blocks) {
             static_cast<unsigned>(cluster_blocks)};
 }
 
-template <Product product, class Out>
+template <MatmulForm form, class Out>
 void start(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
     const Problem problem{
         .out = ragged_map(op.out, Outbox::rows),
@@ -255,22 +255,22 @@ void start(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
         .b = ragged_map(op.b, box_side),
         .offsets = op.offsets.data<int32_t>(),
         .experts = static_cast<int>(op.experts()),
-        .matrix_rows = static_cast<int>((product == Product::at_b ? op.out : op.b).rows() / op.experts()),
+        .matrix_rows = static_cast<int>((form == MatmulForm::at_b ? op.out : op.b).rows() / op.experts()),
         .job_columns = Stage::columns,
         .across = static_cast<int>(divide_up(op.out.columns(), Stage::columns)),
         .steps = static_cast<int>(divide_up(op.a.columns(), box_side)),
         .cluster_blocks = cluster_blocks,
         .add = op.add};
-    launch<grouped_matmul_sm90_kernel<product, Out>>(gpu, shape_for(gpu, cluster_blocks), problem);
+    launch<grouped_matmul_sm90_kernel<form, Out>>(gpu, shape_for(gpu, cluster_blocks), problem);
 }
 
 }  // namespace
 
 void grouped_matmul_sm90(Gpu& gpu, const GroupedMatmul& op, int cluster_blocks) {
     EXPECT(Stage::boxes_across % cluster_blocks == 0);
-    if (op.product == Product::a_bt) start<Product::a_bt, Bf16>(gpu, op, cluster_blocks);
-    if (op.product == Product::a_b) start<Product::a_b, Bf16>(gpu, op, cluster_blocks);
-    if (op.product == Product::at_b) start<Product::at_b, float>(gpu, op, cluster_blocks);
+    if (op.form == MatmulForm::a_bt) start<MatmulForm::a_bt, Bf16>(gpu, op, cluster_blocks);
+    if (op.form == MatmulForm::a_b) start<MatmulForm::a_b, Bf16>(gpu, op, cluster_blocks);
+    if (op.form == MatmulForm::at_b) start<MatmulForm::at_b, float>(gpu, op, cluster_blocks);
 }
 
 void expert_gate_up_sm90(Gpu& gpu, const ExpertGateUp& op, const Tensor& row_tokens, const Tensor& row_weights) {
@@ -296,14 +296,15 @@ void expert_gate_up_sm90(Gpu& gpu, const ExpertGateUp& op, const Tensor& row_tok
                                      .row_weights = row_weights.data<float>(),
                                      .wants_gate_up = bool(op.gate_up),
                                      .wants_hidden = bool(op.hidden)}};
-    launch<grouped_matmul_sm90_kernel<Product::a_bt, Bf16, true>>(gpu, shape_for(gpu, usual_cluster_blocks), problem);
+    launch<grouped_matmul_sm90_kernel<MatmulForm::a_bt, Bf16, true>>(gpu, shape_for(gpu, usual_cluster_blocks),
+                                                                     problem);
 }
 
 // Otherwise the driver has compiled the empty kernel from the PTX for sm_80.
 bool is_built_for_sm90() {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes,
-                                reinterpret_cast<const void*>(grouped_matmul_sm90_kernel<Product::a_bt, Bf16>)),
+                                reinterpret_cast<const void*>(grouped_matmul_sm90_kernel<MatmulForm::a_bt, Bf16>)),
           "loading kernels");
     return attributes.ptxVersion == 90;
 }

@@ -20,7 +20,7 @@ struct NormedHeads {
     float scale;
 };
 
-// A team past the last head has no packs, but still takes part in shuffles.
+// A team past the last head has no vecs, but still takes part in shuffles.
 template <class T, int n>
 struct NormedHead {
     __device__ NormedHead(const NormedHeads<T>& all, int64_t index)
@@ -30,7 +30,7 @@ struct NormedHead {
           lanes(all.lanes) {}
 
     template <class Body>
-    __device__ void for_my_packs(const Body& body) const {
+    __device__ void for_my_vecs(const Body& body) const {
         for (int i = lane() % lanes * n; i < end; i += lanes * n) body(i);
     }
     template <class Element>
@@ -48,16 +48,16 @@ template <class T, int n>
 __global__ void head_norm_kernel(Matrix<T> out, NormedHeads<T> all) {
     const NormedHead<T, n> head(all, thread_index() / all.lanes);
     float squares = 0;
-    head.for_my_packs([&](int at) {
-        const Pack<n> x = load<n>(head.at(all.x, at));
+    head.for_my_vecs([&](int at) {
+        const Vec<n> x = load<n>(head.at(all.x, at));
         for (int i = 0; i < n; i++) squares += x[i] * x[i];
     });
     const float scale = all.scale * rsqrtf(warp_reduce(squares, all.lanes) / static_cast<float>(all.size) + all.eps);
-    head.for_my_packs([&](int at) {
-        Pack<n> y = load<n>(head.at(all.x, at));
+    head.for_my_vecs([&](int at) {
+        Vec<n> y = load<n>(head.at(all.x, at));
         for (int i = 0; i < n; i++) y[i] *= scale;
         if (all.weight != nullptr) {
-            const Pack<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
+            const Vec<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
             for (int i = 0; i < n; i++) y[i] *= w[i] * z[i] * sigmoid(z[i]);
         }
         store(head.at(out, at), y);
@@ -79,15 +79,15 @@ __global__ void __launch_bounds__(usual_threads)
          first += int64_t{gridDim.x} * teams) {
         const NormedHead<T, n> head(all, first + team);
         const auto dnormed = [&](int at) {
-            Pack<n> dn = load<n>(head.at(dy, at));
+            Vec<n> dn = load<n>(head.at(dy, at));
             if (all.weight == nullptr) return dn;
-            const Pack<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
+            const Vec<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
             for (int i = 0; i < n; i++) dn[i] *= w[i] * z[i] * sigmoid(z[i]);
             return dn;
         };
         float squares = 0, along_x = 0;
-        head.for_my_packs([&](int at) {
-            const Pack<n> x = load<n>(head.at(all.x, at)), dn = dnormed(at);
+        head.for_my_vecs([&](int at) {
+            const Vec<n> x = load<n>(head.at(all.x, at)), dn = dnormed(at);
             for (int i = 0; i < n; i++) {
                 squares += x[i] * x[i];
                 along_x += dn[i] * x[i];
@@ -97,12 +97,12 @@ __global__ void __launch_bounds__(usual_threads)
         const float r = rsqrtf(warp_reduce(squares, all.lanes) * share + all.eps), scale = r * all.scale;
         along_x = warp_reduce(along_x, all.lanes) * r * r * share;
 
-        head.for_my_packs([&](int at) {
-            const Pack<n> x = load<n>(head.at(all.x, at));
-            Pack<n> din = dnormed(at);
+        head.for_my_vecs([&](int at) {
+            const Vec<n> x = load<n>(head.at(all.x, at));
+            Vec<n> din = dnormed(at);
             if (all.weight != nullptr) {
-                const Pack<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
-                Pack<n> dz = load<n>(head.at(dy, at)), dweight = load<n>(sums + team * all.size + at);
+                const Vec<n> w = load<n>(all.weight + at), z = load<n>(head.at(all.gate, at));
+                Vec<n> dz = load<n>(head.at(dy, at)), dweight = load<n>(sums + team * all.size + at);
                 for (int i = 0; i < n; i++) {
                     const float s = sigmoid(z[i]), both = dz[i] * x[i] * scale * s;
                     dweight[i] += both * z[i];
@@ -123,10 +123,10 @@ __global__ void __launch_bounds__(usual_threads)
     }
 }
 
-// Calls body(Packs<T, n>{}, heads, a grid with a team for each head).
+// Calls body(Vecs<T, n>{}, heads, a grid with a team for each head).
 template <class Body>
 void with_normed_heads(const HeadNormInputs& in, const TensorList& tensors, const Body& body) {
-    with_packs(in.head_size, tensors, [&]<class T, int n>(Packs<T, n> packs) {
+    with_vecs(in.head_size, tensors, [&]<class T, int n>(Vecs<T, n> vecs) {
         const auto size = static_cast<int>(in.head_size);
         const NormedHeads<T> heads{in.x,
                                    in.weight.data<T>(),
@@ -136,7 +136,7 @@ void with_normed_heads(const HeadNormInputs& in, const TensorList& tensors, cons
                                    team_for(size / n),
                                    in.eps,
                                    in.scale};
-        body(packs, heads, one_thread_each(in.x.size() / size * heads.lanes));
+        body(vecs, heads, one_thread_each(in.x.size() / size * heads.lanes));
     });
 }
 
@@ -144,14 +144,14 @@ void with_normed_heads(const HeadNormInputs& in, const TensorList& tensors, cons
 
 void HeadNormForward::cuda(Gpu& gpu) const {
     with_normed_heads(in, reads(out, in.x, in.weight, in.gate),
-                      [&]<class T, int n>(Packs<T, n>, const NormedHeads<T>& heads, const Shape& shape) {
+                      [&]<class T, int n>(Vecs<T, n>, const NormedHeads<T>& heads, const Shape& shape) {
                           launch<head_norm_kernel<T, n>>(gpu, shape, out, heads);
                       });
 }
 
 void HeadNormBackward::cuda(Gpu& gpu) const {
     with_normed_heads(in, reads(dx, dgate, dy, in.x, in.weight, in.gate),
-                      [&]<class T, int n>(Packs<T, n>, const NormedHeads<T>& heads, Shape shape) {
+                      [&]<class T, int n>(Vecs<T, n>, const NormedHeads<T>& heads, Shape shape) {
                           if (dweight) shape.blocks = summing_blocks(gpu, shape.blocks, shape.threads, dweight.size());
                           shape.shared_bytes = shape.threads / heads.lanes * dweight.bytes();
                           const Tensor parts = gpu.scratch(DType::fp32, shape.blocks, dweight.size());

@@ -1,4 +1,4 @@
-// Matrix products by cuBLASLt.
+// Matmuls by cuBLASLt.
 //
 // It thinks in columns, and a row-major matrix read by columns is its transpose. So it is asked for outᵀ = bᵀ aᵀ: our b
 // is its A, and our a is its B.
@@ -29,13 +29,13 @@ using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 template <class Handle, auto destroy>
 Owned<Handle, destroy> make(const auto& create, const auto&... arguments) {
     Handle handle = nullptr;
-    check(create(&handle, arguments...), "describing a product");
+    check(create(&handle, arguments...), "describing a matmul");
     return Owned<Handle, destroy>(handle);
 }
 
 // The value must have exactly the attribute's size.
 void set(const auto& setter, const auto& owner, auto attribute, const auto& value) {
-    check(setter(owner.get(), attribute, &value, sizeof value), "describing a product");
+    check(setter(owner.get(), attribute, &value, sizeof value), "describing a matmul");
 }
 
 // A Matmul whose a and b may be the bytes of FP8 matrices.
@@ -58,7 +58,7 @@ uint32_t alignment_of(const Tensor& tensor) {
     return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.address()) | 256);
 }
 
-// The descriptors and the algorithm for one shape of product.
+// The descriptors and the algorithm for one shape of matmul.
 class Plan {
 public:
     Plan(cublasLtHandle_t handle, const Problem& op)
@@ -67,8 +67,8 @@ public:
           b_(layout_of(op.a, op.fp8_a.format)),
           out_(layout_of(op.out)) {
         const auto transposed_if = [](bool condition) -> int32_t { return condition ? CUBLAS_OP_T : CUBLAS_OP_N; };
-        describe(CUBLASLT_MATMUL_DESC_TRANSA, transposed_if(op.product == Product::a_bt));
-        describe(CUBLASLT_MATMUL_DESC_TRANSB, transposed_if(op.product == Product::at_b));
+        describe(CUBLASLT_MATMUL_DESC_TRANSA, transposed_if(op.form == MatmulForm::a_bt));
+        describe(CUBLASLT_MATMUL_DESC_TRANSB, transposed_if(op.form == MatmulForm::at_b));
         if (op.bias) describe(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
         // As in torchao, only the forward leaves its whole sum to the tensor cores, which keep fewer bits than fp32.
         if (op.is_fp8() && op.fp8_a.format == Fp8Format::e4m3) describe(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
@@ -80,15 +80,15 @@ public:
         point_at_bias_and_scales(op);
         const float alpha = op.scale;
         const float beta = op.add ? 1 : 0;
-        check(cublasLtMatmul(handle_, product_.get(), &alpha, op.b.address(), a_.get(), op.a.address(), b_.get(), &beta,
+        check(cublasLtMatmul(handle_, matmul_.get(), &alpha, op.b.address(), a_.get(), op.a.address(), b_.get(), &beta,
                              op.out.address(), out_.get(), op.out.address(), out_.get(), &choice_.algo,
                              workspace.address(), workspace.bytes(), stream),
-              "starting a product");
+              "starting a matmul");
     }
 
 private:
     void describe(cublasLtMatmulDescAttributes_t attribute, const auto& value) {
-        set(cublasLtMatmulDescSetAttribute, product_, attribute, value);
+        set(cublasLtMatmulDescSetAttribute, matmul_, attribute, value);
     }
 
     void point_at_bias_and_scales(const Problem& op) {
@@ -106,7 +106,7 @@ private:
             set(cublasLtMatmulPreferenceSetAttribute, wishes, attribute, value);
         };
         wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes});
-        // A product that is split along its depth must not round its partial sums to bf16.
+        // A matmul that is split along its depth must not round its partial sums to bf16.
         wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
         // It sees no addresses, and would assume the best.
         wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(op.b));
@@ -116,17 +116,17 @@ private:
 
         int found = 0;
         const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-            handle_, product_.get(), a_.get(), b_.get(), out_.get(), out_.get(), wishes.get(), 1, &choice_, &found);
+            handle_, matmul_.get(), a_.get(), b_.get(), out_.get(), out_.get(), wishes.get(), 1, &choice_, &found);
         if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing an algorithm");
         if (status != CUBLAS_STATUS_SUCCESS || found == 0 || choice_.state != CUBLAS_STATUS_SUCCESS) {
-            throw RunError("cuBLASLt has no algorithm for a product of {} x {} with depth {}", op.out.rows(),
+            throw RunError("cuBLASLt has no algorithm for a matmul of {} x {} with depth {}", op.out.rows(),
                            op.out.columns(), op.depth());
         }
     }
 
     cublasLtHandle_t handle_;
     // COMPUTE_32F on fp32 is true fp32, not TF32.
-    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_ =
+    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> matmul_ =
         make<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>(cublasLtMatmulDescCreate, CUBLAS_COMPUTE_32F, CUDA_R_32F);
     Layout a_;
     Layout b_;
@@ -139,7 +139,7 @@ public:
     explicit Cublas(Gpu& /*gpu*/) {}
 
     Plan& plan_for(const Problem& op) {
-        Key key{static_cast<int64_t>(op.product), static_cast<int64_t>(op.fp8_a.format),
+        Key key{static_cast<int64_t>(op.form), static_cast<int64_t>(op.fp8_a.format),
                 static_cast<int64_t>(op.fp8_b.format)};
         auto* next = key.begin() + 3;
         for (const Tensor* tensor : {&op.out, &op.a, &op.b, &op.bias}) {
@@ -178,7 +178,7 @@ void Matmul::cuda(Gpu& gpu) const { multiply(gpu, {*this}); }
 
 void Fp8Matmul::cuda(Gpu& gpu) const {
     const auto multiply_into = [&](const Tensor& result, const Tensor& its_bias) {
-        multiply(gpu, {{result, a.values.slice_rows(0, a.rows), b.values, Product::a_bt, its_bias, 1, add}, a, b});
+        multiply(gpu, {{result, a.values.slice_rows(0, a.rows), b.values, MatmulForm::a_bt, its_bias, 1, add}, a, b});
     };
     if (is_aligned()) return multiply_into(out, bias);
 

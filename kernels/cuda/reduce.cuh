@@ -1,7 +1,7 @@
 // Sums and maxima across threads. Every thread gets the result, and the order is fixed, so runs repeat bit for bit.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/vec.cuh"
 
 namespace titanite::cuda {
 
@@ -28,9 +28,9 @@ __device__ T warp_reduce(T value, int lanes = warp_size) {
     return value;
 }
 
-// The team that suits rows of `packs` packs.
-inline int team_for(int64_t packs) {
-    return static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(packs, warp_size)));
+// The team that suits rows of `vecs` vecs.
+inline int team_for(int64_t vecs) {
+    return static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(vecs, warp_size)));
 }
 
 // What block_reduce() needs, at the start of the block's shared memory.

@@ -14,7 +14,7 @@ using namespace cuda;
 __global__ void rope_table_kernel(Matrix<float> table, Matrix<const int32_t> positions, const float* frequencies,
                                   const int32_t* axes) {
     const int64_t half = table.columns / 2;
-    const auto [token, pair] = my_pack<1>(half);
+    const auto [token, pair] = my_vec<1>(half);
     if (token >= table.rows) return;
     const float angle = static_cast<float>(positions[token][axes[pair]]) * frequencies[pair];
     sincosf(angle, table[token] + half + pair, table[token] + pair);
@@ -57,7 +57,7 @@ struct Pairs {
         return result;
     }
 
-    Pack<n> halves[2];
+    Vec<n> halves[2];
 };
 
 template <class T>
@@ -188,28 +188,28 @@ __global__ void __launch_bounds__(usual_threads)
     }
 }
 
-// Calls body(Packs<T, n>{}, heads, a grid with a team for each head).
+// Calls body(Vecs<T, n>{}, heads, a grid with a team for each head).
 template <class Body>
 void with_heads(const RopeForward& op, const Body& body) {
     const int64_t d = op.head_size();
-    with_packs(std::gcd(d, op.unturned) / 2, reads(op.out, op.qk, op.table, op.q_weight, op.k_weight),
-               [&]<class T, int n>(Packs<T, n> packs) {
-                   const Heads<T> heads{op.qk,
-                                        op.table,
-                                        op.q_weight.data<T>(),
-                                        op.k_weight.data<T>(),
-                                        static_cast<int>(op.query_heads),
-                                        static_cast<int>(op.qk.columns() / d),
-                                        static_cast<int>(d),
-                                        team_for(d / 2 / n),
-                                        op.eps,
-                                        op.offset};
-                   body(packs, heads, one_thread_each(op.qk.size() / d * heads.lanes));
-               });
+    with_vecs(std::gcd(d, op.unturned) / 2, reads(op.out, op.qk, op.table, op.q_weight, op.k_weight),
+              [&]<class T, int n>(Vecs<T, n> vecs) {
+                  const Heads<T> heads{op.qk,
+                                       op.table,
+                                       op.q_weight.data<T>(),
+                                       op.k_weight.data<T>(),
+                                       static_cast<int>(op.query_heads),
+                                       static_cast<int>(op.qk.columns() / d),
+                                       static_cast<int>(d),
+                                       team_for(d / 2 / n),
+                                       op.eps,
+                                       op.offset};
+                  body(vecs, heads, one_thread_each(op.qk.size() / d * heads.lanes));
+              });
 }
 
 void turn(Gpu& gpu, const RopeForward& op, float direction) {
-    with_heads(op, [&]<class T, int n>(Packs<T, n>, const Heads<T>& heads, const Shape& shape) {
+    with_heads(op, [&]<class T, int n>(Vecs<T, n>, const Heads<T>& heads, const Shape& shape) {
         launch<rope_kernel<T, n>>(gpu, shape, op.out, heads, direction);
     });
 }
@@ -226,7 +226,7 @@ void RopeForward::cuda(Gpu& gpu) const { turn(gpu, *this, 1); }
 void RopeBackward::cuda(Gpu& gpu) const {
     if (!q_weight) return turn(gpu, {.out = dqk, .qk = dqk, .table = table, .unturned = unturned}, -1);
     const int64_t d = forward().head_size();
-    with_heads(forward(), [&]<class T, int n>(Packs<T, n>, const Heads<T>& heads, Shape shape) {
+    with_heads(forward(), [&]<class T, int n>(Vecs<T, n>, const Heads<T>& heads, Shape shape) {
         shape.blocks = summing_blocks(gpu, shape.blocks, shape.threads, 2 * d);
         shape.shared_bytes = shape.threads / heads.lanes * 2 * d * sizeof(float);
         const Tensor parts = gpu.scratch(DType::fp32, shape.blocks, 2 * d);

@@ -1,7 +1,7 @@
 // For a fused kernel that must give the bits of two separate ones, between which a result was stored in bf16.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/vec.cuh"
 
 namespace titanite::cuda {
 

@@ -47,7 +47,7 @@ __global__ void router_backward_kernel(Matrix<T> dlogits, Matrix<const float> dw
         for (int j = 0; j < experts.columns; j++) {
             if (experts[token][j] == e) gradient = weights[token][j] * (dweights[token][j] - expected);
         }
-        store(dlogits[token] + e, Pack<1>{{gradient}});
+        store(dlogits[token] + e, Vec<1>{{gradient}});
     }
 }
 

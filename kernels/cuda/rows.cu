@@ -1,4 +1,4 @@
-// Unless a kernel says otherwise, a thread owns one pack of a row. Memory bandwidth is the limit.
+// Unless a kernel says otherwise, a thread owns one vec of a row. Memory bandwidth is the limit.
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/elementwise.h"
 #include "kernels/rows.h"
@@ -10,17 +10,17 @@ using namespace cuda;
 
 template <class T, int n>
 __global__ void gather_rows_kernel(Matrix<T> out, Matrix<const T> table, const int32_t* rows) {
-    const auto [i, column] = my_pack<n>(out.columns);
+    const auto [i, column] = my_vec<n>(out.columns);
     if (i >= out.rows) return;
-    store(out[i] + column, rows[i] < 0 ? Pack<n>{} : load<n>(table[rows[i]] + column));
+    store(out[i] + column, rows[i] < 0 ? Vec<n>{} : load<n>(table[rows[i]] + column));
 }
 
 template <class T, int n>
 __global__ void add_to_rows_kernel(Matrix<T> table, Matrix<const T> x, const int32_t* rows) {
-    const auto [i, column] = my_pack<n>(x.columns);
+    const auto [i, column] = my_vec<n>(x.columns);
     if (i >= x.rows) return;
     T* place = table[rows[i]] + column;
-    Pack<n> sum = load<n>(place);
+    Vec<n> sum = load<n>(place);
     sum.add(load<n>(x[i] + column));
     store(place, sum);
 }
@@ -50,10 +50,10 @@ __global__ void embedding_backward_link_kernel(ChainLink* links, const int32_t* 
 template <class T, int n>
 __global__ void embedding_backward_kernel(Matrix<float> dtable, Matrix<const T> dy, const int32_t* ids,
                                           const ChainLink* links) {
-    auto [token, column] = my_pack<n>(dy.columns);
+    auto [token, column] = my_vec<n>(dy.columns);
     if (token >= dy.rows || links[token].is_first == 0) return;
     float* place = dtable[ids[token]] + column;
-    Pack<n> sum = load<n>(place);
+    Vec<n> sum = load<n>(place);
     do {
         sum.add(load<n>(dy[token] + column));
         token = links[token].next;
@@ -64,13 +64,13 @@ __global__ void embedding_backward_kernel(Matrix<float> dtable, Matrix<const T> 
 }  // namespace
 
 void GatherRows::cuda(Gpu& gpu) const {
-    with_packs(out.columns(), reads(out, table), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(out.columns(), reads(out, table), [&]<class T, int n>(Vecs<T, n>) {
         launch<gather_rows_kernel<T, n>>(gpu, one_thread_each(out.size() / n), out, table, rows.data<int32_t>());
     });
 }
 
 void AddToRows::cuda(Gpu& gpu) const {
-    with_packs(x.columns(), reads(table, x), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(x.columns(), reads(table, x), [&]<class T, int n>(Vecs<T, n>) {
         launch<add_to_rows_kernel<T, n>>(gpu, one_thread_each(x.size() / n), table, x, rows.data<int32_t>());
     });
 }
@@ -81,7 +81,7 @@ void EmbeddingBackward::cuda(Gpu& gpu) const {
     Zero{memory}.cuda(gpu);
     launch<embedding_backward_link_kernel>(gpu, one_thread_each(ids.size() * warp_size), links, ids.data<int32_t>(),
                                            ids.size(), padding_id);
-    with_packs(dy.columns(), reads(dy, dtable), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(dy.columns(), reads(dy, dtable), [&]<class T, int n>(Vecs<T, n>) {
         launch<embedding_backward_kernel<T, n>>(gpu, one_thread_each(dy.size() / n), dtable, dy, ids.data<int32_t>(),
                                                 links);
     });

@@ -1,7 +1,7 @@
 // Tiles of matrices in shared memory, and the loop that fetches one while the block works on the one before.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/vec.cuh"
 
 namespace titanite::cuda {
 
@@ -45,7 +45,7 @@ struct Tile {
     __device__ const T* at(int row, int column) const { return values + row * stride + column; }
 
     // The whole block starts to copy the top left of a window here; pipeline() waits for it. A thread keeps to one
-    // column of chunks, since working out addresses would otherwise take more instructions than the products do.
+    // column of chunks, since working out addresses would otherwise take more instructions than the matmuls do.
     __device__ void fetch(const Window<const T>& from) {
         if (!from.is_aligned(16) || from.columns % chunk != 0) return fetch_slowly(from);
         constexpr int per_row = columns / chunk;

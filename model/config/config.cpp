@@ -16,13 +16,13 @@ using List = std::vector<int64_t>;
 constexpr int64_t largest_size = 1 << 24;
 constexpr int64_t largest_count = 4096;  // of layers, heads or experts, and of a head's size
 
-void check_divides(const Settings& settings, const std::string& key, int64_t divisor, const std::string& other,
+void check_divides(const JsonConfig& settings, const std::string& key, int64_t divisor, const std::string& other,
                    int64_t whole) {
     if (whole % divisor != 0)
         throw InputError("{} is {}, which does not divide {} ({})", settings.place(key), divisor, other, whole);
 }
 
-std::optional<ExpertsConfig> read_experts(const Settings& text, const Family& family, int64_t layers) {
+std::optional<ExpertsConfig> read_experts(const JsonConfig& text, const Family& family, int64_t layers) {
     const std::string count_key = text.has("num_local_experts") ? "num_local_experts" : "num_experts";
     if (family.moe == Moe::none || (family.moe == Moe::some_layers && text.get<int64_t>(count_key) == 0))
         return std::nullopt;
@@ -46,14 +46,14 @@ std::optional<ExpertsConfig> read_experts(const Settings& text, const Family& fa
     return experts;
 }
 
-void refuse_unimplemented(const Settings& text, const Family& family) {
+void refuse_unimplemented(const JsonConfig& text, const Family& family) {
     text.allow_only("hidden_act", {"silu", "swish"});
     if (!family.qkv_bias) text.allow_only("attention_bias", {false});
     text.allow_only("mlp_bias", {false});
     text.allow_only("is_causal", {true});
 }
 
-void refuse_unimplemented_in_training(const Settings& text, const Family& family) {
+void refuse_unimplemented_in_training(const JsonConfig& text, const Family& family) {
     if (text.get("attention_dropout", 0.0) != 0)
         throw InputError("{}: dropout is not implemented; set it to 0", text.place("attention_dropout"));
     if (family.moe != Moe::none && text.get("output_router_logits", false) &&
@@ -63,7 +63,7 @@ void refuse_unimplemented_in_training(const Settings& text, const Family& family
     }
 }
 
-std::vector<int32_t> read_end_tokens(const Settings& settings) {
+std::vector<int32_t> read_end_tokens(const JsonConfig& settings) {
     const std::string key = "eos_token_id";
     if (!settings.has(key)) return {};
     const List ids = settings.json()[key].is_array() ? settings.get<List>(key) : List{settings.get<int64_t>(key)};
@@ -73,7 +73,7 @@ std::vector<int32_t> read_end_tokens(const Settings& settings) {
     return tokens;
 }
 
-DecoderConfig read_decoder(const Settings& text, const Family& family) {
+DecoderConfig read_decoder(const JsonConfig& text, const Family& family) {
     refuse_unimplemented(text, family);
     const FamilyDefaults& defaults = family.defaults;
     DecoderConfig config;
@@ -111,7 +111,7 @@ DecoderConfig read_decoder(const Settings& text, const Family& family) {
     return config;
 }
 
-List read_taps(const Settings& vision, int64_t blocks, int64_t layers) {
+List read_taps(const JsonConfig& vision, int64_t blocks, int64_t layers) {
     const std::string key = "deepstack_visual_indexes";
     auto taps = vision.get<List>(key, {8, 16, 24});
     const bool ascending = std::adjacent_find(taps.begin(), taps.end(), std::greater_equal()) == taps.end();
@@ -123,8 +123,8 @@ List read_taps(const Settings& vision, int64_t blocks, int64_t layers) {
     return taps;
 }
 
-VisionConfig read_vision(const Settings& top, const Family& family, const DecoderConfig& decoder) {
-    const Settings vision = top.child("vision_config");
+VisionConfig read_vision(const JsonConfig& top, const Family& family, const DecoderConfig& decoder) {
+    const JsonConfig vision = top.child("vision_config");
     vision.allow_only("in_channels", {3});
     vision.allow_only("hidden_act", {"gelu_pytorch_tanh", "gelu_new", "gelu"});
     if (vision.get<int64_t>("out_hidden_size") != decoder.width) {
@@ -158,7 +158,7 @@ VisionConfig read_vision(const Settings& top, const Family& family, const Decode
 }  // namespace
 
 ModelConfig ModelConfig::load(const fs::path& model_folder, bool training) {
-    const Settings top(model_folder / "config.json");
+    const JsonConfig top(model_folder / "config.json");
     ModelConfig config;
     config.type = top.get<std::string>("model_type");
     const Family* family = find_family(config.type);
@@ -169,17 +169,17 @@ ModelConfig ModelConfig::load(const fs::path& model_folder, bool training) {
                          config.type, fmt::join(types, ", "));
     }
     top.allow_only("quantization_config", {});
-    const Settings text = family->vision != Vision::none ? top.child("text_config") : top;
+    const JsonConfig text = family->vision != Vision::none ? top.child("text_config") : top;
     if (training) refuse_unimplemented_in_training(text, *family);
     config.decoder = read_decoder(text, *family);
     config.decoder.tied = top.get("tie_word_embeddings", family->defaults.tied);  // text_config's does not count
     config.has_mtp = family->has_mtp;
     if (family->vision != Vision::none) config.vision = read_vision(top, *family, config.decoder);
-    for (const Settings* settings : {&text, &top}) {
+    for (const JsonConfig* settings : {&text, &top}) {
         config.stored_dtype = settings->get("dtype", settings->get("torch_dtype", config.stored_dtype));
     }
     const fs::path generation = model_folder / "generation_config.json";
-    config.end_tokens = read_end_tokens(fs::exists(generation) ? Settings(generation) : text);
+    config.end_tokens = read_end_tokens(fs::exists(generation) ? JsonConfig(generation) : text);
     return config;
 }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t most_in_mixer = 4096;  // layers, heads, or columns of a head
 
 // 0 if the model has none. The window has a default, so only a null one turns it off.
-int64_t read_window(const Settings& text, const Family& family) {
+int64_t read_window(const JsonConfig& text, const Family& family) {
     const std::string key = "sliding_window";
     if (!text.has(key) && (text.json().contains(key) || family.defaults.window == 0)) return 0;
     if (family.windows == Windows::none) text.allow_only("use_sliding_window", {false});
@@ -17,7 +17,7 @@ int64_t read_window(const Settings& text, const Family& family) {
     return text.count(key, 1 << 30, family.defaults.window);
 }
 
-bool has_rope(const Settings& text, const Family& family, int64_t layer) {
+bool has_rope(const JsonConfig& text, const Family& family, int64_t layer) {
     const std::string key = "no_rope_layers";  // despite its name, 1 means RoPE
     if (!family.skips_rope) return true;
     if (!text.has(key)) return (layer + 1) % text.count("no_rope_layer_interval", most_in_mixer, 4) != 0;
@@ -27,7 +27,7 @@ bool has_rope(const Settings& text, const Family& family, int64_t layer) {
 }
 
 // What transformers fills `layer_types` with.
-std::string usual_layer_type(const Settings& text, const Family& family, int64_t layer, int64_t window) {
+std::string usual_layer_type(const JsonConfig& text, const Family& family, int64_t layer, int64_t window) {
     if (family.delta_net && (layer + 1) % text.count("full_attention_interval", most_in_mixer, 4) != 0)
         return "linear_attention";
     const bool slides =
@@ -37,7 +37,8 @@ std::string usual_layer_type(const Settings& text, const Family& family, int64_t
     return slides && window > 0 ? "sliding_attention" : "full_attention";
 }
 
-std::vector<std::string> read_layer_types(const Settings& text, const Family& family, int64_t layers, int64_t window) {
+std::vector<std::string> read_layer_types(const JsonConfig& text, const Family& family, int64_t layers,
+                                          int64_t window) {
     const std::string key = "layer_types";
     std::vector<std::string> types;
     if (!text.has(key)) {
@@ -48,7 +49,7 @@ std::vector<std::string> read_layer_types(const Settings& text, const Family& fa
     if (family.delta_net) known.emplace_back("linear_attention");
     if (window > 0) known.emplace_back("sliding_attention");
     for (const Json& type : text.json()[key]) {
-        const Settings entry({{key, type}}, text.place(""));
+        const JsonConfig entry({{key, type}}, text.place(""));
         entry.allow_only(key, known);
         types.push_back(entry.get<std::string>(key));
     }
@@ -59,7 +60,7 @@ std::vector<std::string> read_layer_types(const Settings& text, const Family& fa
 
 }  // namespace
 
-std::vector<MixerConfig> read_mixers(const Settings& text, const Family& family, int64_t layers) {
+std::vector<MixerConfig> read_mixers(const JsonConfig& text, const Family& family, int64_t layers) {
     const int64_t window = read_window(text, family);
     std::vector<MixerConfig> mixers;
     for (const std::string& type : read_layer_types(text, family, layers, window)) {
@@ -70,7 +71,7 @@ std::vector<MixerConfig> read_mixers(const Settings& text, const Family& family,
     return mixers;
 }
 
-DeltaNetConfig read_delta_net(const Settings& text) {
+DeltaNetConfig read_delta_net(const JsonConfig& text) {
     const DeltaNetConfig config{.key_heads = text.count("linear_num_key_heads", most_in_mixer, 16),
                                 .value_heads = text.count("linear_num_value_heads", most_in_mixer, 32),
                                 .key_size = text.count("linear_key_head_dim", most_in_mixer, 128),

@@ -6,7 +6,7 @@
 
 namespace titanite {
 
-class Settings;
+class JsonConfig;
 struct Family;
 
 struct MixerConfig {
@@ -32,7 +32,7 @@ struct DeltaNetConfig {
     }
 };
 
-std::vector<MixerConfig> read_mixers(const Settings& text, const Family& family, int64_t layers);
-DeltaNetConfig read_delta_net(const Settings& text);
+std::vector<MixerConfig> read_mixers(const JsonConfig& text, const Family& family, int64_t layers);
+DeltaNetConfig read_delta_net(const JsonConfig& text);
 
 }  // namespace titanite

@@ -11,7 +11,7 @@ namespace {
 
 // Old files have `rope_theta` beside `rope_scaling`; new ones keep it all in `rope_parameters`.
 struct RopeSettings {
-    RopeSettings(const Settings& parent, double default_theta, const std::vector<Json>& types,
+    RopeSettings(const JsonConfig& parent, double default_theta, const std::vector<Json>& types,
                  bool may_be_partial = false)
         : own(find(parent)),
           theta((own.has("rope_theta") ? own : parent).positive("rope_theta", default_theta)),
@@ -22,7 +22,7 @@ struct RopeSettings {
         parent.allow_only("partial_rotary_factor", {1});
     }
 
-    static Settings find(const Settings& parent) {
+    static JsonConfig find(const JsonConfig& parent) {
         for (const char* key : {"rope_scaling", "rope_parameters"}) {
             if (parent.has(key) && !parent.json()[key].empty()) return parent.child(key);
         }
@@ -37,13 +37,13 @@ struct RopeSettings {
         return result;
     }
 
-    Settings own;
+    JsonConfig own;
     double theta;
     std::string type;
 };
 
 // Llama 3 slows by `factor` the pairs that turn only a few times within its original context, and blends in between.
-void slow_down_long_waves(std::vector<float>& frequencies, const Settings& rope, const Settings& text) {
+void slow_down_long_waves(std::vector<float>& frequencies, const JsonConfig& rope, const JsonConfig& text) {
     const double factor = rope.positive("factor");
     const double low = rope.positive("low_freq_factor");
     const double high = rope.positive("high_freq_factor");
@@ -56,9 +56,9 @@ void slow_down_long_waves(std::vector<float>& frequencies, const Settings& rope,
     }
 }
 
-int64_t turning_pairs(const Settings& rope, const Settings& text, int64_t head_size, double default_share) {
+int64_t turning_pairs(const JsonConfig& rope, const JsonConfig& text, int64_t head_size, double default_share) {
     const std::string key = "partial_rotary_factor";
-    const Settings& holder = rope.has(key) ? rope : text;
+    const JsonConfig& holder = rope.has(key) ? rope : text;
     const double share = holder.positive(key, default_share);
     const auto columns = static_cast<int64_t>(static_cast<double>(head_size) * std::min(share, 1.0));
     if (share > 1 || columns == 0 || columns % 2 != 0) {
@@ -70,7 +70,7 @@ int64_t turning_pairs(const Settings& rope, const Settings& text, int64_t head_s
 
 }  // namespace
 
-RopeConfig decoder_rope(const Settings& text, int64_t head_size, const Family& family) {
+RopeConfig decoder_rope(const JsonConfig& text, int64_t head_size, const Family& family) {
     const FamilyDefaults& defaults = family.defaults;
     const RopeSettings rope(text, defaults.theta, {"default", "llama3"}, defaults.rotary_share < 1);
     const int64_t pairs = turning_pairs(rope.own, text, head_size, defaults.rotary_share);
@@ -88,7 +88,7 @@ RopeConfig decoder_rope(const Settings& text, int64_t head_size, const Family& f
 }
 
 // The first half of the pairs follow the patch's row, and the second half, at the same frequencies, its column.
-RopeConfig vision_rope(const Settings& vision, int64_t head_size) {
+RopeConfig vision_rope(const JsonConfig& vision, int64_t head_size) {
     if (head_size % 4 != 0) {
         throw InputError("{} makes heads of {}, but 2-D RoPE needs a multiple of 4", vision.place("num_heads"),
                          head_size);

@@ -6,7 +6,7 @@
 
 namespace titanite {
 
-class Settings;
+class JsonConfig;
 struct Family;
 
 // For each pair of a head's columns that turns. With partial RoPE, the columns after those stay as they are.
@@ -16,9 +16,9 @@ struct RopeConfig {
 };
 
 // Plain RoPE, or with Llama 3's scaling. A vision model's decoder has M-RoPE, whose positions are time, row and column.
-RopeConfig decoder_rope(const Settings& text, int64_t head_size, const Family& family);
+RopeConfig decoder_rope(const JsonConfig& text, int64_t head_size, const Family& family);
 
 // The ViT's 2-D RoPE, whose positions are a patch's row and column.
-RopeConfig vision_rope(const Settings& vision, int64_t head_size);
+RopeConfig vision_rope(const JsonConfig& vision, int64_t head_size);
 
 }  // namespace titanite

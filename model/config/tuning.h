@@ -18,7 +18,7 @@ inline const char* name_of(ModelPart part) {
     return std::array{"vision", "merger", "embedding", "decoder", "router", "head"}[static_cast<int>(part)];
 }
 
-// By a tensor's name in the checkpoint. An adapter is in the part of its product.
+// By a tensor's name in the checkpoint. An adapter is in the part of its matmul.
 inline ModelPart part_of(const std::string& tensor) {
     if (tensor.starts_with("model.visual."))
         return tensor.find("merger") != tensor.npos ? ModelPart::merger : ModelPart::vision;

@@ -35,30 +35,30 @@ Json json_number(double value) {
 }  // namespace
 
 void Adapter::store(const Chunk& chunk, std::span<const float> values) {
-    const Piece& piece = chunk.piece;
-    expect_finite(piece.name, values);
-    const std::string name = whole_tensor_of(piece.name);
+    const TensorSlice& slice = chunk.slice;
+    expect_finite(slice.name, values);
+    const std::string name = whole_tensor_of(slice.name);
     Matrix& matrix = matrices_[name];
-    matrix.shape = piece.shape;
-    if (name != piece.name)
-        matrix.shape = {spec_.config.decoder.experts->count, (name.ends_with("gate_up_proj") ? 2 : 1) * piece.shape[0],
-                        piece.shape[1]};
-    matrix.values.resize(Piece(name, matrix.shape).size());
-    float* whole = matrix.values.data() + row_in_stack(piece) * piece.whole_columns();
+    matrix.shape = slice.shape;
+    if (name != slice.name)
+        matrix.shape = {spec_.config.decoder.experts->count, (name.ends_with("gate_up_proj") ? 2 : 1) * slice.shape[0],
+                        slice.shape[1]};
+    matrix.values.resize(TensorSlice(name, matrix.shape).size());
+    float* whole = matrix.values.data() + row_in_stack(slice) * slice.whole_columns();
     chunk.for_each_run(
         [&](int64_t first, Extent part) { std::copy_n(&values[part.first], part.count, whole + first); });
 }
 
 // The update is summed before it is added, or each of its r terms would be rounded to the weight's precision.
 void Adapter::merge_into(const Chunk& chunk, std::span<float> values) const {
-    const std::string module = lora_module_of(chunk.piece.name);
-    if (!spec_.tuning.adapted.contains(module) || chunk.piece.shape.size() < 2) return;
+    const std::string module = lora_module_of(chunk.slice.name);
+    if (!spec_.tuning.adapted.contains(module) || chunk.slice.shape.size() < 2) return;
     const float* a = matrices_.at(lora_a(module)).values.data();
     const Matrix& b = matrices_.at(lora_b(module));
     const int64_t rank = b.shape.back();
     const int64_t outputs = b.shape.end()[-2];  // of one expert
-    const int64_t inputs = chunk.piece.shape.back();
-    const int64_t first_row = row_in_stack(chunk.piece);
+    const int64_t inputs = chunk.slice.shape.back();
+    const int64_t first_row = row_in_stack(chunk.slice);
     const float scale = spec_.tuning.adapter_scale(module);
     chunk.for_each_run([&](int64_t first, Extent part) {
         const int64_t end_row = divide_up(first + part.count, inputs);
@@ -91,7 +91,7 @@ Json Adapter::config(const std::string& base) const {
     const Tuning& tuning = spec_.tuning;
     ModuleNames modules;
     ModuleNames parameters;
-    for (const Piece& tensor : all_tensors(spec_)) {
+    for (const TensorSlice& tensor : all_tensors(spec_)) {
         const std::string name = whole_tensor_of(tensor.name);
         parameters.insert(name);
         modules.insert(module_of(name));

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/json.h"
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 
 namespace titanite {
 

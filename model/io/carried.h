@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "model/io/checkpoint.h"
+#include "model/io/hf_weights.h"
 
 namespace titanite {
 
@@ -19,13 +19,13 @@ struct CarriedTensor {
 };
 using CarriedTensors = std::map<std::string, CarriedTensor>;
 
-inline CarriedTensors read_carried(const ModelConfig& config, const Checkpoint& checkpoint) {
+inline CarriedTensors read_carried(const ModelConfig& config, const HfWeights& hf_weights) {
     CarriedTensors tensors;
-    for (const std::string& name : checkpoint.names()) {
+    for (const std::string& name : hf_weights.names()) {
         if (!is_carried(config, name)) continue;
-        const StoredTensor& stored = checkpoint.tensor(name);
+        const StoredTensor& stored = hf_weights.tensor(name);
         const auto bytes = std::make_shared<std::string>(stored.bytes(), '\0');
-        checkpoint.file_of(name).file().read(stored.offset, bytes->data(), stored.bytes());
+        hf_weights.file_of(name).file().read(stored.offset, bytes->data(), stored.bytes());
         tensors[name] = {stored, bytes};
     }
     return tensors;

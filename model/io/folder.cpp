@@ -56,7 +56,7 @@ ModelFiles read_model_files(const fs::path& folder) {
 
 KeptFlags KeptFlags::read(const fs::path& folder) {
     if (!fs::exists(folder / own_file)) return {};
-    const Settings kept(folder / own_file);
+    const JsonConfig kept(folder / own_file);
     kept.allow_only("video_markers", {"nested", "flat"});
     return {kept.get<std::string>("chat_format", ""), kept.get<std::string>("video_markers", ""),
             kept.has("video_fps") ? std::optional(kept.positive("video_fps")) : std::nullopt,

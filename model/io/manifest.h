@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/loader.h"
-#include "model/io/checkpoint.h"
+#include "model/io/hf_weights.h"
 
 namespace titanite {
 

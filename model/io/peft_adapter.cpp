@@ -34,7 +34,7 @@ public:
         : adapter_(adapter), tuning_(adapter.tuning_), config_(folder), prefix_(model.config.decoder_prefix()) {
         const bool is_tied = std::exchange(model.config.decoder.tied, false);
         model.expert_layout = ExpertLayout::fused;
-        for (const Piece& tensor : all_tensors(model)) tensors_.emplace(tensor.name, tensor);
+        for (const TensorSlice& tensor : all_tensors(model)) tensors_.emplace(tensor.name, tensor);
         tuning_.usual = config_.usual();
         tuning_.rslora = config_.settings().get("use_rslora", false);
         adapter.dropout_ = config_.settings().get("lora_dropout", 0.0);
@@ -95,13 +95,13 @@ private:
         return is_short ? prefix_ + name.substr(name.find('.')) : name;
     }
 
-    const Piece& tensor_for(const std::string& key, const std::string& name) const {
+    const TensorSlice& tensor_for(const std::string& key, const std::string& name) const {
         if (!tensors_.contains(name)) refuse(key, "has no place in the model. Is the adapter for another one?");
         return tensors_.at(name);
     }
 
     // For a name such as "….experts.7.up_proj".
-    Separate find_expert(const std::string& key, const std::string& name, const Piece& stack) const {
+    Separate find_expert(const std::string& key, const std::string& name, const TensorSlice& stack) const {
         const int64_t expert = expert_of(name);
         if (expert < 0 || expert >= stack.shape[0] ||
             std::ranges::none_of(std::array{".gate_proj", ".up_proj", ".down_proj"},
@@ -110,7 +110,7 @@ private:
         return {module_of(module_of(key)), expert, name.ends_with(".up_proj") ? 1 : 0};
     }
 
-    static int64_t parts_in(const Piece& stack) { return stack.name.ends_with("gate_up_proj") ? 2 : 1; }
+    static int64_t parts_in(const TensorSlice& stack) { return stack.name.ends_with("gate_up_proj") ? 2 : 1; }
 
     void add_adapter(const std::string& key) {
         const std::string stored = module_of(module_of(key));
@@ -123,7 +123,7 @@ private:
         std::string name = our_name(stored);
         std::string target = without_wrappers(stored);  // as the config's patterns see it
         if (!stack_of(name).empty()) {
-            const Piece& stack = tensor_for(key, stack_of(name));
+            const TensorSlice& stack = tensor_for(key, stack_of(name));
             Separate& one = separate_[stack.name].emplace_back(find_expert(key, name, stack));
             one.size = config_.size_of(target);
             expect_shape(a, {one.size.rank, stack.shape[2]});
@@ -136,7 +136,7 @@ private:
                 !stored.ends_with(".base_layer") && shape_in_file(b)[0] == down[1] && shape_in_file(a)[1] == down[2];
             parameter = is_down ? ".down_proj" : ".gate_up_proj";
         }
-        const Piece& weight = tensor_for(key, name + parameter);
+        const TensorSlice& weight = tensor_for(key, name + parameter);
         if (!is_linear(weight)) refuse(key, "is not on a linear layer, so titanite cannot apply it");
         const bool is_stack = weight.shape.size() == 3;
         if (is_stack || (part_of(weight.name) == ModelPart::router && config_.settings().has("target_parameters")))
@@ -162,7 +162,7 @@ private:
 
     // gate_proj's and up_proj's become one of twice the rank, whose b is block-diagonal. What is missing is zeros.
     void join_experts(const std::string& module, const std::vector<Separate>& experts) {
-        const Piece& stack = tensors_.at(module);
+        const TensorSlice& stack = tensors_.at(module);
         int64_t each = 0;
         for (const Separate& one : experts) each = std::max(each, one.size.rank);
         LoraSize joined{parts_in(stack) * each, 1};
@@ -178,7 +178,7 @@ private:
 
     void add_whole(const std::string& key) {
         const std::string name = our_name(key);
-        const Piece& tensor = tensor_for(key, name);
+        const TensorSlice& tensor = tensor_for(key, name);
         expect_shape(key, tensor.shape);
         const bool is_original = key.find(".original_module.") != key.npos;
         if (is_original || !config_.saves(without_wrappers(key))) {
@@ -212,7 +212,7 @@ private:
     Tuning& tuning_;
     PeftConfig config_;
     std::string prefix_;
-    std::map<std::string, Piece> tensors_;
+    std::map<std::string, TensorSlice> tensors_;
     std::map<std::string, std::vector<Separate>> separate_;  // by their stack
 };
 
@@ -220,17 +220,17 @@ PeftAdapter::PeftAdapter(const fs::path& folder, ModelSpec model) : file_(open_a
     const Reader reader(*this, folder, std::move(model));
 }
 
-std::vector<float> PeftAdapter::assemble(const Piece& piece) const {
-    std::vector<float> whole(piece.whole_size());
-    const int64_t width = piece.whole_columns();
-    for (const auto& [key, first_row, first_column, factor, interleaves_experts] : sources_.at(piece.name)) {
+std::vector<float> PeftAdapter::assemble(const TensorSlice& slice) const {
+    std::vector<float> whole(slice.whole_size());
+    const int64_t width = slice.whole_columns();
+    for (const auto& [key, first_row, first_column, factor, interleaves_experts] : sources_.at(slice.name)) {
         const StoredTensor& stored = file_.tensors().at(key);
         std::vector<float> values(stored.size());
         file_.read(key, 0, values);
         const int64_t columns = stored.shape[1];
         for (int64_t i = 0; i < std::ssize(values); i++) {
             if (interleaves_experts) {
-                whole[i] = values[place_in_peft_b(piece.shape, i)];
+                whole[i] = values[place_in_peft_b(slice.shape, i)];
             } else {
                 whole[(first_row + i / columns) * width + first_column + i % columns] = factor * values[i];
             }
@@ -240,18 +240,18 @@ std::vector<float> PeftAdapter::assemble(const Piece& piece) const {
 }
 
 void PeftAdapter::read(const Chunk& chunk, std::span<float> values) const {
-    const Piece& piece = chunk.piece;
-    if (is_adapter(piece.name) && assembled_.first != piece.name) assembled_ = {piece.name, assemble(piece)};
+    const TensorSlice& slice = chunk.slice;
+    if (is_adapter(slice.name) && assembled_.first != slice.name) assembled_ = {slice.name, assemble(slice)};
     chunk.for_each_run([&](int64_t first, Extent part) {
-        if (is_adapter(piece.name)) {
+        if (is_adapter(slice.name)) {
             std::copy_n(&assembled_.second[first], part.count, &values[part.first]);
         } else {
-            file_.read(sources_.at(whole_tensor_of(piece.name))[0].key,
-                       row_in_stack(piece) * piece.whole_columns() + first, values.subspan(part.first, part.count));
+            file_.read(sources_.at(whole_tensor_of(slice.name))[0].key,
+                       row_in_stack(slice) * slice.whole_columns() + first, values.subspan(part.first, part.count));
         }
     });
     if (!all_finite(values))
-        throw InputError("{}: {} is not finite, so the adapter is damaged", path().string(), piece.name);
+        throw InputError("{}: {} is not finite, so the adapter is damaged", path().string(), slice.name);
 }
 
 void PeftAdapter::check_copies(

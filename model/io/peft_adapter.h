@@ -4,7 +4,7 @@
 // than w + s b a, or whole tensors in place of the model's, is refused by name.
 #pragma once
 
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 
 namespace titanite {
 
@@ -36,7 +36,7 @@ private:
         bool interleaves_experts = false;
     };
 
-    std::vector<float> assemble(const Piece& piece) const;
+    std::vector<float> assemble(const TensorSlice& slice) const;
 
     SafetensorsFile file_;
     Tuning tuning_;

@@ -95,7 +95,7 @@ LoraSize PeftConfig::usual() const {
 // The first that matches counts.
 std::optional<double> PeftConfig::pattern_value(const char* patterns, const std::string& target) const {
     if (!settings_.has(patterns)) return std::nullopt;
-    const Settings values = settings_.child(patterns);
+    const JsonConfig values = settings_.child(patterns);
     for (const auto& entry : values.json().items()) {
         if (ends_like(target, entry.key(), settings_.place(patterns))) return values.positive(entry.key());
     }

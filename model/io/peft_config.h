@@ -11,7 +11,7 @@ public:
     // Refuses by name every option that is not implemented.
     explicit PeftConfig(const fs::path& folder);
 
-    const Settings& settings() const { return settings_; }
+    const JsonConfig& settings() const { return settings_; }
     LoraSize usual() const;
     LoraSize size_of(const std::string& target) const;  // a module's or a parameter's name, by the patterns
     bool rules_out(const std::string& module) const;    // by a list of target_modules, exclude_modules or layers
@@ -20,7 +20,7 @@ public:
 private:
     std::optional<double> pattern_value(const char* patterns, const std::string& target) const;
 
-    Settings settings_;
+    JsonConfig settings_;
 };
 
 }  // namespace titanite

@@ -10,7 +10,7 @@ namespace {
 // A stretch of whole blocks of one tensor. Each matrix of a stack starts a block, so its last may be short.
 class Nf4Blocks {
 public:
-    Nf4Blocks(const Chunk& chunk, const ChunkVisitor& fill) : matrix_(chunk.piece.matrix_size()) {
+    Nf4Blocks(const Chunk& chunk, const ChunkVisitor& fill) : matrix_(chunk.slice.matrix_size()) {
         int64_t first = -1;
         int64_t last = 0;
         chunk.for_each_run([&](int64_t start, Extent part) {
@@ -21,7 +21,7 @@ public:
         first_ = elements_of(first_block_).first;
         const Extent all{first_, elements_of(block_of(last)).end() - first_};
 
-        const Piece whole(chunk.piece.name, chunk.piece.shape, chunk.piece.transposed);
+        const TensorSlice whole(chunk.slice.name, chunk.slice.shape, chunk.slice.transposed);
         std::vector<float> values(all.count);
         fill({chunk.buffer, chunk.param, whole, all, 0}, values);
         if (!all_finite(values)) throw RunError("{} is not finite, so the model's weights are damaged", whole.name);

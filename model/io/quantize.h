@@ -1,7 +1,7 @@
 // Quantizes frozen weights as they are loaded, a chunk at a time, so that no more than that is ever held unquantized.
 #pragma once
 
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 
 namespace titanite {
 

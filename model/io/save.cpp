@@ -31,9 +31,9 @@ std::string type_to_save(const ModelSpec& spec, const SaveSource& source, const 
 }
 
 // Experts are saved as the input has them, unless transformers would misread that.
-Piece as_saved(const ModelSpec& spec, Piece piece) {
-    piece.transposed = piece.transposed && transformers_can_transpose(spec.config.decoder);
-    return piece;
+TensorSlice as_saved(const ModelSpec& spec, TensorSlice slice) {
+    slice.transposed = slice.transposed && transformers_can_transpose(spec.config.decoder);
+    return slice;
 }
 
 // The tensors of each file.
@@ -48,9 +48,9 @@ std::vector<SafetensorsFile::Tensors> share_out_tensors(const ModelSpec& spec, c
         contents.back()[name] = tensor;
         bytes_in_file += tensor.bytes();
     };
-    for (const Piece& piece : all_tensors(spec)) {
-        for (const std::string& name : stored_names(piece, spec.config, source.types))
-            add(name, {type_to_save(spec, source, name), stored_shape(as_saved(spec, piece))});
+    for (const TensorSlice& slice : all_tensors(spec)) {
+        for (const std::string& name : stored_names(slice, spec.config, source.types))
+            add(name, {type_to_save(spec, source, name), stored_shape(as_saved(spec, slice))});
     }
     for (const auto& [name, tensor] : source.carried) add(name, tensor.stored);
     return contents;
@@ -80,12 +80,12 @@ public:
     }
 
     void write(const Chunk& chunk, std::span<const float> values) const {
-        const Piece piece = as_saved(spec_, chunk.piece);
-        for (const std::string& name : stored_names(piece, spec_.config, source_.types)) {
+        const TensorSlice slice = as_saved(spec_, chunk.slice);
+        for (const std::string& name : stored_names(slice, spec_.config, source_.types)) {
             std::vector<float> stored(values.begin(), values.end());
             round_as_stored(type_to_save(spec_, source_, name), stored);
             expect_finite(name, stored);
-            Chunk{chunk.buffer, chunk.param, piece, chunk.extent, chunk.in_buffer}.write(files_[file_of_.at(name)],
+            Chunk{chunk.buffer, chunk.param, slice, chunk.extent, chunk.in_buffer}.write(files_[file_of_.at(name)],
                                                                                          name, stored);
         }
     }
@@ -121,7 +121,7 @@ void for_each_chunk_to_save(Model& model, ChunkKind kind, const ChunkVisitor& vi
     std::vector<float> values;
     for_each_chunk(model, [&](const Chunk& chunk) {
         const ChunkKind own = !chunk.buffer.kind().trained   ? ChunkKind::frozen
-                              : is_adapter(chunk.piece.name) ? ChunkKind::adapter
+                              : is_adapter(chunk.slice.name) ? ChunkKind::adapter
                                                              : ChunkKind::trained;
         if (!chunk.buffer.is_first_copy() || own != kind) return;
         values.resize(chunk.extent.count);
@@ -224,13 +224,13 @@ RoundingLoss measure_rounding(const ModelSpec& spec, const SaveSource& source, c
     const auto add = [&](const Chunk& chunk, std::span<float> values) {
         first.resize(values.size());
         source.first.fill(chunk, spec.config, first);
-        const std::string name = stored_names(chunk.piece, spec.config, source.types)[0];
-        loss.add(chunk.piece.name, type_to_save(spec, source, name), first, values);
+        const std::string name = stored_names(chunk.slice, spec.config, source.types)[0];
+        loss.add(chunk.slice.name, type_to_save(spec, source, name), first, values);
     };
     trained(add);
     if (adapter == nullptr) return loss;
     for_each_chunk_to_save(spec, {}, 0, ChunkKind::frozen, [&](const Chunk& chunk, std::span<float> values) {
-        if (!spec.tuning.adapted.contains(lora_module_of(chunk.piece.name))) return;
+        if (!spec.tuning.adapted.contains(lora_module_of(chunk.slice.name))) return;
         source.first.fill(chunk, spec.config, values);
         adapter->merge_into(chunk, values);
         add(chunk, values);
@@ -239,13 +239,13 @@ RoundingLoss measure_rounding(const ModelSpec& spec, const SaveSource& source, c
 }
 
 bool input_may_have_changed(const SaveSource& source, const World& world) {
-    const Checkpoint* input = source.first.checkpoint;
+    const HfWeights* input = source.first.hf_weights;
     return std::ranges::max(world.all_gather_values(
                input != nullptr && input->changed_at() != input->changed_at_opening() ? 1 : 0)) == 1;
 }
 
 int64_t input_changed_at(const SaveSource& source) {
-    return source.first.checkpoint == nullptr ? 0 : source.first.checkpoint->changed_at();
+    return source.first.hf_weights == nullptr ? 0 : source.first.hf_weights->changed_at();
 }
 
 // transformers loads the weights in the type that the config names.
@@ -273,7 +273,7 @@ void write_folder(const ModelSpec& spec, const SaveSource& source, const Adapter
         source.first.fill(chunk, spec.config, values);
         if (input_changed_at(source) != checked_at) {
             throw InputError("{}: the weights were changed while the saved model was being copied from them",
-                             source.first.checkpoint->folder().string());
+                             source.first.hf_weights->folder().string());
         }
         adapter.merge_into(chunk, values);
         files.write(chunk, values);
@@ -333,7 +333,7 @@ Adapter read_adapter(const ModelSpec& spec, const ChunkVisitor& fill) {
 
 bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const ChunkVisitor& fill) {
     if (is_all_fp32(spec, source)) return false;
-    const bool has_first = source.first.checkpoint != nullptr || source.types.empty();
+    const bool has_first = source.first.hf_weights != nullptr || source.types.empty();
     return !has_first ||
            measure_rounding(spec, source, filled_chunks(spec, ChunkKind::trained, fill), &adapter).is_noticeable();
 }
@@ -341,7 +341,7 @@ bool needs_fp32(const ModelSpec& spec, const SaveSource& source, const Adapter& 
 void write_model(const ModelSpec& spec, const SaveSource& source, const Adapter& adapter, const fs::path& folder,
                  const ChunkVisitor& fill) {
     write_folder(spec, source, adapter, folder, filled_chunks(spec, ChunkKind::trained, fill),
-                 source.first.checkpoint == nullptr ? 0 : source.first.checkpoint->changed_at_opening());
+                 source.first.hf_weights == nullptr ? 0 : source.first.hf_weights->changed_at_opening());
 }
 
 void write_model_files(const ModelSpec& spec, const ModelFiles& files, const fs::path& folder) {

@@ -18,15 +18,15 @@ constexpr size_t most_open_files = 256;
 // start and end within a row, so there are up to three.
 template <class Visit>
 void for_each_rectangle(const Chunk& chunk, const Visit& visit) {
-    const Piece& piece = chunk.piece;
-    const int64_t width = piece.columns.count;
+    const TensorSlice& slice = chunk.slice;
+    const int64_t width = slice.columns.count;
     for (int64_t done = 0; done < chunk.extent.count;) {
         const int64_t left = chunk.extent.count - done;
         const int64_t row = (chunk.extent.first + done) / width;
         const int64_t column = (chunk.extent.first + done) % width;
         const int64_t columns = std::min(left, width - column);
         const int64_t rows = columns == width ? left / width : 1;
-        visit(Extent{piece.rows.first + row, rows}, Extent{piece.columns.first + column, columns}, done);
+        visit(Extent{slice.rows.first + row, rows}, Extent{slice.columns.first + column, columns}, done);
         done += rows * columns;
     }
 }
@@ -69,7 +69,7 @@ StateWriter::StateWriter(Model& model, std::span<const ShardState> states) : dev
         for_each_rectangle(share, [&](Extent rows, Extent columns, int64_t first) {
             const Extent part{first, rows.count * columns.count};
             Entry& entry =
-                entries_[fmt::format("{}@{},{}{}", share.piece.name, rows.first, columns.first, spell_planes(state))];
+                entries_[fmt::format("{}@{},{}{}", share.slice.name, rows.first, columns.first, spell_planes(state))];
             entry.shape = {std::ssize(state.named), rows.count, columns.count};
             for (const NamedState& plane : state.named) entry.planes.push_back(part_of(plane.values, share, part));
             elements_ += std::ssize(state.named) * part.count;
@@ -164,8 +164,8 @@ StateReader::StateReader(const Manifest& manifest) : folder_(manifest.folder) {
 void StateReader::read(const Chunk& chunk, const std::string& state, std::span<float> values) {
     int64_t found = 0;
     for_each_rectangle(chunk, [&](Extent rows, Extent columns, int64_t first) {
-        if (!has(chunk.piece.name)) return;
-        for (const Entry& entry : entries_.at(chunk.piece.name)) {
+        if (!has(chunk.slice.name)) return;
+        for (const Entry& entry : entries_.at(chunk.slice.name)) {
             const Extent from_rows = rows.within(entry.rows);
             const Extent from_columns = columns.within(entry.columns);
             const int64_t width = from_columns.count;
@@ -173,7 +173,7 @@ void StateReader::read(const Chunk& chunk, const std::string& state, std::span<f
             const int64_t plane = std::ranges::find(entry.planes, state) - entry.planes.begin();
             if (plane == std::ssize(entry.planes)) {
                 throw InputError("{}: it has no {} for tensor {}, so another optimizer saved it", folder_.string(),
-                                 state, chunk.piece.name);
+                                 state, chunk.slice.name);
             }
             const int64_t from =
                 (plane * entry.rows.count + from_rows.first) * entry.columns.count + from_columns.first;
@@ -189,7 +189,7 @@ void StateReader::read(const Chunk& chunk, const std::string& state, std::span<f
         }
     });
     if (found != chunk.extent.count)
-        throw InputError("{}: its shards do not hold all of tensor {}", folder_.string(), chunk.piece.name);
+        throw InputError("{}: its shards do not hold all of tensor {}", folder_.string(), chunk.slice.name);
 }
 
 // A job may have had more ranks than a process can have open files.

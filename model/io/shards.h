@@ -9,7 +9,7 @@
 #include <stop_token>
 
 #include "model/io/manifest.h"
-#include "model/io/pieces.h"
+#include "model/io/slices.h"
 #include "parallel/optim/state.h"
 
 namespace titanite {

@@ -1,7 +1,7 @@
 // Gives a model's parameters their first values. Each rank reads or draws only its own shard.
 #pragma once
 
-#include "model/io/checkpoint.h"
+#include "model/io/hf_weights.h"
 #include "model/io/peft_adapter.h"
 #include "model/model.h"
 
@@ -10,7 +10,7 @@ namespace titanite {
 // What no file has is drawn. A drawn element depends on the seed, its tensor's name and its place in that tensor, and
 // so not on the layout.
 struct FirstWeights {
-    const Checkpoint* checkpoint = nullptr;  // null from scratch
+    const HfWeights* hf_weights = nullptr;  // null from scratch
     uint64_t seed = 0;
     const PeftAdapter* adapter = nullptr;  // its tensors go before the checkpoint's
 
@@ -18,7 +18,7 @@ struct FirstWeights {
 };
 
 // An InputError unless the checkpoint has exactly the model's tensors, in the right shapes. Allocates nothing.
-void check_tensors(ModelSpec spec, const Checkpoint& checkpoint, const PeftAdapter* adapter = nullptr);
+void check_tensors(ModelSpec spec, const HfWeights& hf_weights, const PeftAdapter* adapter = nullptr);
 
 void load_weights(Model& model, const FirstWeights& first);
 

@@ -110,50 +110,52 @@ Extent my_heads(const Scope& scope, int64_t heads, int64_t head_size) {
     return Cuts::even(heads, scope.tp().size())[scope.tp().index()].times(head_size);
 }
 
-// With a bias for each of the pieces' rows, if the family has them.
-Linear projections(const Scope& scope, const DecoderConfig& config, const std::vector<Piece>& pieces, SplitBy split) {
-    if (!config.qkv_bias) return {scope, pieces, split};
-    std::vector<Piece> biases;
-    for (const Piece& piece : pieces)
-        biases.push_back(scope.at(module_of(piece.name)).bias(piece.shape[0]).only_rows(piece.rows));
-    return {scope, pieces, split, &(split == SplitBy::nothing ? scope : scope.split()).zeros(biases)};
+// With a bias for each of the slices' rows, if the family has them.
+Linear projections(const Scope& scope, const DecoderConfig& config, const std::vector<TensorSlice>& slices,
+                   SplitBy split) {
+    if (!config.qkv_bias) return {scope, slices, split};
+    std::vector<TensorSlice> biases;
+    for (const TensorSlice& slice : slices)
+        biases.push_back(scope.at(module_of(slice.name)).bias(slice.shape[0]).only_rows(slice.rows));
+    return {scope, slices, split, &(split == SplitBy::nothing ? scope : scope.split()).zeros(biases)};
 }
 
-std::vector<Piece> key_and_value(const Scope& scope, const DecoderConfig& config) {
+std::vector<TensorSlice> key_and_value(const Scope& scope, const DecoderConfig& config) {
     const std::vector<int64_t> shape{config.key_heads * config.head_size, config.width};
     return {(scope / "k_proj").weight(shape), (scope / "v_proj").weight(shape)};
 }
 
 // In the checkpoint, a gated head has its query's rows and then its gate's. Here all the gates come first.
-std::vector<Piece> gate_and_query(const Scope& scope, const DecoderConfig& config) {
+std::vector<TensorSlice> gate_and_query(const Scope& scope, const DecoderConfig& config) {
     const int64_t d = config.head_size;
-    const Piece q = (scope / "q_proj").weight({(config.gated_attention ? 2 : 1) * config.heads * d, config.width});
+    const TensorSlice q =
+        (scope / "q_proj").weight({(config.gated_attention ? 2 : 1) * config.heads * d, config.width});
     if (!config.gated_attention) return {q.only_rows(my_heads(scope, config.heads, d))};
     const Extent heads = my_heads(scope, config.heads, 1);
-    std::vector<Piece> pieces;
+    std::vector<TensorSlice> slices;
     for (const int64_t first : {d, int64_t{0}}) {
         for (int64_t head = heads.first; head < heads.end(); head++)
-            pieces.push_back(q.only_rows({2 * head * d + first, d}));
+            slices.push_back(q.only_rows({2 * head * d + first, d}));
     }
-    return pieces;
+    return slices;
 }
 
 Linear decoder_qkv(const Scope& scope, const DecoderConfig& config, bool only_q) {
-    std::vector<Piece> pieces = gate_and_query(scope, config);
-    for (const Piece& piece : key_and_value(scope, config)) {
-        if (!only_q) pieces.push_back(piece.only_rows(my_heads(scope, config.key_heads, config.head_size)));
+    std::vector<TensorSlice> slices = gate_and_query(scope, config);
+    for (const TensorSlice& slice : key_and_value(scope, config)) {
+        if (!only_q) slices.push_back(slice.only_rows(my_heads(scope, config.key_heads, config.head_size)));
     }
-    return projections(scope, config, pieces, SplitBy::outputs);
+    return projections(scope, config, slices, SplitBy::outputs);
 }
 
 // The checkpoint has all of q, then k, then v, in one tensor.
 Linear vision_qkv(const Scope& scope, const VisionConfig& config) {
     const Extent mine = my_heads(scope, config.heads, config.width / config.heads);
-    const auto thirds = [&](const Piece& whole) {
-        std::vector<Piece> pieces;
+    const auto thirds = [&](const TensorSlice& whole) {
+        std::vector<TensorSlice> slices;
         for (const int third : {0, 1, 2})
-            pieces.push_back(whole.only_rows({third * config.width + mine.first, mine.count}));
-        return pieces;
+            slices.push_back(whole.only_rows({third * config.width + mine.first, mine.count}));
+        return slices;
     };
     const Param& bias = scope.split().zeros(thirds(scope.bias(3 * config.width)));
     return {scope, thirds(scope.weight({3 * config.width, config.width})), SplitBy::outputs, &bias};

@@ -5,7 +5,7 @@
 //     mixed = softmax(q kᵀ / sqrt(d)) v    dq, dk, dv = attention'(dmixed)        kernels/attention.h
 //     y = mixed w_outᵀ                     dmixed = dy w_out
 //
-// The right column is the backward pass, read from the bottom up. Each product also gives its matrix a gradient. In
+// The right column is the backward pass, read from the bottom up. Each matmul also gives its matrix a gradient. In
 // gated attention the first line also makes a gate, and the last takes mixed * sigmoid(gate): see kernels/gate.h.
 //
 // Under tensor parallelism a rank has some of the heads. If the key heads do not divide among the ranks, each makes
@@ -41,7 +41,7 @@ private:
     };
     using Heads = std::array<Tensor, 3>;  // q, k and v
 
-    // Under context parallelism, or with whole keys, attention itself runs on other heads than the products make.
+    // Under context parallelism, or with whole keys, attention itself runs on other heads than the matmuls make.
     struct Regrouping {
         int64_t heads;
         int64_t key_heads;
@@ -69,7 +69,7 @@ private:
     int64_t layer_ = 0;
     MixerConfig form_;
     bool whole_keys_ = false;  // every rank of tp makes all the keys and values
-    int64_t heads_;            // that this rank's products make
+    int64_t heads_;            // that this rank's matmuls make
     int64_t key_heads_;
     int64_t head_size_;
     int64_t gate_width_ = 0;

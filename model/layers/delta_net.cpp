@@ -184,33 +184,33 @@ std::array<Extent, 3> channels_of(const DeltaNetConfig& all, int ranks, int rank
     return {q, Extent{all.key_width() + q.first, q.count}, Extent{2 * all.key_width() + v.first, v.count}};
 }
 
-Piece my_rows(const Scope& scope, const Piece& whole) {
+TensorSlice my_rows(const Scope& scope, const TensorSlice& whole) {
     return whole.only_rows(Cuts::even(whole.rows.count, scope.tp().size())[scope.tp().index()]);
 }
 
 Linear delta_net_inputs(const Scope& scope, const DeltaNetConfig& all, int64_t width) {
-    std::vector<Piece> pieces{my_rows(scope, (scope / "in_proj_z").weight({all.value_width(), width}))};
+    std::vector<TensorSlice> slices{my_rows(scope, (scope / "in_proj_z").weight({all.value_width(), width}))};
     for (const Extent rows : channels_of(all, scope.tp().size(), scope.tp().index()))
-        pieces.push_back((scope / "in_proj_qkv").weight({all.channels(), width}).only_rows(rows));
-    return {scope, pieces, SplitBy::outputs};
+        slices.push_back((scope / "in_proj_qkv").weight({all.channels(), width}).only_rows(rows));
+    return {scope, slices, SplitBy::outputs};
 }
 
 Linear delta_net_gates(const Scope& scope, const DeltaNetConfig& all, int64_t width) {
-    std::vector<Piece> pieces;
+    std::vector<TensorSlice> slices;
     for (const char* name : {"in_proj_a", "in_proj_b"})
-        pieces.push_back(my_rows(scope, (scope / name).weight({all.value_heads, width})));
-    return Linear(scope, pieces, SplitBy::outputs).without_fp8();
+        slices.push_back(my_rows(scope, (scope / name).weight({all.value_heads, width})));
+    return Linear(scope, slices, SplitBy::outputs).without_fp8();
 }
 
 // The channels of each rank of cp lie together.
 const Param& delta_net_conv(const Scope& scope, const DeltaNetConfig& all) {
     const int cp = scope.mesh().cp().size();
-    std::vector<Piece> pieces;
+    std::vector<TensorSlice> slices;
     for (int member = 0; member < cp; member++) {
         for (const Extent rows : channels_of(all, scope.tp().size() * cp, scope.tp().index() * cp + member))
-            pieces.push_back((scope / "conv1d").weight({all.channels(), 1, all.taps}).only_rows(rows));
+            slices.push_back((scope / "conv1d").weight({all.channels(), 1, all.taps}).only_rows(rows));
     }
-    return scope.split().random(pieces);
+    return scope.split().random(slices);
 }
 
 const Param& for_each_head(const Scope& scope, const DeltaNetConfig& all, Init init) {

@@ -10,7 +10,7 @@ Embedding::Embedding(const Scope::Site& site, std::string name, const DecoderCon
       scope_(site, *this),
       table_(scope_.split().random(
           {scope_.weight({config.vocabulary, config.width}).only_rows(share_of(config.vocabulary, site.tp))})),
-      padding_id_(static_cast<int32_t>(config.padding_id - table_.pieces[0].rows.first)) {}
+      padding_id_(static_cast<int32_t>(config.padding_id - table_.slices[0].rows.first)) {}
 
 Tensor Embedding::forward(const Pass& pass, std::any& /*saved*/, const Inputs& /*inputs*/) const {
     const Split& tp = pass.batch.decoder.tp;

@@ -16,7 +16,7 @@ struct ExpertRows {
 class ExpertLinear {
 public:
     // Declares this rank's experts' matrices, and any adapters that the run gives them. There are `count` in all.
-    ExpertLinear(const Scope& scope, std::vector<Piece> pieces, int64_t count);
+    ExpertLinear(const Scope& scope, std::vector<TensorSlice> slices, int64_t count);
 
     int64_t inputs() const { return weight_.columns; }
     int64_t outputs() const { return weight_.rows / experts_; }
@@ -26,13 +26,13 @@ public:
     bool is_plain() const { return a_ == nullptr && !weight_.is_quantized(); }
     Tensor weight() const { return weight_.weight(); }
 
-    // y = x wᵀ for Product::a_bt, and dx = dy w for Product::a_b.
-    Tensor multiply(const Pass& pass, const ExpertRows& rows, const Tensor& x, Product product) const;
+    // y = x wᵀ for MatmulForm::a_bt, and dx = dy w for MatmulForm::a_b.
+    Tensor multiply(const Pass& pass, const ExpertRows& rows, const Tensor& x, MatmulForm form) const;
     void add_gradients(const Pass& pass, const ExpertRows& rows, const Tensor& x, const Tensor& dy) const;
 
 private:
     void multiply_quantized(const Pass& pass, const GroupedMatmul& op) const;
-    Tensor project(const Pass& pass, const ExpertRows& rows, const Tensor& x, Product product) const;
+    Tensor project(const Pass& pass, const ExpertRows& rows, const Tensor& x, MatmulForm form) const;
 
     const Param& weight_;       // (E out, in)
     const Param* a_ = nullptr;  // (E r, in)

@@ -17,8 +17,8 @@ struct Experts::Saved {
     int64_t room;  // the sorted tensors' rows
     Tensor gate_up;
 
-    Tensor matmul(const Pass& pass, const Tensor& x, const ExpertLinear& linear, Product product) const {
-        return linear.multiply(pass, {offsets, slots.spare_rows}, x, product);
+    Tensor matmul(const Pass& pass, const Tensor& x, const ExpertLinear& linear, MatmulForm form) const {
+        return linear.multiply(pass, {offsets, slots.spare_rows}, x, form);
     }
 
     void add_gradient(const Pass& pass, const ExpertLinear& linear, const Tensor& x, const Tensor& dy) const {
@@ -44,17 +44,17 @@ struct Experts::Saved {
         const int64_t inner = linear.outputs() / 2;
         const auto empty_if = [&](bool wanted, int64_t width) { return wanted ? pass.empty(room, width) : Tensor(); };
         if (pass.device.backend() == Backend::cuda && pass.dtype == DType::bf16 && linear.is_plain()) {
-            const Tensor product = empty_if(wants_gate_up, 2 * inner);
+            const Tensor both = empty_if(wants_gate_up, 2 * inner);
             const Tensor hidden = empty_if(wants_hidden, inner);
-            pass.run(ExpertGateUp{hidden, product, all_x, linear.weight(), offsets, weights, slots});
-            return {product, hidden};
+            pass.run(ExpertGateUp{hidden, both, all_x, linear.weight(), offsets, weights, slots});
+            return {both, hidden};
         }
         Tensor sorted = dispatch(pass, all_x);
         all_x = {};
-        const Tensor product = matmul(pass, std::exchange(sorted, {}), linear, Product::a_bt);
+        const Tensor both = matmul(pass, std::exchange(sorted, {}), linear, MatmulForm::a_bt);
         const Tensor hidden = empty_if(wants_hidden, inner);
-        if (hidden) pass.run(ExpertSwiglu{hidden, product, weights, slots});
-        return {wants_gate_up ? product : Tensor(), hidden};
+        if (hidden) pass.run(ExpertSwiglu{hidden, both, weights, slots});
+        return {wants_gate_up ? both : Tensor(), hidden};
     }
 
     Arriving combine(const Pass& pass, const Tensor& sorted) const {
@@ -71,18 +71,18 @@ ExpertLinear declare(const Scope& scope, ExpertLayout layout, const std::string&
                      const std::vector<std::string>& parts, int64_t count, int64_t out, int64_t in) {
     Group& ep = scope.mesh().ep();
     const Extent mine = Cuts::even(count, ep.size())[ep.index()];
-    std::vector<Piece> pieces;
+    std::vector<TensorSlice> slices;
     if (layout != ExpertLayout::separate) {
-        const Piece stack((scope / fused_name).name(), {count, std::ssize(parts) * out, in},
-                          layout == ExpertLayout::fused_transposed);
-        pieces.push_back(stack.only_rows(mine.times(std::ssize(parts) * out)));
+        const TensorSlice stack((scope / fused_name).name(), {count, std::ssize(parts) * out, in},
+                                layout == ExpertLayout::fused_transposed);
+        slices.push_back(stack.only_rows(mine.times(std::ssize(parts) * out)));
     }
     for (int64_t expert = 0; expert < count && layout == ExpertLayout::separate; expert++) {
         const Extent rows = mine.within({expert, 1}).times(out);  // all or none
         for (const std::string& part : parts)
-            pieces.push_back((scope / std::to_string(expert) / part).weight({out, in}).only_rows(rows));
+            slices.push_back((scope / std::to_string(expert) / part).weight({out, in}).only_rows(rows));
     }
-    return {scope, pieces, count};
+    return {scope, slices, count};
 }
 
 }  // namespace
@@ -126,7 +126,7 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& kept, c
     const bool keeps_gate_up = pass.training && ep_.size() == 1;  // with its spare rows it is too large to keep
     Tensor hidden;                                                // (about T k, I)
     std::tie(saved.gate_up, hidden) = saved.first_half(pass, std::move(all_x), gate_up_, keeps_gate_up, true);
-    Arriving y = saved.combine(pass, saved.matmul(pass, hidden, down_, Product::a_bt));
+    Arriving y = saved.combine(pass, saved.matmul(pass, hidden, down_, MatmulForm::a_bt));
     hidden = {};
     return pass.await(std::move(y)).slice_rows(0, tokens);
 }
@@ -174,7 +174,7 @@ std::pair<Arriving, Arriving> Experts::experts_backward(Pass pass, const Saved& 
     }
 
     Tensor dresults = saved.dispatch(pass, all_dy.wait());
-    Tensor dhidden = saved.matmul(pass, dresults, down_, Product::a_b);
+    Tensor dhidden = saved.matmul(pass, dresults, down_, MatmulForm::a_b);
     const Tensor& hidden = dhidden;  // takes its place
     const Tensor dgate_up = pass.device.empty_like(gate_up);
     const Tensor dweights = saved.tokens.empty(DType::fp32, per_token_);
@@ -183,7 +183,7 @@ std::pair<Arriving, Arriving> Experts::experts_backward(Pass pass, const Saved& 
     gate_up = dhidden = dresults = {};
 
     std::pair sums{saved.tokens.reduce_scatter(dweights),
-                   saved.combine(pass, saved.matmul(pass, dgate_up, gate_up_, Product::a_b))};
+                   saved.combine(pass, saved.matmul(pass, dgate_up, gate_up_, MatmulForm::a_b))};
     if (gate_up_.learns()) saved.add_gradient(pass, gate_up_, saved.dispatch(pass, x), dgate_up);
     return sums;
 }

@@ -21,12 +21,12 @@ class Linear {
 public:
     explicit Linear(const Param& weight, const Param* bias = nullptr) : weight_(weight), bias_(bias) {}
 
-    // Declares the matrix, of which this rank has these pieces, and any adapters that the run gives it.
-    Linear(const Scope& scope, std::vector<Piece> pieces, SplitBy split, const Param* bias = nullptr)
-        : weight_((split == SplitBy::nothing ? scope : scope.split()).random(std::move(pieces))),
+    // Declares the matrix, of which this rank has these slices, and any adapters that the run gives it.
+    Linear(const Scope& scope, std::vector<TensorSlice> slices, SplitBy split, const Param* bias = nullptr)
+        : weight_((split == SplitBy::nothing ? scope : scope.split()).random(std::move(slices))),
           bias_(bias),
           lora_(scope, weight_, split),
-          fp8_(scope.tuning().fp8 && part_of(weight_.pieces[0].name) == ModelPart::decoder) {}
+          fp8_(scope.tuning().fp8 && part_of(weight_.slices[0].name) == ModelPart::decoder) {}
 
     // Under tensor parallelism, this rank's share of the outputs.
     static Linear some_outputs(const Scope& scope, int64_t out, int64_t in, bool with_bias) {
@@ -54,7 +54,7 @@ public:
         if (fp8_) {
             fp8::forward(pass.device, y, fp8::values_of(pass.device, x), weight_.weight(), weight_of(bias));
         } else {
-            pass.run(Matmul{y, x, weight_.weight(), Product::a_bt, weight_of(bias)});
+            pass.run(Matmul{y, x, weight_.weight(), MatmulForm::a_bt, weight_of(bias)});
         }
         lora_.forward(pass, y, x);
         return y;
@@ -73,7 +73,7 @@ public:
             dy_t = fp8::input_gradient(pass.device, dx, fp8::gradient_for(weight_, pass.device, dy), weight_.weight(),
                                        add);
         } else {
-            pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .product = Product::a_b, .add = add});
+            pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .form = MatmulForm::a_b, .add = add});
         }
         return {lora_.add_input_gradient(pass, dx, dy), dy_t};
     }
@@ -87,7 +87,7 @@ public:
         } else {
             pass.now_or_later([=, &weight = weight_, &device = pass.device] {
                 const auto [dw, add] = weight.gradient_to_write();
-                device.run(Matmul{.out = dw, .a = dy, .b = x, .product = Product::at_b, .add = add});
+                device.run(Matmul{.out = dw, .a = dy, .b = x, .form = MatmulForm::at_b, .add = add});
             });
         }
         if (bias_ != nullptr) pass.run(AddRowSum{bias_->gradient(), dy});

@@ -17,24 +17,24 @@ Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
     const Tuning& tuning = scope.tuning();
     if (tuning.adapted.empty()) return;
     const auto holder = [&](SplitBy way) { return split == way ? scope.split() : scope; };
-    std::vector<Piece> a;
+    std::vector<TensorSlice> a;
     int64_t output = 0;
     Extent inner;
-    for (auto piece = weight.pieces.begin(); piece != weight.pieces.end();) {
-        const Piece& first = *piece;
+    for (auto slice = weight.slices.begin(); slice != weight.slices.end();) {
+        const TensorSlice& first = *slice;
         const std::string module = module_of(first.name);
         const int64_t rank = tuning.lora_of(module).rank;
-        std::vector<Piece> b;
+        std::vector<TensorSlice> b;
         Extent outputs{output, 0};
-        for (; piece != weight.pieces.end() && piece->name == first.name; ++piece) {
-            b.push_back(Piece(lora_b(module), {first.shape[0], rank}).only_rows(piece->rows));
-            outputs.count += piece->rows.count;
+        for (; slice != weight.slices.end() && slice->name == first.name; ++slice) {
+            b.push_back(TensorSlice(lora_b(module), {first.shape[0], rank}).only_rows(slice->rows));
+            outputs.count += slice->rows.count;
         }
         output = outputs.end();
         if (!tuning.adapted.contains(module)) continue;
         inner = {inner.end(), rank};
         modules_.push_back({holder(SplitBy::outputs).zeros(b), outputs, inner, tuning.adapter_scale(module)});
-        a.push_back(Piece(lora_a(module), {rank, first.shape[1]}).only_columns(first.columns));
+        a.push_back(TensorSlice(lora_a(module), {rank, first.shape[1]}).only_columns(first.columns));
     }
     if (a.empty()) return;
     a_ = &holder(SplitBy::inputs).uniform(a, 1 / std::sqrt(static_cast<float>(a[0].shape[1])));
@@ -42,7 +42,7 @@ Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
 
 Tensor Lora::project(const Pass& pass, const Tensor& x) const {
     Tensor u = pass.empty(x.rows(), a_->rows);
-    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .product = Product::a_bt});
+    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .form = MatmulForm::a_bt});
     return u;
 }
 
@@ -53,7 +53,7 @@ void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
         pass.run(Matmul{.out = columns(y, outputs),
                         .a = columns(u, inner),
                         .b = b.weight(),
-                        .product = Product::a_bt,
+                        .form = MatmulForm::a_bt,
                         .scale = scale,
                         .add = true});
     }
@@ -66,10 +66,10 @@ Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor
         pass.run(Matmul{.out = columns(du, inner),
                         .a = columns(dy, outputs),
                         .b = b.weight(),
-                        .product = Product::a_b,
+                        .form = MatmulForm::a_b,
                         .scale = scale});
     }
-    pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .product = Product::a_b, .add = true});
+    pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .form = MatmulForm::a_b, .add = true});
     return du;
 }
 
@@ -78,7 +78,7 @@ void Lora::add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, co
     if (a_ == nullptr) return;
     const auto add_gradient = [&](const Param& matrix, const Tensor& doutput, const Tensor& input, float scale) {
         pass.run(Matmul{
-            .out = matrix.gradient(), .a = doutput, .b = input, .product = Product::at_b, .scale = scale, .add = true});
+            .out = matrix.gradient(), .a = doutput, .b = input, .form = MatmulForm::at_b, .scale = scale, .add = true});
     };
     const Tensor u = project(pass, x);
     for (const auto& [b, outputs, inner, scale] : modules_)

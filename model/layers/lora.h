@@ -1,4 +1,4 @@
-// LoRA: a frozen product y = x wᵀ learns through two thin matrices, a: (r, in) and b: (out, r).
+// LoRA: a frozen matmul y = x wᵀ learns through two thin matrices, a: (r, in) and b: (out, r).
 //
 //     u = x aᵀ          y += s u bᵀ                            s = alpha / r
 //     du = s dy b       dx += du a       db += s dyᵀ u     da += duᵀ x
@@ -15,7 +15,7 @@ namespace titanite {
 
 enum class SplitBy { nothing, outputs, inputs };
 
-// The adapters of one product. That may join several modules, as q, k and v do, of which any may have one.
+// The adapters of one matmul. That may join several modules, as q, k and v do, of which any may have one.
 class Lora {
 public:
     Lora() = default;
@@ -28,7 +28,7 @@ public:
 private:
     struct Module {
         const Param& b;
-        Extent outputs;  // of the product
+        Extent outputs;  // of the matmul
         Extent inner;    // of u
         float scale;
     };

@@ -23,7 +23,7 @@ public:
                             const Tensor& dy) const = 0;
 };
 
-// SwiGLU, in the decoder: down(silu(gate(x)) * up(x)). gate and up are one product.
+// SwiGLU, in the decoder: down(silu(gate(x)) * up(x)). gate and up are one matmul.
 class SwigluMlp final : public FeedForward {
 public:
     SwigluMlp(const Scope& scope, int64_t width, int64_t inner);

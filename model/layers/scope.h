@@ -40,9 +40,9 @@ public:
     }
 
     const std::string& name() const { return name_; }
-    Piece weight(std::vector<int64_t> shape) const { return {name_ + ".weight", std::move(shape)}; }
+    TensorSlice weight(std::vector<int64_t> shape) const { return {name_ + ".weight", std::move(shape)}; }
 
-    Piece bias(int64_t size) const { return {name_ + ".bias", {size}}; }
+    TensorSlice bias(int64_t size) const { return {name_ + ".bias", {size}}; }
 
     Mesh& mesh() const { return site_.parameters.mesh(); }
     Group& tp() const { return site_.tp; }
@@ -57,37 +57,37 @@ public:
     }
 
     // Each declares a parameter, and is named for the values that it starts with from scratch.
-    const Param& random(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, site_.deviation}); }
-    const Param& uniform(std::vector<Piece> pieces, float bound) const {
-        return add(std::move(pieces), {.bound = bound});
+    const Param& random(std::vector<TensorSlice> slices) const { return add(std::move(slices), {0, site_.deviation}); }
+    const Param& uniform(std::vector<TensorSlice> slices, float bound) const {
+        return add(std::move(slices), {.bound = bound});
     }
-    const Param& zeros(std::vector<Piece> pieces) const { return add(std::move(pieces), {0, 0}); }
+    const Param& zeros(std::vector<TensorSlice> slices) const { return add(std::move(slices), {0, 0}); }
     const Param& ones(int64_t size) const { return add({weight({size})}, {1, 0}); }
 
     // A copy of the embedding's table, of which this rank has some rows.
     const Param& borrow(const Param& table, Extent rows) const {
-        const Piece whole(table.pieces[0].name, table.pieces[0].shape);
+        const TensorSlice whole(table.slices[0].name, table.slices[0].shape);
         return block_.use(site_.parameters.borrow(block_.name(), table, whole.only_rows(rows)));
     }
 
     // With any other first values.
-    const Param& add(std::vector<Piece> pieces, Init init) const {
-        const std::string& tensor = pieces[0].name;
+    const Param& add(std::vector<TensorSlice> slices, Init init) const {
+        const std::string& tensor = slices[0].name;
         const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor),
-                                tuning().quantizes(tensor, pieces[0].shape.size())};
-        if (!tuning().unfrozen.empty()) check_alike(pieces);
-        return block_.use(site_.parameters.add(block_.name(), std::move(pieces), init, learning, site_.tower, parts_));
+                                tuning().quantizes(tensor, slices[0].shape.size())};
+        if (!tuning().unfrozen.empty()) check_alike(slices);
+        return block_.use(site_.parameters.add(block_.name(), std::move(slices), init, learning, site_.tower, parts_));
     }
 
 private:
-    void check_alike(const std::vector<Piece>& pieces) const {
+    void check_alike(const std::vector<TensorSlice>& slices) const {
         if (!site_.parameters.is_trained() && tuning().quantize == Quantize::none) return;
-        for (const Piece& piece : pieces) {
-            if (tuning().trains(piece.name) == tuning().trains(pieces[0].name)) continue;
+        for (const TensorSlice& slice : slices) {
+            if (tuning().trains(slice.name) == tuning().trains(slices[0].name)) continue;
             throw InputError(
                 "--adapter: {} and {} are one matrix here, so for training or --quantize its modules_to_save must have "
                 "both or neither",
-                pieces[0].name, piece.name);
+                slices[0].name, slice.name);
         }
     }
 

@@ -8,7 +8,7 @@
 
 namespace titanite {
 
-// Patches do not overlap, so the convolution over them is one matrix product. Learned positions are added to it.
+// Patches do not overlap, so the convolution over them is one matmul. Learned positions are added to it.
 class PatchEmbedding final : public Block {
 public:
     PatchEmbedding(const Scope::Site& site, const VisionConfig& config);

@@ -2,15 +2,21 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
-#include <string>
 
 namespace titanite {
 
+enum class LrShape { constant, linear, cosine, wsd };
+
+inline const char* name_of(LrShape shape) {
+    return std::array{"constant", "linear", "cosine", "wsd"}[static_cast<int>(shape)];
+}
+
 struct LrSchedule {
-    std::string shape;  // constant, linear, cosine or wsd
+    LrShape shape;
     double peak;
     double floor;  // where the decay would end, one step after the last
     int64_t steps;
@@ -21,10 +27,10 @@ struct LrSchedule {
     double at(int64_t step) const {
         const int64_t done = step - 1;
         if (done < warmup_steps) return peak * static_cast<double>(done) / static_cast<double>(warmup_steps);
-        const int64_t decay_start = shape == "wsd" ? std::max(warmup_steps, steps - decay_steps) : warmup_steps;
-        if (shape == "constant" || done <= decay_start) return peak;
+        const int64_t decay_start = shape == LrShape::wsd ? std::max(warmup_steps, steps - decay_steps) : warmup_steps;
+        if (shape == LrShape::constant || done <= decay_start) return peak;
         const double progress = static_cast<double>(done - decay_start) / static_cast<double>(steps - decay_start);
-        const double left = shape == "linear" ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
+        const double left = shape == LrShape::linear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
         return floor + (peak - floor) * left;
     }
 };

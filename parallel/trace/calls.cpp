@@ -53,11 +53,11 @@ std::string list_ranks(const std::vector<int>& ranks) {
 
 std::string name_of(const Group& group, Mesh& mesh) {
     const Layout& layout = mesh.layout();
-    const Holders matrices = mesh.holders(Tower::decoder, layout.tp);
-    const Holders vectors = mesh.holders(Tower::decoder, 1);
-    const Holders experts = mesh.holders(Tower::decoder, layout.ep);
-    const Holders vision = mesh.holders(Tower::vision, layout.vision_tp);
-    const Holders vision_vectors = mesh.holders(Tower::vision, 1);
+    const ShardGroups matrices = mesh.shard_groups(Tower::decoder, layout.tp);
+    const ShardGroups vectors = mesh.shard_groups(Tower::decoder, 1);
+    const ShardGroups experts = mesh.shard_groups(Tower::decoder, layout.ep);
+    const ShardGroups vision = mesh.shard_groups(Tower::vision, layout.vision_tp);
+    const ShardGroups vision_vectors = mesh.shard_groups(Tower::vision, 1);
     using Named = std::pair<const char*, const Group*>;
 
     std::vector<const char*> axes;

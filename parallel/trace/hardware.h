@@ -21,7 +21,7 @@ struct Wire {
 
 // The parts of the peak figures that real work reaches.
 struct Efficiency {
-    double products;  // on a GPU, within a tile: see roofline.cpp
+    double matmuls;  // on a GPU, within a tile: see roofline.cpp
     double attention;
     double memory;
     double wires;

@@ -237,7 +237,7 @@ void Tracer::after_wait(int64_t number) {
 
 Trace Tracer::finish() {
     trace_.rank = mesh_.rank();
-    trace_.product_flops = mesh_.device().take_product_flops();
+    trace_.matmul_flops = mesh_.device().take_matmul_flops();
     std::stable_sort(trace_.kernels.begin(), trace_.kernels.end(),
                      [](const KernelTotal& a, const KernelTotal& b) { return a.seconds > b.seconds; });
     trace_.calls.shrink_to_fit();

@@ -64,9 +64,9 @@ struct Trace {
     std::vector<Event> events;
     std::vector<KernelTotal> kernels;  // the slowest first
     HostTraffic offload;
-    double work = 0;            // the kernels' seconds, and their waits for offloaded tensors
-    int64_t product_flops = 0;  // that MFU counts
-    int64_t effort = 0;         // a rough count of what the dry run had to do
+    double work = 0;           // the kernels' seconds, and their waits for offloaded tensors
+    int64_t matmul_flops = 0;  // that MFU counts
+    int64_t effort = 0;        // a rough count of what the dry run had to do
 };
 
 // Watches a dry run.

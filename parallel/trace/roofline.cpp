@@ -26,7 +26,7 @@ constexpr TileShape library_tiles[]{{128, 256, 1}, {256, 128, 1}, {128, 128, 0.9
 double tiles_over(int64_t size, double side) { return std::ceil(static_cast<double>(size) / side); }
 
 double seconds_in_waves(const Hardware& gpu, TileShape tile, double tiles, double depth) {
-    const double rate_of_one = gpu.flops * gpu.efficiency().products * tile.speed / gpu.multiprocessors;
+    const double rate_of_one = gpu.flops * gpu.efficiency().matmuls * tile.speed / gpu.multiprocessors;
     return std::ceil(tiles / gpu.multiprocessors) * 2 * tile.rows * tile.columns * (depth + overhead_depth) /
            rate_of_one;
 }
@@ -63,7 +63,7 @@ double experts_seconds(const Hardware& gpu, const Tensor& a, int64_t rows, int64
 double grouped_seconds(const Hardware& gpu, const GroupedMatmul& op) {
     const int64_t rows = op.a.rows() - op.spare_rows;
     if (op.is_low_rank()) return 0;  // its bytes are the limit
-    if (op.product != Product::at_b) return experts_seconds(gpu, op.a, rows, op.experts(), op.out.columns());
+    if (op.form != MatmulForm::at_b) return experts_seconds(gpu, op.a, rows, op.experts(), op.out.columns());
     const TileShape tile = tile_of_experts(gpu, op.a);
     const auto experts = static_cast<double>(op.experts());
     const double each = tiles_over(op.a.columns(), tile.rows) * tiles_over(op.out.columns(), tile.columns);
@@ -81,7 +81,7 @@ double arithmetic_seconds(const Hardware& hardware, const OpInfo& info) {
     if (name != "matmul" && name != "fp8_matmul" && name != "grouped_matmul" && name != "expert_gate_up")
         return at_share(hardware.efficiency().attention);
     if (hardware.backend == Backend::cpu)
-        return at_share(name == "grouped_matmul" ? cpu_experts_share : cpu_efficiency.products);
+        return at_share(name == "grouped_matmul" ? cpu_experts_share : cpu_efficiency.matmuls);
     if (name == "grouped_matmul") return grouped_seconds(hardware, operation_of<GroupedMatmul>(info));
     if (name == "expert_gate_up") {
         const auto& op = operation_of<ExpertGateUp>(info);
@@ -111,7 +111,7 @@ double Hardware::kernel_seconds(const OpInfo& info, int64_t bytes) const {
     const Efficiency& reached = efficiency();
     const auto moving = [&](int64_t count) { return static_cast<double>(count) / (memory_bandwidth * reached.memory); };
     const double launching = launches(info) * reached.launch_seconds;
-    if (!info.is_product) return launching + moving(bytes);
+    if (!info.is_matmul) return launching + moving(bytes);
     return launching + std::max(moving(bytes), arithmetic_seconds(*this, info)) +
            moving(bytes_in_other_passes(*this, info));
 }

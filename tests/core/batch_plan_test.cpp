@@ -6,7 +6,7 @@
 
 namespace titanite::test {
 
-TEST_CASE("batch plan: every sample once, within the budget, and equally many packs on each rank") {
+TEST_CASE("batch plan: every sample once, within the budget, and equally many micro-batches on each rank") {
     const Random random(0, "plans");
     uint64_t draws = 0;
     const auto up_to = [&](int most) { return static_cast<int>(random.bits(draws++) % most) + 1; };
@@ -15,13 +15,13 @@ TEST_CASE("batch plan: every sample once, within the budget, and equally many pa
         for (SampleShape& sample : samples) sample.tokens = up_to(300);
         const int ranks = up_to(9), budget = up_to(700);
         const BatchPlan plan = plan_batch(samples, ranks, budget);
-        REQUIRE(std::ssize(plan.packs) == ranks);
+        REQUIRE(std::ssize(plan.micro_batches) == ranks);
         std::vector<int> times(samples.size());
-        for (const std::vector<Pack>& packs : plan.packs) {
-            REQUIRE(packs.size() == plan.packs[0].size());
-            for (const Pack& pack : packs) {
-                REQUIRE((pack.tokens <= budget || pack.samples.size() == 1));
-                for (const int sample : pack.samples) times[sample]++;
+        for (const std::vector<MicroBatchShape>& micro_batches : plan.micro_batches) {
+            REQUIRE(micro_batches.size() == plan.micro_batches[0].size());
+            for (const MicroBatchShape& micro_batch : micro_batches) {
+                REQUIRE((micro_batch.tokens <= budget || micro_batch.samples.size() == 1));
+                for (const int sample : micro_batch.samples) times[sample]++;
             }
         }
         REQUIRE(times == std::vector(samples.size(), 1));
@@ -30,17 +30,17 @@ TEST_CASE("batch plan: every sample once, within the budget, and equally many pa
 
 TEST_CASE("batch plan: ranks get even loads in the fewest micro-batches") {
     const BatchPlan plan = plan_batch({{50}, {20}, {30}, {60}, {40}}, 2, 1000);
-    REQUIRE(plan.packs[0].size() == 1);
-    CHECK(plan.packs[0][0].tokens == 110);
-    CHECK(plan.packs[1][0].tokens == 90);
+    REQUIRE(plan.micro_batches[0].size() == 1);
+    CHECK(plan.micro_batches[0][0].tokens == 110);
+    CHECK(plan.micro_batches[1][0].tokens == 90);
 }
 
-TEST_CASE("batch plan: only images pay for the vision tower, and no pack of several passes the limit") {
+TEST_CASE("batch plan: only images pay for the vision tower, and no micro-batch of several passes the limit") {
     const MemoryLimit limit{400, 0.5};
     const SampleShape text{100}, photo{100, 0, {{{10, 20}}}};  // which costs 200
-    CHECK(plan_batch(std::vector(8, text), 1, 1000, 1, limit).packs[0].size() == 2);
-    CHECK(plan_batch(std::vector(8, photo), 1, 1000, 1, limit).packs[0].size() == 4);
-    CHECK(plan_batch({photo, text, photo, text, text, text}, 1, 1000, 1, limit).packs[0].size() == 2);
+    CHECK(plan_batch(std::vector(8, text), 1, 1000, 1, limit).micro_batches[0].size() == 2);
+    CHECK(plan_batch(std::vector(8, photo), 1, 1000, 1, limit).micro_batches[0].size() == 4);
+    CHECK(plan_batch({photo, text, photo, text, text, text}, 1, 1000, 1, limit).micro_batches[0].size() == 2);
 
     const Random random(0, "limits");
     uint64_t draws = 0;
@@ -51,10 +51,12 @@ TEST_CASE("batch plan: only images pay for the vision tower, and no pack of seve
             sample = {up_to(300), 0, std::vector<ImageShape>(up_to(3) - 1, {{4, up_to(60)}})};
         const int budget = up_to(700);
         size_t packed = 0;
-        for (const std::vector<Pack>& packs : plan_batch(samples, up_to(5), budget, 1, limit).packs) {
-            for (const Pack& pack : packs) {
-                REQUIRE(((pack.tokens <= budget && pack.tokens + pack.patches / 2 <= 400) || pack.samples.size() == 1));
-                packed += pack.samples.size();
+        for (const std::vector<MicroBatchShape>& micro_batches :
+             plan_batch(samples, up_to(5), budget, 1, limit).micro_batches) {
+            for (const MicroBatchShape& micro_batch : micro_batches) {
+                REQUIRE(((micro_batch.tokens <= budget && micro_batch.tokens + micro_batch.patches / 2 <= 400) ||
+                         micro_batch.samples.size() == 1));
+                packed += micro_batch.samples.size();
             }
         }
         REQUIRE(packed == samples.size());

@@ -59,18 +59,18 @@ void check_grouped_kernels(Gpu& gpu, const std::vector<int32_t>& counts, int64_t
     }
     std::ranges::transform(w.values, dw.values, summed.values.begin(), std::plus());
 
-    const auto compare = [&]<class T>(T, Product product, bool add, const WholeNumbers& a, const WholeNumbers& b,
+    const auto compare = [&]<class T>(T, MatmulForm form, bool add, const WholeNumbers& a, const WholeNumbers& b,
                                       const WholeNumbers& out) {
         std::vector<T> expected = out.as<T>();
-        if (product != Product::at_b) expected.resize(used * out.columns);
+        if (form != MatmulForm::at_b) expected.resize(used * out.columns);
         const WholeNumbers before = add ? w : WholeNumbers(std::ssize(out.values) / out.columns, out.columns, 0);
         for (const std::string kernel : {"sm80", "thin", "sm90"}) {
-            INFO(kernel, ", product ", static_cast<int>(product), ", add ", add, ", ", used, " x ", inputs, " -> ",
+            INFO(kernel, ", matmul ", static_cast<int>(form), ", add ", add, ", ", used, " x ", inputs, " -> ",
                  outputs);
             const GroupedMatmul op{before.on<T>(gpu),
                                    a.on<Bf16>(gpu),
                                    b.on<Bf16>(gpu),
-                                   product,
+                                   form,
                                    gpu.upload(offsets, std::ssize(offsets)),
                                    add};
             kernel == "sm90" ? cuda::grouped_matmul_sm90(gpu, op)
@@ -78,10 +78,10 @@ void check_grouped_kernels(Gpu& gpu, const std::vector<int32_t>& counts, int64_t
             CHECK((gpu.download<T>(op.out.slice_rows(0, std::ssize(expected) / out.columns)) == expected));
         }
     };
-    compare(Bf16{}, Product::a_bt, false, x, w, y);
-    compare(Bf16{}, Product::a_b, false, dy, w, dx);
-    compare(float{}, Product::at_b, false, dy, x, dw);
-    compare(float{}, Product::at_b, true, dy, x, summed);
+    compare(Bf16{}, MatmulForm::a_bt, false, x, w, y);
+    compare(Bf16{}, MatmulForm::a_b, false, dy, w, dx);
+    compare(float{}, MatmulForm::at_b, false, dy, x, dw);
+    compare(float{}, MatmulForm::at_b, true, dy, x, summed);
 }
 
 // Every third choice has no slot. The outputs start alike, and so must end alike in their unused rows too.
@@ -157,8 +157,8 @@ TEST_CASE("gpu experts: training in bf16 through Hopper's kernel takes transform
 
 TEST_CASE("gpu experts: a wrong kernel for Hopper gives way to the other, with a warning") {
     const Words last_rung = on_gpu + words_of("--ladder experts --kernel product --model tiny-text --micro-tokens 2");
-    for (const std::string product : {"0", "1", "2"}) {
-        const std::string broken = "TITANITE_SIMT_BREAK=grouped_matmul_sm90_kernel<(Product)" + product;
+    for (const std::string form : {"0", "1", "2"}) {
+        const std::string broken = "TITANITE_SIMT_BREAK=grouped_matmul_sm90_kernel<(MatmulForm)" + form;
         check_mentions(succeed(Words{"microbench"} + last_rung, 1, emulated({broken})).errors,
                        {"fall back", "gave a wrong result"});
     }

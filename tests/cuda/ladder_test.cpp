@@ -65,7 +65,7 @@ TEST_CASE("cuda ladder: each rung runs its own kernel, and the last the product'
     fails("attention", "fused", "fused_scores_kernel");
     fails("attention", "online", "online_softmax_kernel");
     fails("attention", "tiles", "shared_keys_kernel");
-    fails("attention", "mma", "warp_products_kernel");
+    fails("attention", "mma", "warp_matmuls_kernel");
     fails("attention", "product (native)", "attention_forward_kernel");
 }
 

@@ -22,9 +22,9 @@ TEST_CASE("inputs: every kind gives transformers' tokens and labels, and Pillow'
             words_of(expected["flags"]);
         std::vector<const char*> arguments;
         for (const std::string& word : words) arguments.push_back(word.c_str());
-        const Options options = parse_command_line(static_cast<int>(arguments.size()), arguments.data()).options;
-        const ModelSource source(options);
-        const Dataset dataset = open_dataset(options, source.encoder);
+        const Settings settings = parse_command_line(static_cast<int>(arguments.size()), arguments.data()).settings;
+        const ModelSource source(settings.model, Command::inspect);
+        const Dataset dataset = open_dataset(settings.data, source.encoder);
         REQUIRE(dataset.size() == expected["samples"].size());
         for (int64_t index = 0; index < dataset.size(); index++) {
             const Sample sample = source.encoder.encode(dataset.read(index));

@@ -16,10 +16,10 @@ namespace titanite::test {
 
 TEST_CASE_FIXTURE(KernelTest, "gradient: matmul and its bias") {
     const Tensor x = random(5, 19), w = random(7, 19), bias = random(7), y = output(5, 7), dy = random(5, 7);
-    const auto forward = [&] { return run(Matmul{y, x, w, Product::a_bt, bias}), y; };
+    const auto forward = [&] { return run(Matmul{y, x, w, MatmulForm::a_bt, bias}), y; };
     const Tensor dx = output(5, 19), dw = output(7, 19), dbias = zeros(7);
-    run(Matmul{dx, dy, w, Product::a_b});
-    run(Matmul{dw, dy, x, Product::at_b});
+    run(Matmul{dx, dy, w, MatmulForm::a_b});
+    run(Matmul{dw, dy, x, MatmulForm::at_b});
     run(AddRowSum{dbias, dy});
     check_gradient(dx, x, dy, forward);
     check_gradient(dw, w, dy, forward);
@@ -29,10 +29,10 @@ TEST_CASE_FIXTURE(KernelTest, "gradient: matmul and its bias") {
 TEST_CASE_FIXTURE(KernelTest, "gradient: grouped matmul, where an expert without tokens gets exactly zero") {
     const Tensor offsets = indices({0, 4, 4, 9});
     const Tensor x = random(9, 6), w = random(3 * 5, 6), y = output(9, 5), dy = random(9, 5);
-    const auto forward = [&] { return run(GroupedMatmul{y, x, w, Product::a_bt, offsets}), y; };
+    const auto forward = [&] { return run(GroupedMatmul{y, x, w, MatmulForm::a_bt, offsets}), y; };
     const Tensor dx = output(9, 6), dw = output(3 * 5, 6);
-    run(GroupedMatmul{dx, dy, w, Product::a_b, offsets});
-    run(GroupedMatmul{dw, dy, x, Product::at_b, offsets});
+    run(GroupedMatmul{dx, dy, w, MatmulForm::a_b, offsets});
+    run(GroupedMatmul{dw, dy, x, MatmulForm::at_b, offsets});
     check_gradient(dx, x, dy, forward);
     check_gradient(dw, w, dy, forward);
     CHECK(values(dw.slice_rows(5, 5)) == std::vector<float>(30, 0));

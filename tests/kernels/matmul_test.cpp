@@ -1,4 +1,4 @@
-// Matrix products against three plain loops.
+// Matmuls against three plain loops.
 #include "kernels/matmul.h"
 
 #include <cstdlib>
@@ -10,18 +10,18 @@ namespace titanite::test {
 namespace {
 
 struct MatmulTest : KernelTest {
-    std::vector<double> plain_product(const Matmul& op) {
+    std::vector<double> plain_matmul(const Matmul& op) {
         const std::vector<float> a = values(op.a), b = values(op.b), before = values(op.out);
         const std::vector<float> bias = op.bias ? values(op.bias) : std::vector<float>(op.out.columns());
         const int64_t rows = op.out.rows(), columns = op.out.columns(), depth = op.depth();
-        const bool transposed = op.product == Product::at_b;
+        const bool transposed = op.form == MatmulForm::at_b;
         std::vector<double> out(rows * columns);
         for (int64_t i = 0; i < rows; i++) {
             for (int64_t j = 0; j < columns; j++) {
                 double sum = 0;
                 for (int64_t k = 0; k < depth; k++) {
                     sum += static_cast<double>(a[transposed ? k * rows + i : i * depth + k]) *
-                           b[op.product == Product::a_bt ? j * depth + k : k * columns + j];
+                           b[op.form == MatmulForm::a_bt ? j * depth + k : k * columns + j];
                 }
                 out[i * columns + j] = op.scale * sum + (op.add ? before[i * columns + j] : bias[j]);
             }
@@ -35,7 +35,7 @@ struct MatmulTest : KernelTest {
     }
 
     void check(const Matmul& op) {
-        const std::vector<double> expected = plain_product(op);
+        const std::vector<double> expected = plain_matmul(op);
         run(op);
         check_close(op.out, expected, tolerance_of(op.out.dtype()));
     }
@@ -43,20 +43,21 @@ struct MatmulTest : KernelTest {
 
 }  // namespace
 
-TEST_CASE_FIXTURE(MatmulTest, "matmul: all three products, in both types, at awkward sizes") {
+TEST_CASE_FIXTURE(MatmulTest, "matmul: all three matmuls, in both types, at awkward sizes") {
     const std::vector<std::array<int64_t, 3>> sizes{{1, 1, 1},  {1, 70, 33},    {33, 1, 70},    {70, 33, 1},
                                                     {17, 9, 5}, {131, 77, 301}, {40, 300, 270}, {1100, 1000, 3}};
     for (const DType dtype : {DType::fp32, DType::bf16}) {
         for (const auto& size : sizes) {
             const int64_t m = size[0], n = size[1], k = size[2];
             INFO(m, " x ", n, " x ", k, ", elements of ", size_of(dtype), " bytes");
-            check({output(m, n, dtype), strided(m, k, dtype), random(n, k, dtype), Product::a_bt, random(n, 1, dtype)});
-            check({output(m, n), random(m, k, dtype), random(n, k, dtype), Product::a_bt});
-            check({strided(m, n, dtype), random(m, k, dtype), strided(k, n, dtype), Product::a_b});
-            check({output(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
-            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b, {}, 1, true});
-            check({output(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F});
-            check({strided(m, n, dtype), random(m, k, dtype), random(n, k, dtype), Product::a_bt, {}, 1, true});
+            check({output(m, n, dtype), strided(m, k, dtype), random(n, k, dtype), MatmulForm::a_bt,
+                   random(n, 1, dtype)});
+            check({output(m, n), random(m, k, dtype), random(n, k, dtype), MatmulForm::a_bt});
+            check({strided(m, n, dtype), random(m, k, dtype), strided(k, n, dtype), MatmulForm::a_b});
+            check({output(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b, {}, 1, true});
+            check({output(m, n, dtype), random(m, k, dtype), random(k, n, dtype), MatmulForm::a_b, {}, 0.75F});
+            check({strided(m, n, dtype), random(m, k, dtype), random(n, k, dtype), MatmulForm::a_bt, {}, 1, true});
         }
     }
 }
@@ -69,18 +70,18 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: across the edges of slabs and bands") {
             const int64_t m = size[0], n = size[1], k = size[2];
             INFO(m, " x ", n, " x ", k, ", elements of ", size_of(dtype), " bytes");
             const Tensor shifted = random(m, k + 2, dtype).slice_columns(1, k);  // pairs of bf16 straddle words
-            check({output(m, n, dtype), shifted, random(n, k, dtype), Product::a_bt, random(n, 1, dtype)});
-            check({output(m, n), random(m, k, dtype), random(k, n, dtype), Product::a_b});
-            check({random(m, n, dtype), random(m, k, dtype), random(k, n, dtype), Product::a_b, {}, 0.75F, true});
-            check({output(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b});
-            check({random(m, n), random(k, m, dtype), random(k, n, dtype), Product::at_b, {}, 1, true});
+            check({output(m, n, dtype), shifted, random(n, k, dtype), MatmulForm::a_bt, random(n, 1, dtype)});
+            check({output(m, n), random(m, k, dtype), random(k, n, dtype), MatmulForm::a_b});
+            check({random(m, n, dtype), random(m, k, dtype), random(k, n, dtype), MatmulForm::a_b, {}, 0.75F, true});
+            check({output(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b, {}, 1, true});
         }
     }
 }
 
-// The same tests, built for AVX2. On a better processor that build leaves large products to oneDNN, unless oneDNN is
+// The same tests, built for AVX2. On a better processor that build leaves large matmuls to oneDNN, unless oneDNN is
 // held back too.
-TEST_CASE("products and attention in a portable build") {
+TEST_CASE("matmuls and attention in a portable build") {
     const std::string tests = built_file("avx2/run_tests") + " --test-case='matmul:*,attention:*'";
     for (const std::string instructions : {"AVX2", "ALL"}) {
         INFO("oneDNN may use ", instructions);
@@ -92,9 +93,9 @@ TEST_CASE("products and attention in a portable build") {
 TEST_CASE_FIXTURE(MatmulTest, "matmul: no tokens leave a weight's gradient as it was, or make it zero") {
     const Tensor dw = random(4, 5);
     const std::vector<float> before = values(dw);
-    run(Matmul{dw, random(0, 4), random(0, 5), Product::at_b, {}, 1, true});
+    run(Matmul{dw, random(0, 4), random(0, 5), MatmulForm::at_b, {}, 1, true});
     CHECK(values(dw) == before);
-    run(Matmul{dw, random(0, 4), random(0, 5), Product::at_b});
+    run(Matmul{dw, random(0, 4), random(0, 5), MatmulForm::at_b});
     CHECK(values(dw) == std::vector<float>(20, 0));
 }
 
@@ -102,19 +103,19 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: each expert multiplies its own rows by it
     const std::vector<int32_t> offsets{0, 0, 150, 151, 151, 200};
     for (const DType dtype : {DType::fp32, DType::bf16}) {
         const Tensor y = output(200, 70, dtype), x = random(200, 90, dtype), w = random(5 * 70, 90, dtype);
-        run(GroupedMatmul{y, x, w, Product::a_bt, indices(offsets)});
+        run(GroupedMatmul{y, x, w, MatmulForm::a_bt, indices(offsets)});
         for (int e = 0; e < 5; e++) {
             const auto own = [&](const Tensor& tensor) {
                 return tensor.slice_rows(offsets[e], offsets[e + 1] - offsets[e]);
             };
-            check_close(own(y), plain_product({own(y), own(x), w.slice_rows(70 * e, 70), Product::a_bt}),
+            check_close(own(y), plain_matmul({own(y), own(x), w.slice_rows(70 * e, 70), MatmulForm::a_bt}),
                         tolerance_of(dtype));
         }
     }
 }
 
 TEST_CASE_FIXTURE(MatmulTest, "matmul: shapes that do not fit are refused") {
-    CHECK_THROWS_AS(run(Matmul{output(2, 3), random(2, 4), random(3, 5), Product::a_bt}), RunError);
+    CHECK_THROWS_AS(run(Matmul{output(2, 3), random(2, 4), random(3, 5), MatmulForm::a_bt}), RunError);
 }
 
 }  // namespace titanite::test

@@ -14,8 +14,8 @@ void check_case(const std::string& name, int ranks, const std::string& flags) {
 
 // A step of vl-moe on the null device.
 struct DryStep final : Watcher {
-    explicit DryStep(const Options& options) {
-        spec.tuning = choose_tuning(options, spec);
+    explicit DryStep(const TuningSettings& settings) {
+        spec.tuning = choose_tuning({.tuning = settings}, spec);
         const auto device = Device::null();
         Mesh mesh(*device);
         Model model(spec, mesh);

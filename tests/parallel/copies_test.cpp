@@ -17,12 +17,12 @@ void take_steps(Model& model, int steps) {
         sample.input_ids.push_back((7 * i + 31 * layout.data_rank_of(model.mesh().rank())) % 600);
     sample.labels = sample.input_ids;
     sample.labels[0] = no_label;
-    std::vector<PackedSamples> packs(1);
+    std::vector<PackedSamples> micro_batches(1);
     int64_t bytes_read = 0;
-    packs[0].append(sample, nullptr, bytes_read);
+    micro_batches[0].append(sample, nullptr, bytes_read);
     const BatchPlan plan = plan_batch(std::vector(layout.data_ranks(), sample.shape()), layout.data_ranks(), 1);
     Optimizer optimizer(model.parameters(), {.clip = 0.1});
-    for (int step = 1; step <= steps; step++) train_on_batch(model, optimizer, plan, packs, step, 0.01);
+    for (int step = 1; step <= steps; step++) train_on_batch(model, optimizer, plan, micro_batches, step, 0.01);
 }
 
 // For each shard, what every rank that has a copy of it holds.
@@ -30,7 +30,7 @@ std::map<std::string, std::vector<Json>> all_copies(Model& model, const World& w
     Json mine;
     for (const ParamBuffer& buffer : model.parameters().buffers()) {
         const std::string shard =
-            fmt::format("{} in {} parts, part {}, from {}", buffer.params()[0].pieces[0].name, buffer.kind().parts,
+            fmt::format("{} in {} parts, part {}, from {}", buffer.params()[0].slices[0].name, buffer.kind().parts,
                         world.rank() % buffer.kind().parts, buffer.shard().first);
         const std::string_view bytes(reinterpret_cast<const char*>(buffer.own().weights.address()),
                                      buffer.own().weights.bytes());

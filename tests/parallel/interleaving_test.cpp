@@ -42,10 +42,10 @@ TEST_CASE("interleaving: an error in either half unwinds both") {
 
 TEST_CASE("interleaving: a micro-batch is split on all ranks or on none") {
     const BatchPlan plan = split_in_halves(plan_batch({{9}, {9}, {8}, {4}, {2}, {2}}, 2, 9));
-    CHECK(plan.micro_batches.bounds == std::vector<int64_t>{0, 1, 3});
+    CHECK(plan.halves.bounds == std::vector<int64_t>{0, 1, 3});
     const auto tokens = [&](int rank) {
         std::vector<int64_t> counts;
-        for (const Pack& pack : plan.packs[rank]) counts.push_back(pack.tokens);
+        for (const MicroBatchShape& micro_batch : plan.micro_batches[rank]) counts.push_back(micro_batch.tokens);
         return counts;
     };
     CHECK(tokens(0) == std::vector<int64_t>{9, 8, 0});

@@ -53,7 +53,7 @@ TEST_CASE("memory: the null device's peak equals the real one, on every rank") {
     }
 }
 
-TEST_CASE("flops: a step's products are 6 for each weight and token, and attention's") {
+TEST_CASE("flops: a step's matmuls are 6 for each weight and token, and attention's") {
     const ModelSpec spec = spec_of(fixture("llama/model"), DType::bf16);
     const DecoderConfig& c = spec.config.decoder;
     const auto device = Device::null(Backend::cuda);
@@ -62,7 +62,7 @@ TEST_CASE("flops: a step's products are 6 for each weight and token, and attenti
     run_batch(model, plan_batch({{100, 30}}, 1, 100), {});
     const int64_t layer_weights = c.width * (2 * (c.heads + c.key_heads) * c.head_size + 3 * c.mlp_width);
     const int64_t attention = 12 * (100 * 101 / 2) * c.heads * c.head_size;
-    CHECK(device->take_product_flops() ==
+    CHECK(device->take_matmul_flops() ==
           c.layers * (6 * layer_weights * 100 + attention) + 6 * c.vocabulary * c.width * 30);
 }
 

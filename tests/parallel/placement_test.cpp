@@ -139,13 +139,13 @@ TEST_CASE("placement: collectives have 4 and 12 members, and tensors cross only 
 }
 
 TEST_CASE("placement: a rank is served from its own host, if that has a server") {
-    const auto servers = [](const Words& places, int fsdp) {
-        return on_two_hosts(places, fsdp).servers(Tower::embedding);
+    const auto source_ranks = [](const Words& places, int fsdp) {
+        return on_two_hosts(places, fsdp).source_ranks(Tower::embedding);
     };
-    CHECK(servers({"embedding=12,0,8,4"}, 12) == Ranks{1, 1, 1, 3, 3, 3, 2, 2, 2, 0, 0, 0});
-    CHECK(servers({"embedding=7,15"}, 14) == Ranks{0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1});
-    CHECK(servers({"embedding=0,1"}, 14) == Ranks{0, 0, 0, 1, 1, 1, 1, 0, 1, 0, 1, 0, 1, 0});
-    CHECK(servers({"embedding=2,3", "decoder=0-3", "vision=4-15"}, 4) == Ranks{0, 1, 0, 1});
+    CHECK(source_ranks({"embedding=12,0,8,4"}, 12) == Ranks{1, 1, 1, 3, 3, 3, 2, 2, 2, 0, 0, 0});
+    CHECK(source_ranks({"embedding=7,15"}, 14) == Ranks{0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1});
+    CHECK(source_ranks({"embedding=0,1"}, 14) == Ranks{0, 0, 0, 1, 1, 1, 1, 0, 1, 0, 1, 0, 1, 0});
+    CHECK(source_ranks({"embedding=2,3", "decoder=0-3", "vision=4-15"}, 4) == Ranks{0, 1, 0, 1});
 }
 
 TEST_CASE("placement: images are shared out by cost, whoever's sample they are in") {

@@ -24,7 +24,7 @@ TEST_CASE("reference: bf16 on 1 rank") {
 TEST_CASE("reference: bf16 on 3 ranks") { ReferenceCase("vl-dense").check_training(3, {"--dtype", "bf16"}); }
 
 // A processor with AMX would otherwise never use them.
-TEST_CASE("reference: bf16 by our own products, with oneDNN held back") {
+TEST_CASE("reference: bf16 by our own matmuls, with oneDNN held back") {
     for (const char* name : {"vl-dense", "vl-odd"})
         ReferenceCase(name).check_training(1, {"--dtype", "bf16"}, {"DNNL_MAX_CPU_ISA=AVX2"});
 }

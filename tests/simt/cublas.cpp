@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "tests/simt/cublas_product.h"
+#include "tests/simt/cublas_matmul.h"
 
 struct cublasLtContext {
     struct Workspace {
@@ -126,17 +126,17 @@ void check_handle(cublasLtHandle_t handle) {
             handle->device, current_device());
 }
 
-ProductShape checked_shape(const Operation& operation, std::array<cublasLtMatrixLayout_t, 4> layouts) {
+MatmulShape checked_shape(const Operation& operation, std::array<cublasLtMatrixLayout_t, 4> layouts) {
     const auto matrix = [&](int index) { return inside<Layout>(layouts[index]).matrix; };
-    const ProductShape shape{matrix(0),
-                             matrix(1),
-                             matrix(2),
-                             matrix(3),
-                             operation.transpose_a,
-                             operation.transpose_b,
-                             operation.has_bias,
-                             operation.fast_accumulation,
-                             operation.a_scale != nullptr || operation.b_scale != nullptr};
+    const MatmulShape shape{matrix(0),
+                            matrix(1),
+                            matrix(2),
+                            matrix(3),
+                            operation.transpose_a,
+                            operation.transpose_b,
+                            operation.has_bias,
+                            operation.fast_accumulation,
+                            operation.a_scale != nullptr || operation.b_scale != nullptr};
     shape.check();
     require(!operation.has_bias || operation.bias != nullptr,
             "cuBLASLt: the BIAS epilogue has no bias pointer; the heuristic needs it too, for its alignment");
@@ -147,10 +147,10 @@ uint32_t alignment_of(const void* pointer, uint32_t most) {
     return uint32_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(pointer) | most);
 }
 
-void check_algorithm(const Algorithm& algorithm, const Product& product, size_t workspace_bytes) {
-    require(*algorithm.shape == product.shape.text(),
+void check_algorithm(const Algorithm& algorithm, const CublasMatmul& matmul, size_t workspace_bytes) {
+    require(*algorithm.shape == matmul.shape.text(),
             "cublasLtMatmul: the algorithm was chosen for another problem ({}) than this ({})", *algorithm.shape,
-            product.shape.text());
+            matmul.shape.text());
     require(workspace_bytes >= algorithm.workspace_bytes,
             "cublasLtMatmul: the workspace is too small: {} bytes, for an algorithm that was promised {}",
             workspace_bytes, algorithm.workspace_bytes);
@@ -159,11 +159,11 @@ void check_algorithm(const Algorithm& algorithm, const Product& product, size_t 
                 "cublasLtMatmul: {} is aligned to {} bytes, but the heuristic assumed {}", name,
                 alignment_of(pointer, assumed), assumed);
     };
-    check_alignment("A", product.a, algorithm.alignments[0]);
-    check_alignment("B", product.b, algorithm.alignments[1]);
-    check_alignment("C", product.c, algorithm.alignments[2]);
-    check_alignment("D", product.d, algorithm.alignments[3]);
-    if (product.shape.has_bias) check_alignment("the bias", product.bias, algorithm.bias_alignment);
+    check_alignment("A", matmul.a, algorithm.alignments[0]);
+    check_alignment("B", matmul.b, algorithm.alignments[1]);
+    check_alignment("C", matmul.c, algorithm.alignments[2]);
+    check_alignment("D", matmul.d, algorithm.alignments[3]);
+    if (matmul.shape.has_bias) check_alignment("the bias", matmul.bias, algorithm.bias_alignment);
 }
 
 // Rejects sharing even between streams that wait for each other, since results repeat only without it.
@@ -181,7 +181,7 @@ void claim_workspace(cublasLtHandle_t handle, const Region& region, cudaStream_t
     if (!known) handle->workspaces.push_back({region, stream});
 }
 
-// With NaNs, and only at its ends: all of it would take longer than most products.
+// With NaNs, and only at its ends: all of it would take longer than most matmuls.
 void scribble(void* workspace, size_t bytes) {
     if (bytes == 0) return;
     const size_t end_bytes = std::min<size_t>(bytes, 16 << 10);
@@ -357,7 +357,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// --- Products
+// --- Matmuls
 
 // Finds one algorithm, however many are asked for. It finds none, and still succeeds, for an alignment below the size
 // of an element: that is one of the real library's two ways to fail.
@@ -370,7 +370,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     require(room > 0 && results != nullptr && found != nullptr, "cuBLASLt: the heuristic has no room for a result");
     const Operation& operation = inside<Operation>(descriptor);
     const Preference& wanted = inside<Preference>(preference);
-    const ProductShape shape = checked_shape(operation, {a, b, c, d});
+    const MatmulShape shape = checked_shape(operation, {a, b, c, d});
     require(shape.d.type == CUDA_R_32F ||
                 (wanted.reduction_schemes & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
             "cuBLASLt: split-K may keep partial sums in bf16 unless REDUCTION_SCHEME_MASK is COMPUTE_TYPE");
@@ -398,23 +398,23 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     check_handle(handle);
     require(alpha != nullptr && beta != nullptr, "cublasLtMatmul: alpha or beta is null");
     const Operation& operation = inside<Operation>(descriptor);
-    const Product product{.shape = checked_shape(operation, {a_layout, b_layout, c_layout, d_layout}),
-                          .alpha = *static_cast<const float*>(alpha),
-                          .beta = *static_cast<const float*>(beta),
-                          .a = a,
-                          .b = b,
-                          .c = c,
-                          .bias = operation.bias,
-                          .d = d,
-                          .a_scale = operation.a_scale,
-                          .b_scale = operation.b_scale};
+    const CublasMatmul matmul{.shape = checked_shape(operation, {a_layout, b_layout, c_layout, d_layout}),
+                              .alpha = *static_cast<const float*>(alpha),
+                              .beta = *static_cast<const float*>(beta),
+                              .a = a,
+                              .b = b,
+                              .c = c,
+                              .bias = operation.bias,
+                              .d = d,
+                              .a_scale = operation.a_scale,
+                              .b_scale = operation.b_scale};
     const Region workspace_region{workspace, static_cast<int64_t>(workspace_bytes)};
-    check_algorithm(inside<const Algorithm>(algorithm), product, workspace_bytes);
+    check_algorithm(inside<const Algorithm>(algorithm), matmul, workspace_bytes);
     claim_workspace(handle, workspace_region, stream);
-    product.check(workspace_region);
-    enqueue(stream, "cublasLtMatmul", [product, workspace, workspace_bytes] {
+    matmul.check(workspace_region);
+    enqueue(stream, "cublasLtMatmul", [matmul, workspace, workspace_bytes] {
         scribble(workspace, workspace_bytes);
-        product.compute();
+        matmul.compute();
     });
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -29,19 +29,19 @@ struct {
     Row b[16];
     Row c[16];
     Row d[16];
-} all_products[most_warps];
+} all_matmuls[most_warps];
 
 float low_half(uint32_t pair) { return std::bit_cast<float>(pair << 16); }
 float high_half(uint32_t pair) { return std::bit_cast<float>(pair & 0xffff0000); }
 
 // Constant indices need no sanitizer.
 __attribute__((no_sanitize("address", "undefined"))) void multiply() {
-    auto& product = all_products[warp_in_cluster()];
+    auto& matmul = all_matmuls[warp_in_cluster()];
     for (int i = 0; i < 16; i++) {
-        Row sum = product.c[i];
+        Row sum = matmul.c[i];
 #pragma GCC unroll 16
-        for (int k = 0; k < 16; k++) sum += product.a[i][k] * product.b[k];
-        product.d[i] = sum;
+        for (int k = 0; k < 16; k++) sum += matmul.a[i][k] * matmul.b[k];
+        matmul.d[i] = sum;
     }
 }
 
@@ -133,23 +133,23 @@ void ldmatrix(uint32_t* registers, const void* row, bool transposed, int line) {
 }
 
 void mma_m16n8k16(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, int line) {
-    auto& product = all_products[warp_in_cluster()];
+    auto& matmul = all_matmuls[warp_in_cluster()];
     const int g = lane() / 4;
     const int t = lane() % 4;
 #pragma GCC unroll 4
     for (int r = 0; r < 4; r++) {
-        float* pair = &product.a[g + 8 * (r % 2)][2 * t + 8 * (r / 2)];
+        float* pair = &matmul.a[g + 8 * (r % 2)][2 * t + 8 * (r / 2)];
         pair[0] = low_half(a[r]);
         pair[1] = high_half(a[r]);
-        product.c[g + 8 * (r / 2)][2 * t + r % 2] = c[r];
+        matmul.c[g + 8 * (r / 2)][2 * t + r % 2] = c[r];
     }
-    product.b[2 * t][g] = low_half(b0);
-    product.b[2 * t + 1][g] = high_half(b0);
-    product.b[2 * t + 8][g] = low_half(b1);
-    product.b[2 * t + 9][g] = high_half(b1);
+    matmul.b[2 * t][g] = low_half(b0);
+    matmul.b[2 * t + 1][g] = high_half(b0);
+    matmul.b[2 * t + 8][g] = low_half(b1);
+    matmul.b[2 * t + 9][g] = high_half(b1);
     meet_warp({"mma", line}, multiply);
 #pragma GCC unroll 4
-    for (int r = 0; r < 4; r++) c[r] = product.d[g + 8 * (r / 2)][2 * t + r % 2];
+    for (int r = 0; r < 4; r++) c[r] = matmul.d[g + 8 * (r / 2)][2 * t + r % 2];
 }
 
 }  // namespace titanite::simt

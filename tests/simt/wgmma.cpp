@@ -1,6 +1,6 @@
 // wgmma. Each warp does its own 16 rows, since none needs the others' registers.
 //
-// The product is worked out at once, but kept here, and the registers hold poison until the wait for the last one.
+// The matmul is worked out at once, but kept here, and the registers hold poison until the wait for the last one.
 #include <bit>
 #include <cstring>
 #include <deque>
@@ -19,7 +19,7 @@ constexpr int registers_in_lane = 16 * columns / 32;
 using Eight = float __attribute__((vector_size(32)));
 using Row = Eight[columns / 8];
 
-struct Products {
+struct Matmuls {
     struct Operands {
         Described a;
         Described b;
@@ -37,17 +37,17 @@ struct Products {
     bool has_uncommitted = false;
     std::deque<Reading> groups;
 };
-Products* const of_warp = new Products[most_warps];
+Matmuls* const of_warp = new Matmuls[most_warps];
 
-Products& own() { return of_warp[warp_in_cluster()]; }
+Matmuls& own() { return of_warp[warp_in_cluster()]; }
 
 // Calls body(a lane's register, its sum).
 template <class Body>
-__attribute__((no_sanitize("address", "undefined"))) void for_each_sum(Products& products, const Body& body) {
+__attribute__((no_sanitize("address", "undefined"))) void for_each_sum(Matmuls& matmuls, const Body& body) {
     for (int thread = 0; thread < 32; thread++) {
         for (int i = 0; i < registers_in_lane; i++) {
             const SumPlace at = place_of_sum(thread, i);
-            body(products.registers[thread][i], reinterpret_cast<float*>(products.sums[at.row])[at.column]);
+            body(matmuls.registers[thread][i], reinterpret_cast<float*>(matmuls.sums[at.row])[at.column]);
         }
     }
 }
@@ -67,28 +67,28 @@ __attribute__((no_sanitize("address", "undefined"))) void read_operand(float* to
 
 // Constant indices need no sanitizer.
 __attribute__((no_sanitize("address", "undefined"))) void multiply() {
-    Products& products = own();
-    const Products::Operands& operands = products.given[0];
-    for (const Products::Operands& other : products.given) {
+    Matmuls& matmuls = own();
+    const Matmuls::Operands& operands = matmuls.given[0];
+    for (const Matmuls::Operands& other : matmuls.given) {
         if (other != operands) reject_thread("a warp's lanes give wgmma different operands");
     }
-    if (!products.holds_sums) {
-        if (!products.is_fenced) reject_thread("wgmma takes its registers with no wgmma.fence before it");
-        for_each_sum(products, [](const float& held, float& sum) { sum = held; });
-        for (float* held : products.registers) poison_words(held, registers_in_lane * sizeof(float));
+    if (!matmuls.holds_sums) {
+        if (!matmuls.is_fenced) reject_thread("wgmma takes its registers with no wgmma.fence before it");
+        for_each_sum(matmuls, [](const float& held, float& sum) { sum = held; });
+        for (float* held : matmuls.registers) poison_words(held, registers_in_lane * sizeof(float));
     }
-    products.holds_sums = products.has_uncommitted = true;
+    matmuls.holds_sums = matmuls.has_uncommitted = true;
 
     static float a[16][16];
     static Row b[16];
-    read_operand<16>(a[0], operands.a, static_cast<int>(threadIdx.x / 32 % 4 * 16), products.uncommitted);
-    read_operand<columns>(reinterpret_cast<float*>(b), operands.b, 0, products.uncommitted);
+    read_operand<16>(a[0], operands.a, static_cast<int>(threadIdx.x / 32 % 4 * 16), matmuls.uncommitted);
+    read_operand<columns>(reinterpret_cast<float*>(b), operands.b, 0, matmuls.uncommitted);
     for (int i = 0; i < 16; i++) {
         for (int j = 0; j < columns / 8; j++) {
-            Eight sum = operands.add ? products.sums[i][j] : Eight{};
+            Eight sum = operands.add ? matmuls.sums[i][j] : Eight{};
 #pragma GCC unroll 16
             for (int k = 0; k < 16; k++) sum += a[k][i] * b[k][j];
-            products.sums[i][j] = sum;
+            matmuls.sums[i][j] = sum;
         }
     }
 }
@@ -101,11 +101,11 @@ void fence_wgmma() {
 
 void wgmma_m64n256k16(float* d, Described a, Described b, bool add) {
     if (threadIdx.x / 128 >= blockDim.x / 128) reject_thread("wgmma needs a whole warpgroup");
-    Products& products = own();
-    if (products.holds_sums && products.registers[lane()] != d)
+    Matmuls& matmuls = own();
+    if (matmuls.holds_sums && matmuls.registers[lane()] != d)
         reject_thread("wgmmas into two sets of registers at once are not emulated");
-    products.given[lane()] = {a, b, add};
-    products.registers[lane()] = d;
+    matmuls.given[lane()] = {a, b, add};
+    matmuls.registers[lane()] = d;
     meet_warp({"wgmma"}, multiply);
 }
 
@@ -120,11 +120,11 @@ void wait_wgmmas(int pending) {
     static size_t left;
     left = pending;
     meet_warp({"wgmma.wait_group"}, [] {
-        Products& products = own();
-        for (; products.groups.size() > left; products.groups.pop_front()) products.groups.front().end();
-        if (!products.holds_sums || !products.groups.empty() || products.has_uncommitted) return;
-        for_each_sum(products, [](float& held, const float& sum) { held = sum; });
-        products.holds_sums = products.is_fenced = false;
+        Matmuls& matmuls = own();
+        for (; matmuls.groups.size() > left; matmuls.groups.pop_front()) matmuls.groups.front().end();
+        if (!matmuls.holds_sums || !matmuls.groups.empty() || matmuls.has_uncommitted) return;
+        for_each_sum(matmuls, [](float& held, const float& sum) { held = sum; });
+        matmuls.holds_sums = matmuls.is_fenced = false;
     });
 }
 

@@ -53,7 +53,7 @@ void Cases::fp8_linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias)
     const std::string sizes = fmt::format("{} x {} -> {}", rows, inputs, outputs);
     declare("fp8_matmul", "y: " + sizes + when(bias, ", bias"), [=](Operands& in) {
         Tolerance tolerance = sum_of(inputs);
-        if (bias) tolerance.bf16_roundings = 2;  // a library may round the product before it adds the bias
+        if (bias) tolerance.bf16_roundings = 2;  // a library may round the matmul before it adds the bias
         return Call(Fp8Matmul{in.output(rows, outputs), fp8_input(in, e4m3, rows, inputs, 0.3F),
                               fp8_input(in, e4m3, outputs, inputs, 0.7F),
                               bias ? in.input(outputs, 1, vector, std::sqrt(inputs)) : Tensor()},

@@ -6,7 +6,7 @@ namespace titanite::bench {
 namespace {
 
 // Tensor cores cut their running sum short rather than round it, so their errors add up instead of walking.
-Tolerance product_of(const Operands& in, int64_t depth) {
+Tolerance matmul_tolerance(const Operands& in, int64_t depth) {
     Tolerance tolerance = sum_of(depth);
     if (in.dtype() == DType::bf16) tolerance.fp32_roundings += depth / 4.0;
     return tolerance;
@@ -18,22 +18,22 @@ void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, boo
     const std::string sizes = fmt::format("{} x {} -> {}", rows, inputs, outputs);
     declare("matmul", "y: " + sizes + when(bias, ", bias") + when(fp32_result, ", to fp32"), [=](Operands& in) {
         const Form result = fp32_result ? Form{DType::fp32} : Form{};
-        Tolerance tolerance = product_of(in, inputs);
-        if (bias) tolerance.bf16_roundings = 2;  // a library may round the product before it adds the bias
+        Tolerance tolerance = matmul_tolerance(in, inputs);
+        if (bias) tolerance.bf16_roundings = 2;  // a library may round the matmul before it adds the bias
         return Call(Matmul{in.output(rows, outputs, result), in.input(rows, inputs), in.input(outputs, inputs, matrix),
-                           Product::a_bt, bias ? in.input(outputs, 1, vector, std::sqrt(inputs)) : Tensor()},
+                           MatmulForm::a_bt, bias ? in.input(outputs, 1, vector, std::sqrt(inputs)) : Tensor()},
                     tolerance);
     });
     declare("matmul", "dx: " + sizes, [=](Operands& in) {
-        return Call(
-            Matmul{in.output(rows, inputs), in.input(rows, outputs), in.input(outputs, inputs, matrix), Product::a_b},
-            product_of(in, outputs));
+        return Call(Matmul{in.output(rows, inputs), in.input(rows, outputs), in.input(outputs, inputs, matrix),
+                           MatmulForm::a_b},
+                    matmul_tolerance(in, outputs));
     });
     for (const bool add : {false, true}) {
         declare("matmul", (add ? "dw +=: " : "dw: ") + sizes, [=](Operands& in) {
             const Tensor dw = add ? in.input(outputs, inputs, matrix_fp32) : in.output(outputs, inputs, matrix_fp32);
-            return Call(Matmul{dw, in.input(rows, outputs), in.input(rows, inputs), Product::at_b, {}, 1, add},
-                        product_of(in, rows));
+            return Call(Matmul{dw, in.input(rows, outputs), in.input(rows, inputs), MatmulForm::at_b, {}, 1, add},
+                        matmul_tolerance(in, rows));
         });
     }
 }
@@ -41,18 +41,25 @@ void Cases::linear(int64_t rows, int64_t inputs, int64_t outputs, bool bias, boo
 void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
     const std::string sizes = fmt::format("{} x {}, rank {}", rows, width, rank);
     declare("matmul", "scaled: " + sizes, [=](Operands& in) {
-        return Call(
-            Matmul{
-                in.output(rows, rank), in.input(rows, width), in.input(width, rank, matrix), Product::a_b, {}, 0.75F},
-            product_of(in, width));
+        return Call(Matmul{in.output(rows, rank),
+                           in.input(rows, width),
+                           in.input(width, rank, matrix),
+                           MatmulForm::a_b,
+                           {},
+                           0.75F},
+                    matmul_tolerance(in, width));
     });
     declare("matmul", "added: " + sizes, [=](Operands& in) {
-        Tolerance tolerance = product_of(in, rank + 1);
-        tolerance.bf16_roundings = 2;  // a library may round the product before it adds
-        return Call(
-            Matmul{
-                in.input(rows, width), in.input(rows, rank), in.input(width, rank, matrix), Product::a_bt, {}, 1, true},
-            tolerance);
+        Tolerance tolerance = matmul_tolerance(in, rank + 1);
+        tolerance.bf16_roundings = 2;  // a library may round the matmul before it adds
+        return Call(Matmul{in.input(rows, width),
+                           in.input(rows, rank),
+                           in.input(width, rank, matrix),
+                           MatmulForm::a_bt,
+                           {},
+                           1,
+                           true},
+                    tolerance);
     });
 }
 
@@ -67,20 +74,20 @@ void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, i
     };
     declare("grouped_matmul", "y: " + sizes, [=](Operands& in) {
         return Call(GroupedMatmul{in.output(rows, outputs), in.input(rows, inputs), in.input(stacked, inputs, matrix),
-                                  Product::a_bt, offsets(in)},
-                    product_of(in, inputs));
+                                  MatmulForm::a_bt, offsets(in)},
+                    matmul_tolerance(in, inputs));
     });
     declare("grouped_matmul", "dx: " + sizes, [=](Operands& in) {
         return Call(GroupedMatmul{in.output(rows, inputs), in.input(rows, outputs), in.input(stacked, inputs, matrix),
-                                  Product::a_b, offsets(in)},
-                    product_of(in, outputs));
+                                  MatmulForm::a_b, offsets(in)},
+                    matmul_tolerance(in, outputs));
     });
     for (const bool add : {false, true}) {
         declare("grouped_matmul", (add ? "dw +=: " : "dw: ") + sizes, [=](Operands& in) {
             const Tensor dw = add ? in.input(stacked, inputs, matrix_fp32) : in.output(stacked, inputs, matrix_fp32);
             return Call(
-                GroupedMatmul{dw, in.input(rows, outputs), in.input(rows, inputs), Product::at_b, offsets(in), add},
-                product_of(in, *std::max_element(counts.begin(), counts.end())));
+                GroupedMatmul{dw, in.input(rows, outputs), in.input(rows, inputs), MatmulForm::at_b, offsets(in), add},
+                matmul_tolerance(in, *std::max_element(counts.begin(), counts.end())));
         });
     }
 }
@@ -89,20 +96,20 @@ void Cases::grouped_low_rank(const std::vector<int64_t>& counts, int64_t rank, i
     const int64_t rows = total(counts);
     const int64_t experts = std::ssize(counts);
     const std::string sizes = fmt::format("{} x {}, rank {}, {} experts", rows, width, rank, experts);
-    for (const Product product : {Product::a_bt, Product::a_b}) {
-        const bool is_forward = product == Product::a_bt;
+    for (const MatmulForm form : {MatmulForm::a_bt, MatmulForm::a_b}) {
+        const bool is_forward = form == MatmulForm::a_bt;
         const auto stack = [=](Operands& in, int64_t from, int64_t to) {
             return is_forward ? in.input(experts * to, from, matrix) : in.input(experts * from, to, matrix);
         };
         declare("grouped_matmul", (is_forward ? "u, scaled: " : "du, scaled: ") + sizes, [=](Operands& in) {
-            return Call(GroupedMatmul{in.output(rows, rank), in.input(rows, width), stack(in, width, rank), product,
+            return Call(GroupedMatmul{in.output(rows, rank), in.input(rows, width), stack(in, width, rank), form,
                                       offsets_of(in, counts), false, 0, 0.75F},
-                        product_of(in, width));
+                        matmul_tolerance(in, width));
         });
         declare("grouped_matmul", (is_forward ? "y +=: " : "dx +=: ") + sizes, [=](Operands& in) {
-            return Call(GroupedMatmul{in.input(rows, width), in.input(rows, rank), stack(in, rank, width), product,
+            return Call(GroupedMatmul{in.input(rows, width), in.input(rows, rank), stack(in, rank, width), form,
                                       offsets_of(in, counts), true},
-                        product_of(in, rank + 1));
+                        matmul_tolerance(in, rank + 1));
         });
     }
 }

@@ -183,7 +183,7 @@ void tiles(const Head<T>& h) {
 
 // c += a b, for a tile's rows. Four rows by two vectors of c stay in registers down the whole depth, so six loads feed
 // eight multiply-adds, none of which waits for another.
-void add_product(Rows<float> c, Rows<float> a, Rows<float> b, int64_t columns, int64_t depth) {
+void add_matmul(Rows<float> c, Rows<float> a, Rows<float> b, int64_t columns, int64_t depth) {
     constexpr int lanes = __BIGGEST_ALIGNMENT__ / sizeof(float);  // of the processor's widest vector
     using Vector [[gnu::vector_size(lanes * sizeof(float)), gnu::may_alias]] = float;
     for (int64_t column = 0; column < columns; column += 2 * lanes) {
@@ -202,7 +202,7 @@ void add_product(Rows<float> c, Rows<float> a, Rows<float> b, int64_t columns, i
     }
 }
 
-// 6. registers. A tile's scores and its output are two matrix products. With k transposed, a vector's lanes are
+// 6. registers. A tile's scores and its output are two matmuls. With k transposed, a vector's lanes are
 // different keys, and need no adding up. What is left is to transpose every tile, and the softmax's work on each row.
 template <class T>
 void registers(const Head<T>& h) {
@@ -219,9 +219,9 @@ void registers(const Head<T>& h) {
                 cpu::convert(v[j], h.v[key + j], h.d);
             }
             alignas(64) float s[tile][tile] = {};
-            add_product({*s, tile}, {*q, widest_head}, {*k_t, tile}, keys, h.d);
+            add_matmul({*s, tile}, {*q, widest_head}, {*k_t, tile}, keys, h.d);
             for (int64_t i = 0; i < queries; i++) softmax[i].weigh(s[i], h.visible(query + i) - key, mixed[i]);
-            add_product({*mixed, widest_head}, {*s, tile}, {*v, widest_head}, h.d, keys);
+            add_matmul({*mixed, widest_head}, {*s, tile}, {*v, widest_head}, h.d, keys);
         }
         for (int64_t i = 0; i < queries; i++) softmax[i].finish(h, query + i, mixed[i]);
     }
@@ -251,14 +251,13 @@ void in_parallel(const AttentionForward& op) {
 }  // namespace
 
 Rungs<AttentionForward> attention_cpu_rungs() {
-    return {
-        {"stored", "the formulas, with all scores in memory", in_turn<stored<float>, stored<Bf16>>},
-        {"vectors", "sums and exp on whole vectors", in_turn<vectors<float>, vectors<Bf16>>},
-        {"threads", "threads share out the heads", in_parallel<vectors<float>, vectors<Bf16>>},
-        {"online", "the softmax is taken as the keys go by", in_parallel<online<float>, online<Bf16>>},
-        {"tiles", "64 queries share a tile of keys in the cache", in_parallel<tiles<float>, tiles<Bf16>>},
-        {"registers", "matrix products, with their sums in registers", in_parallel<registers<float>, registers<Bf16>>},
-        {"product", "transposed scores, so that a lane is a query"}};
+    return {{"stored", "the formulas, with all scores in memory", in_turn<stored<float>, stored<Bf16>>},
+            {"vectors", "sums and exp on whole vectors", in_turn<vectors<float>, vectors<Bf16>>},
+            {"threads", "threads share out the heads", in_parallel<vectors<float>, vectors<Bf16>>},
+            {"online", "the softmax is taken as the keys go by", in_parallel<online<float>, online<Bf16>>},
+            {"tiles", "64 queries share a tile of keys in the cache", in_parallel<tiles<float>, tiles<Bf16>>},
+            {"registers", "matmuls, with their sums in registers", in_parallel<registers<float>, registers<Bf16>>},
+            {"product", "transposed scores, so that a lane is a query"}};
 }
 
 }  // namespace titanite::bench

@@ -194,17 +194,17 @@ __global__ void shared_keys_kernel(Tensors<T> all) {
 
 // Narrower heads are padded with zeros.
 template <class T>
-struct ProductTiles {
+struct MatmulTiles {
     static constexpr int warp_rows = 16, block_rows = 4 * warp_rows, keys = 32;
     Tile<T, block_rows, widest_head> q;
     Tile<T, keys, widest_head> k, v;
 };
 
-// 5. mma. A warp owns 16 queries, so its scores and its output are matrix products (see warp_product.cuh). Each number
+// 5. mma. A warp owns 16 queries, so its scores and its output are matmuls (see warp_matmul.cuh). Each number
 // loaded serves many multiply-adds, and in bf16 the tensor cores do them. But they wait while each tile is fetched.
 template <class T>
-__global__ void __launch_bounds__(tile_threads, 2) warp_products_kernel(Tensors<T> all) {
-    using Tiles = ProductTiles<T>;
+__global__ void __launch_bounds__(tile_threads, 2) warp_matmuls_kernel(Tensors<T> all) {
+    using Tiles = MatmulTiles<T>;
     auto& tiles = shared_tiles<Tiles>();
     const QueryTile tile(all.in, Tiles::block_rows);
     const Sequence sequence(all.in, tile.place.group);
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(tile_threads, 2) warp_products_kernel(Tensors<
         __syncthreads();
 
         Sums<Tiles::warp_rows, Tiles::keys> p;
-        multiply<Product::a_bt>(p, tiles.q, tiles.k, warp() * Tiles::warp_rows);
+        multiply<MatmulForm::a_bt>(p, tiles.q, tiles.k, warp() * Tiles::warp_rows);
         p.for_each([&](float& score, Spot) { score *= all.in.scale; });
         sequence.mask(p, query, key);
 
@@ -297,8 +297,8 @@ void run_tiles(Gpu& gpu, const AttentionForward& op) {
 }
 
 void run_mma(Gpu& gpu, const AttentionForward& op) {
-    with_tensors(op, ProductTiles<float>::block_rows, [&]<class T>(const Tensors<T>& all, int64_t blocks) {
-        launch<warp_products_kernel<T>>(gpu, {blocks, tile_threads, sizeof(ProductTiles<T>)}, all);
+    with_tensors(op, MatmulTiles<float>::block_rows, [&]<class T>(const Tensors<T>& all, int64_t blocks) {
+        launch<warp_matmuls_kernel<T>>(gpu, {blocks, tile_threads, sizeof(MatmulTiles<T>)}, all);
     });
 }
 
@@ -312,7 +312,7 @@ Rungs<AttentionForward> attention_cuda_rungs() {
             {.name = "fused", .idea = "one kernel, with a row of scores in shared memory", .cuda = run_fused},
             {.name = "online", .idea = "the softmax is taken as the keys go by", .cuda = run_online},
             {.name = "tiles", .idea = "a block's queries share a tile of keys", .cuda = run_tiles},
-            {.name = "mma", .idea = "matrix products, on the tensor cores in bf16", .cuda = run_mma},
+            {.name = "mma", .idea = "matmuls, on the tensor cores in bf16", .cuda = run_mma},
             {.name = "product", .idea = "the next tile is fetched during the work on this one"}};
 }
 

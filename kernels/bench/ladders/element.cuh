@@ -1,7 +1,7 @@
-// Reading and writing one element of either type, as a float. The product's kernels move whole packs; see pack.cuh.
+// Reading and writing one element of either type, as a float. The product's kernels move whole vecs; see vec.cuh.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/vec.cuh"
 
 namespace titanite::cuda {
 
@@ -12,7 +12,7 @@ __device__ float get(const T* from) {
 
 template <class T>
 __device__ void put(T* to, float value) {
-    store(to, Pack<1>{{value}});
+    store(to, Vec<1>{{value}});
 }
 
 }  // namespace titanite::cuda

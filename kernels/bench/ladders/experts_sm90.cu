@@ -7,7 +7,7 @@
 // to multiply them. All those instructions compete with mma.sync, which even alone reaches under 2/3 of the peak.
 #include "kernels/bench/ladders/rungs.h"
 #include "kernels/cuda/grouped_matmul.h"
-#include "kernels/cuda/warpgroup_product.cuh"
+#include "kernels/cuda/warpgroup_matmul.cuh"
 
 namespace titanite::bench {
 namespace {
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(multiplying_warps* warp_size, 1)
             __syncthreads();  // no warp still reads the stage
             if (threadIdx.x == 0) experts.load(shared.stage, tile, k, shared.full);
             wait_for_phase(shared.full, k / box_side % 2);
-            start_product<Product::a_bt>(sums, shared.stage, warp() / warps_in_group, k > 0);
+            start_matmul<MatmulForm::a_bt>(sums, shared.stage, warp() / warps_in_group, k > 0);
             wait_wgmmas<0>(sums.values[0]);
         }
         experts.write(sums, tile.out.moved(warp() * Outbox::rows, 0));
@@ -134,8 +134,8 @@ __global__ void __launch_bounds__((multiplying_warps + 1) * warp_size, 1)
             }
             for (int k = 0; k < experts.depth; k += box_side, turn++) {
                 shared.ring.wait_until_full(turn);
-                start_product<Product::a_bt>(sums, shared.stage[turn % shared.stages], own_warp / warps_in_group,
-                                             k > 0);
+                start_matmul<MatmulForm::a_bt>(sums, shared.stage[turn % shared.stages], own_warp / warps_in_group,
+                                               k > 0);
                 wait_wgmmas<1>(sums.values[0]);
                 if (k > 0) release(turn - 1);
             }

@@ -47,15 +47,15 @@ __global__ void packed_warp_kernel(Matrix<T> out, Matrix<const T> x, const T* we
     if (row >= x.rows) return;
     float squares = 0;
     for (int64_t column = lane() * n; column < x.columns; column += warp_size * n) {
-        const Pack<n> pack = load<n>(x[row] + column);
-        for (int i = 0; i < n; i++) squares += pack[i] * pack[i];
+        const Vec<n> vec = load<n>(x[row] + column);
+        for (int i = 0; i < n; i++) squares += vec[i] * vec[i];
     }
     const float scale = rsqrtf(warp_reduce(squares) / static_cast<float>(x.columns) + eps);
     for (int64_t column = lane() * n; column < x.columns; column += warp_size * n) {
-        Pack<n> pack = load<n>(x[row] + column);
-        const Pack<n> w = load<n>(weight + column);
-        for (int i = 0; i < n; i++) pack[i] *= scale * w[i];
-        store(out[row] + column, pack);
+        Vec<n> vec = load<n>(x[row] + column);
+        const Vec<n> w = load<n>(weight + column);
+        for (int i = 0; i < n; i++) vec[i] *= scale * w[i];
+        store(out[row] + column, vec);
     }
 }
 
@@ -66,15 +66,15 @@ __global__ void block_per_row_kernel(Matrix<T> out, Matrix<const T> x, const T* 
     const int64_t row = blockIdx.x;
     float squares = 0;
     for (int64_t column = threadIdx.x * n; column < x.columns; column += blockDim.x * n) {
-        const Pack<n> pack = load<n>(x[row] + column);
-        for (int i = 0; i < n; i++) squares += pack[i] * pack[i];
+        const Vec<n> vec = load<n>(x[row] + column);
+        for (int i = 0; i < n; i++) squares += vec[i] * vec[i];
     }
     const float scale = rsqrtf(block_reduce(squares) / static_cast<float>(x.columns) + eps);
     for (int64_t column = threadIdx.x * n; column < x.columns; column += blockDim.x * n) {
-        Pack<n> pack = load<n>(x[row] + column);
-        const Pack<n> w = load<n>(weight + column);
-        for (int i = 0; i < n; i++) pack[i] *= scale * w[i];
-        store(out[row] + column, pack);
+        Vec<n> vec = load<n>(x[row] + column);
+        const Vec<n> w = load<n>(weight + column);
+        for (int i = 0; i < n; i++) vec[i] *= scale * w[i];
+        store(out[row] + column, vec);
     }
 }
 
@@ -98,13 +98,13 @@ void run_warp(Gpu& gpu, const NormForward& op) {
 }
 
 void run_packs(Gpu& gpu, const NormForward& op) {
-    with_packs(op.x.columns(), reads(op.out, op.x, op.weight), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(op.x.columns(), reads(op.out, op.x, op.weight), [&]<class T, int n>(Vecs<T, n>) {
         add_then<T, packed_warp_kernel<T, n>>(gpu, op, one_thread_each(op.x.rows() * warp_size));
     });
 }
 
 void run_block(Gpu& gpu, const NormForward& op) {
-    with_packs(op.x.columns(), reads(op.out, op.x, op.weight), [&]<class T, int n>(Packs<T, n>) {
+    with_vecs(op.x.columns(), reads(op.out, op.x, op.weight), [&]<class T, int n>(Vecs<T, n>) {
         add_then<T, block_per_row_kernel<T, n>>(gpu, op, {op.x.rows(), threads_for(op.x.columns() / n), reduce_bytes});
     });
 }

@@ -19,7 +19,7 @@ struct Rung {
     int64_t (*gpu_scratch_bytes)(const Op&) = nullptr;  // see OpInfo
 
     // The last rung has no kernel of its own: Device runs the operation as it does in training.
-    bool is_product() const { return cpu == nullptr && cuda == nullptr; }
+    bool is_shipped() const { return cpu == nullptr && cuda == nullptr; }
 };
 
 template <class Op>

@@ -147,15 +147,15 @@ TEST_CASE("microbench: a toy run times every kernel, and its figures agree with 
         REQUIRE(line["status"] == "ok");
         const std::string kernel = line["kernel"];
         timed.insert(kernel);
-        const bool product = kernel.ends_with("matmul") || kernel.starts_with("attention") ||
-                             kernel.starts_with("delta_rule") || kernel == "expert_gate_up";
-        const std::string unit = product ? "tflop_per_s" : "gb_per_s";
-        const double work = product ? line["flops"].get<double>() / 1e12 : line["bytes"].get<double>() / 1e9;
+        const bool is_matmul = kernel.ends_with("matmul") || kernel.starts_with("attention") ||
+                               kernel.starts_with("delta_rule") || kernel == "expert_gate_up";
+        const std::string unit = is_matmul ? "tflop_per_s" : "gb_per_s";
+        const double work = is_matmul ? line["flops"].get<double>() / 1e12 : line["bytes"].get<double>() / 1e9;
         CHECK(work > 0);
         CHECK(line[unit].get<double>() * line["seconds"].get<double>() / work == doctest::Approx(1));
         CHECK(line["share_of_peak"].get<double>() * peaks["peak_" + unit].get<double>() / line[unit].get<double>() ==
               doctest::Approx(1));
-        if (line["part"] == "decoder out" && product) CHECK(line["flops"] == 2 * 8 * 128 * 64);
+        if (line["part"] == "decoder out" && is_matmul) CHECK(line["flops"] == 2 * 8 * 128 * 64);
         if (kernel == "gather_rows") CHECK(line["bytes"] == 2 * 8 * 64 * 2 + 8 * 4);  // not the whole table
     }
     CHECK(timed == all_kernels());

@@ -125,7 +125,7 @@ TEST_CASE("plan: a preset's memory, traffic and time are what arithmetic gives")
     CHECK(traffic(report, "fsdp", "reduce_scatter")["bytes"].get<double>() == about(3 * 4 * parameters));
     CHECK(report["cross_host_bytes"].get<double>() == about(3 * 6 * parameters / 2));
 
-    // Where only products take time, a CPU runs them at the share of the peak that is assumed.
+    // Where only matmuls take time, a CPU runs them at the share of the peak that is assumed.
     const Json ideal = plan(
         flags +
         "--device cpu --max-memory 80 --tflops 1 --memory-bandwidth 1e9 --link-bandwidth 1e9 --network-bandwidth 1e9");
@@ -159,7 +159,7 @@ TEST_CASE("plan: a dense step has no stray kernel, and each makes one pass over 
     const int64_t parameters = 1'720'574'976;
     CHECK(report["parameters"] == parameters);
 
-    // For two micro-batches, in each of which the head has one chunk. A layer has 4 products, and each has 2 backward.
+    // For two micro-batches, in each of which the head has one chunk. A layer has 4 matmuls, and each has 2 backward.
     const auto twice = [](int64_t calls) { return 2 * calls; };
     const std::map<std::string, int64_t> expected_calls{
         {"matmul", twice(3 * (4 * layers + 1))},

@@ -28,8 +28,8 @@ TEST_CASE_FIXTURE(SmallRun, "stop: SIGUSR1 and Ctrl-C save and end cleanly") {
 }
 
 TEST_CASE("stop: times are read in seconds, with units, or as Slurm writes them") {
-    Options options;
-    const std::vector<Flag> flags = flags_of(options);
+    Settings settings;
+    const std::vector<Flag> flags = flags_of(settings);
     const Flag& flag = *std::ranges::find(flags, "time-limit", &Flag::name);
     for (const auto& [word, seconds] : {std::pair{"90", 90.0},
                                         {".5s", 0.5},
@@ -40,7 +40,7 @@ TEST_CASE("stop: times are read in seconds, with units, or as Slurm writes them"
                                         {"3:50:00", 13800},
                                         {"1-00:00:01", 86401}}) {
         flag.set({word}, "here");
-        CHECK(options.time_limit == seconds);
+        CHECK(settings.run.time_limit == seconds);
     }
     for (const char* word : {"", "h", "-1", "4 h", "1h30", "N", "nan", "1::2", "1e99"})
         check_mentions(input_error([&] { flag.set({word}, "here"); }), {"here must be a time"});

@@ -11,7 +11,7 @@ namespace {
 
 EncoderOptions options_of(const std::string& name) {
     const fs::path model = fixture(name) / "model";
-    const Settings config(model / "config.json");
+    const JsonConfig config(model / "config.json");
     if (!config.has("text_config")) return {.vocabulary = config.get<int64_t>("vocab_size")};
     return {.vocabulary = config.child("text_config").get<int64_t>("vocab_size"),
             .images = ImageProcessor::load(model, {}),

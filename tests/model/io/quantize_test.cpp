@@ -11,9 +11,9 @@ namespace {
 
 // Of all that the ranks' shards hold, put back together as peers/nf4.py does.
 std::string nf4_checksum(const std::string& name, const Layout& layout) {
-    const Checkpoint checkpoint(fixture(name + "/model"));
-    ModelSpec spec{.config = ModelConfig::load(checkpoint.folder(), false), .trained = false};
-    spec.expert_layout = checkpoint.expert_layout(spec.config);
+    const HfWeights hf_weights(fixture(name + "/model"));
+    ModelSpec spec{.config = ModelConfig::load(hf_weights.folder(), false), .trained = false};
+    spec.expert_layout = hf_weights.expert_layout(spec.config);
     spec.tuning.frozen.fill(true);
     spec.tuning.quantize = Quantize::nf4;
     const auto cpu = Device::cpu(1 << 24, 1);
@@ -25,7 +25,7 @@ std::string nf4_checksum(const std::string& name, const Layout& layout) {
         for (ParamBuffer& buffer : model.parameters().buffers()) {
             if (!buffer.kind().quantized) continue;
             const auto read = [&](const Chunk& chunk, std::span<float> values) {
-                FirstWeights{&checkpoint}.fill(chunk, spec.config, values);
+                FirstWeights{&hf_weights}.fill(chunk, spec.config, values);
             };
             const Tensor shard =
                 cpu->upload(quantize_shard(buffer, read), buffer.own().weights.rows(), buffer.own().weights.columns());
@@ -34,9 +34,9 @@ std::string nf4_checksum(const std::string& name, const Layout& layout) {
                 const Tensor values = cpu->empty(DType::fp32, 1, chunk.extent.count);
                 cpu->run(Dequantize{values, shard.slice_columns(0, nf4_words), scales,
                                     chunk.in_buffer - buffer.shard().first, 0});
-                std::vector<float>& whole = tensors[whole_tensor_of(chunk.piece.name)];
+                std::vector<float>& whole = tensors[whole_tensor_of(chunk.slice.name)];
                 chunk.for_each_run([&](int64_t first, Extent part) {
-                    first += row_in_stack(chunk.piece) * chunk.piece.whole_columns();
+                    first += row_in_stack(chunk.slice) * chunk.slice.whole_columns();
                     whole.resize(std::max(std::ssize(whole), first + part.count));
                     std::copy_n(values.data<float>() + part.first, part.count, &whole[first]);
                 });

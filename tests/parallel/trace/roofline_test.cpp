@@ -24,12 +24,14 @@ struct Roofline {
         return static_cast<double>(op.describe().flops) / seconds(op) / gpu.flops;
     }
 
-    Matmul matmul(int64_t m, int64_t n, int64_t k) const { return {bf16(m, n), bf16(m, k), bf16(n, k), Product::a_bt}; }
+    Matmul matmul(int64_t m, int64_t n, int64_t k) const {
+        return {bf16(m, n), bf16(m, k), bf16(n, k), MatmulForm::a_bt};
+    }
 
     // Qwen3-30B-A3B's first matmul.
     GroupedMatmul experts(int64_t rows_each, Product product) const {
         const Tensor x = bf16(128 * rows_each, 2048), y = bf16(128 * rows_each, 1536);
-        if (product == Product::a_bt) return {y, x, bf16(128 * 1536, 2048), product, offsets};
+        if (product == MatmulForm::a_bt) return {y, x, bf16(128 * 1536, 2048), product, offsets};
         return {device->empty(DType::fp32, 128 * 1536, 2048), y, x, product, offsets, true};
     }
 
@@ -56,12 +58,13 @@ TEST_CASE_FIXTURE(Roofline, "roofline: a matmul pays for whole waves, and for ea
 TEST_CASE_FIXTURE(Roofline, "roofline: thin matmuls and experts with few rows wait for memory") {
     const auto of_bytes = [](double bytes) { return doctest::Approx(3 + 1e6 * bytes / (0.8 * 3350e9)); };
     CHECK(1e6 * seconds(matmul(1, 65536, 4096)) == of_bytes(2.0 * (65536 * 4096 + 65536 + 4096)));
-    CHECK(1e6 * seconds(experts(256, Product::at_b)) == of_bytes(128.0 * (8 * 1536 * 2048 + 2 * 256 * (1536 + 2048))));
-    CHECK(share(experts(256, Product::a_bt)) < 0.85 * share(experts(2048, Product::a_bt)));
+    CHECK(1e6 * seconds(experts(256, MatmulForm::at_b)) ==
+          of_bytes(128.0 * (8 * 1536 * 2048 + 2 * 256 * (1536 + 2048))));
+    CHECK(share(experts(256, MatmulForm::a_bt)) < 0.85 * share(experts(2048, MatmulForm::a_bt)));
 }
 
 TEST_CASE_FIXTURE(Roofline, "roofline: only Hopper hides the experts' gather and SwiGLU") {
-    const GroupedMatmul alone = experts(2048, Product::a_bt);
+    const GroupedMatmul alone = experts(2048, MatmulForm::a_bt);
     const ExpertGateUp fused{bf16(alone.out.rows(), 768),
                              alone.out,
                              bf16(32768, 2048),

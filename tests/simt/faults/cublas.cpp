@@ -1,4 +1,4 @@
-// Misuses of cuBLASLt. Each changes one thing in a sound product.
+// Misuses of cuBLASLt. Each changes one thing in a sound matmul.
 #include <cublasLt.h>
 
 #include <cmath>

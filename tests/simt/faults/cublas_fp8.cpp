@@ -1,4 +1,4 @@
-// Misuses of cuBLASLt's FP8. Each changes one thing in a sound product.
+// Misuses of cuBLASLt's FP8. Each changes one thing in a sound matmul.
 #include <cublasLt.h>
 
 #include <bit>
@@ -14,7 +14,7 @@ namespace {
 constexpr float four_ones = std::bit_cast<float>(0x38383838);  // in e4m3
 
 // 16 x 16 ones, scaled by 2 and by 3, times the same.
-struct Fp8Product {
+struct Fp8Matmul {
     void check() {
         cublasLtHandle_t handle = nullptr;
         cublasLtCreate(&handle);
@@ -65,28 +65,28 @@ struct Fp8Product {
     size_t fast_bytes = 1;
 };
 
-bool add_fp8(const char* name, const char* symptom, void (*plant)(Fp8Product&)) {
+bool add_fp8(const char* name, const char* symptom, void (*plant)(Fp8Matmul&)) {
     return add_fault(std::string("cublas: FP8 ") + name, symptom, [plant](bool planted) {
-        Fp8Product product;
-        if (planted) plant(product);
-        product.check();
+        Fp8Matmul matmul;
+        if (planted) plant(matmul);
+        matmul.check();
     });
 }
 
 const bool added_fp8[] = {
-    add_fp8("in another form than TN", "needs A transposed", [](Fp8Product& p) { p.a_operation = CUBLAS_OP_N; }),
-    add_fp8("with a depth that is not padded", "multiples of 16 bytes", [](Fp8Product& p) { p.depth = 12; }),
-    add_fp8("into misaligned columns", "multiples of 16 bytes", [](Fp8Product& p) { p.output_ld = 17; }),
-    add_fp8("from a misaligned pointer", "not aligned to 16", [](Fp8Product& p) { p.a_offset = 8; }),
-    add_fp8("in e5m2 twice", "both be e5m2", [](Fp8Product& p) { p.type = CUDA_R_8F_E5M2; }),
-    add_fp8("with a scale on the host", "not device memory", [](Fp8Product& p) { p.a_scale = &p.on_host; }),
-    add_fp8("with a scale left out", "wrong answer", [](Fp8Product& p) { p.b_scale = nullptr; }),
-    add_fp8("with FAST_ACCUM as an int", "FAST_ACCUM takes 1 bytes", [](Fp8Product& p) { p.fast_bytes = 4; }),
-    add_fp8("settings for fp32", "only for FP8", [](Fp8Product& p) { p.type = CUDA_R_32F; }),
+    add_fp8("in another form than TN", "needs A transposed", [](Fp8Matmul& p) { p.a_operation = CUBLAS_OP_N; }),
+    add_fp8("with a depth that is not padded", "multiples of 16 bytes", [](Fp8Matmul& p) { p.depth = 12; }),
+    add_fp8("into misaligned columns", "multiples of 16 bytes", [](Fp8Matmul& p) { p.output_ld = 17; }),
+    add_fp8("from a misaligned pointer", "not aligned to 16", [](Fp8Matmul& p) { p.a_offset = 8; }),
+    add_fp8("in e5m2 twice", "both be e5m2", [](Fp8Matmul& p) { p.type = CUDA_R_8F_E5M2; }),
+    add_fp8("with a scale on the host", "not device memory", [](Fp8Matmul& p) { p.a_scale = &p.on_host; }),
+    add_fp8("with a scale left out", "wrong answer", [](Fp8Matmul& p) { p.b_scale = nullptr; }),
+    add_fp8("with FAST_ACCUM as an int", "FAST_ACCUM takes 1 bytes", [](Fp8Matmul& p) { p.fast_bytes = 4; }),
+    add_fp8("settings for fp32", "only for FP8", [](Fp8Matmul& p) { p.type = CUDA_R_32F; }),
     add_fault("cublas: FP8 on Ampere", "sm_86 has no FP8",
               [](bool planted) {
                   setenv("TITANITE_SIMT_ARCH", planted ? "86" : "89", 1);
-                  Fp8Product().check();
+                  Fp8Matmul().check();
               }),
 };
 

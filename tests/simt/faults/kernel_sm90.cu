@@ -1,5 +1,5 @@
 // Faults in the use of TMA, mbarriers, wgmma and clusters. One small matmul has a place for each.
-#include "kernels/cuda/warpgroup_product.cuh"
+#include "kernels/cuda/warpgroup_matmul.cuh"
 #include "tests/simt/faults/fault.h"
 
 namespace titanite::simt {

@@ -19,11 +19,11 @@ inline const std::string manifest_file = "manifest.index.json";  // marks a trai
 // Each stored tensor's type, as safetensors spells it. Empty for a model from scratch.
 using TensorTypes = std::map<std::string, std::string>;
 
-class Checkpoint {
+class HfWeights {
 public:
     // Reads and checks every header, but no weights.
-    explicit Checkpoint(const fs::path& folder);
-    Checkpoint(const Checkpoint&) = delete;
+    explicit HfWeights(const fs::path& folder);
+    HfWeights(const HfWeights&) = delete;
 
     const fs::path& folder() const { return folder_; }
     std::vector<std::string> names() const;

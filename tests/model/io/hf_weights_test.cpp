@@ -58,14 +58,14 @@ TEST_CASE("checkpoint: a large model is saved in shards, with an index") {
     const auto device = Device::cpu(64 << 20, 1);
     Mesh alone(*device);
     Model model({ModelConfig::load(copy.model, true)}, alone);
-    const Checkpoint input(copy.model);
+    const HfWeights input(copy.model);
     load_weights(model, {&input});
     save_model(model, World(), {read_model_files(copy.model), input.types(), "", 400'000}, Adapter(model.spec()),
                copy.saved);
 
     CHECK(fs::exists(copy.saved / "model-00003-of-00003.safetensors"));
     CHECK((read_weights(copy.saved) == read_weights(copy.model)));
-    CHECK(Checkpoint(copy.saved).names() == input.names());
+    CHECK(HfWeights(copy.saved).names() == input.names());
     CHECK(read_json(copy.saved / weights_index_file)["metadata"]["total_size"] == 4 * model.parameters().count());
 }
 

@@ -1,7 +1,7 @@
-// How kernels read and write tensors: a pack of neighbouring elements at a time, widened to floats.
+// How kernels read and write tensors: a vec of neighbouring elements at a time, widened to floats.
 //
-// Memory is fastest when each thread moves 16 bytes at once and a warp's 32 packs lie side by side. That needs aligned
-// rows, so a kernel is a template on the pack's length n, and with_packs() picks the longest that the tensors allow.
+// Memory is fastest when each thread moves 16 bytes at once and a warp's 32 vecs lie side by side. That needs aligned
+// rows, so a kernel is a template on the vec's length n, and with_vecs() picks the longest that the tensors allow.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -28,12 +28,12 @@ struct Matrix {
 };
 
 template <int n>
-struct Pack {
+struct Vec {
     __device__ float& operator[](int i) { return values[i]; }
     __device__ float operator[](int i) const { return values[i]; }
 
     // this += factor * other
-    __device__ void add(const Pack& other, float factor = 1) {
+    __device__ void add(const Vec& other, float factor = 1) {
         for (int i = 0; i < n; i++) values[i] += factor * other[i];
     }
 
@@ -58,31 +58,31 @@ __device__ float to_float(uint32_t low_bits) {
 }
 
 template <int n, class T>
-__device__ Pack<n> load(const T* from) {
-    Pack<n> pack;
+__device__ Vec<n> load(const T* from) {
+    Vec<n> vec;
     if constexpr (n > 1) {
         constexpr int per_word = Bits<T, n>::per_word;
         const auto bits = *reinterpret_cast<const Bits<T, n>*>(from);
-        for (int i = 0; i < n; i++) pack[i] = to_float<T>(bits.words[i / per_word] >> (i % per_word * 8 * sizeof(T)));
+        for (int i = 0; i < n; i++) vec[i] = to_float<T>(bits.words[i / per_word] >> (i % per_word * 8 * sizeof(T)));
     } else if constexpr (std::is_same_v<T, float>) {
-        pack[0] = *from;
+        vec[0] = *from;
     } else {
-        pack[0] = to_float<T>(static_cast<uint32_t>(*from));
+        vec[0] = to_float<T>(static_cast<uint32_t>(*from));
     }
-    return pack;
+    return vec;
 }
 
 template <class T, int n>
-__device__ void store(T* to, const Pack<n>& pack) {
+__device__ void store(T* to, const Vec<n>& vec) {
     constexpr bool is_fp32 = std::is_same_v<T, float>;
     if constexpr (n > 1) {
         Bits<T, n> bits;
         constexpr int words = n / Bits<T, n>::per_word;
         for (int i = 0; i < words; i++) {
             if constexpr (is_fp32) {
-                bits.words[i] = __float_as_uint(pack[i]);
+                bits.words[i] = __float_as_uint(vec[i]);
             } else {
-                bits.words[i] = pack_bf16(pack[2 * i], pack[2 * i + 1]);
+                bits.words[i] = pack_bf16(vec[2 * i], vec[2 * i + 1]);
             }
         }
         if constexpr (words >= 4) {
@@ -91,18 +91,18 @@ __device__ void store(T* to, const Pack<n>& pack) {
             *reinterpret_cast<Bits<T, n>*>(to) = bits;
         }
     } else if constexpr (is_fp32) {
-        *to = pack[0];
+        *to = vec[0];
     } else {
-        *to = static_cast<Bf16>(pack_bf16(pack[0], 0));
+        *to = static_cast<Bf16>(pack_bf16(vec[0], 0));
     }
 }
 
 // --- Choosing the kernel
 
 template <class T, int n>
-struct Packs {};
+struct Vecs {};
 
-// Whether `width` elements, from the start of any row of any of the tensors, are whole and aligned packs of n.
+// Whether `width` elements, from the start of any row of any of the tensors, are whole and aligned vecs of n.
 inline bool divides_into(int n, int64_t width, const TensorList& tensors) {
     return width % n == 0 && std::all_of(tensors.begin(), tensors.end(), [n](const Tensor* tensor) {
                if (tensor == nullptr || !*tensor) return true;
@@ -113,20 +113,20 @@ inline bool divides_into(int n, int64_t width, const TensorList& tensors) {
            });
 }
 
-// Calls body(Packs<T, n>{}). Packs of 4 bf16 serve sizes such as 36, which is half of a ViT's head.
+// Calls body(Vecs<T, n>{}). Vecs of 4 bf16 serve sizes such as 36, which is half of a ViT's head.
 template <class T, class Body>
-void with_packs(int64_t width, const TensorList& tensors, const Body& body) {
+void with_vecs(int64_t width, const TensorList& tensors, const Body& body) {
     if constexpr (std::is_same_v<T, Bf16>) {
-        if (divides_into(8, width, tensors)) return body(Packs<T, 8>{});
+        if (divides_into(8, width, tensors)) return body(Vecs<T, 8>{});
     }
-    if (divides_into(4, width, tensors)) return body(Packs<T, 4>{});
-    body(Packs<T, 1>{});
+    if (divides_into(4, width, tensors)) return body(Vecs<T, 4>{});
+    body(Vecs<T, 1>{});
 }
 
 // Likewise, with T the type of the first tensor.
 template <class Body>
-void with_packs(int64_t width, const TensorList& tensors, const Body& body) {
-    with_float_type(tensors[0]->dtype(), [&]<class T>(T) { with_packs<T>(width, tensors, body); });
+void with_vecs(int64_t width, const TensorList& tensors, const Body& body) {
+    with_float_type(tensors[0]->dtype(), [&]<class T>(T) { with_vecs<T>(width, tensors, body); });
 }
 
 // --- Sharing out the work
@@ -150,9 +150,9 @@ struct Place {
     int64_t column;
 };
 
-// Where this thread's pack starts, in a matrix of that many columns. The last threads' rows lie past its end.
+// Where this thread's vec starts, in a matrix of that many columns. The last threads' rows lie past its end.
 template <int n>
-__device__ Place my_pack(int64_t columns) {
+__device__ Place my_vec(int64_t columns) {
     const int64_t first = thread_index() * n;
     return {first / columns, first % columns};
 }

@@ -1,14 +1,14 @@
-#include "model/io/checkpoint.h"
+#include "model/io/hf_weights.h"
 
 #include "core/checksum.h"
 #include "core/json.h"
 
 namespace titanite {
 
-Checkpoint::Checkpoint(const fs::path& folder)
+HfWeights::HfWeights(const fs::path& folder)
     : folder_(folder),
       is_text_part_(fs::exists(folder / "config.json") &&
-                    Settings(folder / "config.json").get<std::string>("model_type", "").ends_with("_text")) {
+                    JsonConfig(folder / "config.json").get<std::string>("model_type", "").ends_with("_text")) {
     if (fs::exists(folder / single_weights_file)) {
         add_file(single_weights_file);
     } else if (fs::exists(folder / weights_index_file)) {
@@ -31,12 +31,12 @@ Checkpoint::Checkpoint(const fs::path& folder)
 }
 
 // transformers saves a text model that it took out of a vision model under the names that it had there.
-std::string Checkpoint::usual_name(const std::string& stored) const {
+std::string HfWeights::usual_name(const std::string& stored) const {
     constexpr std::string_view nested = "model.language_model.";
     return is_text_part_ && stored.starts_with(nested) ? "model." + stored.substr(nested.size()) : stored;
 }
 
-void Checkpoint::open_shards() {
+void HfWeights::open_shards() {
     const fs::path path = folder_ / weights_index_file;
     // The index can name tens of thousands of tensors, too many for an ordered Json.
     const nlohmann::json index = nlohmann::json::parse(read_file(path), nullptr, false);
@@ -60,7 +60,7 @@ void Checkpoint::open_shards() {
     }
 }
 
-void Checkpoint::add_file(const std::string& name) {
+void HfWeights::add_file(const std::string& name) {
     SafetensorsFile& file = files_.emplace(name, SafetensorsFile::open(folder_ / name)).first->second;
     if (is_text_part_) file.rename([&](const std::string& stored) { return usual_name(stored); });
     for (const auto& [tensor, stored] : file.tensors()) {
@@ -72,34 +72,34 @@ void Checkpoint::add_file(const std::string& name) {
     }
 }
 
-std::vector<std::string> Checkpoint::names() const {
+std::vector<std::string> HfWeights::names() const {
     std::vector<std::string> result;
     result.reserve(file_of_.size());
     for (const auto& entry : file_of_) result.push_back(entry.first);
     return result;
 }
 
-std::string Checkpoint::fingerprint() const {
+std::string HfWeights::fingerprint() const {
     std::vector<fs::path> paths;
     paths.reserve(files_.size());
     for (const auto& entry : files_) paths.push_back(entry.second.file().path());
     return titanite::fingerprint(paths);
 }
 
-int64_t Checkpoint::changed_at() const {
+int64_t HfWeights::changed_at() const {
     int64_t latest = 0;
     for (const auto& entry : files_) latest = std::max(latest, entry.second.file().changed_at());
     return latest;
 }
 
-const SafetensorsFile& Checkpoint::file_of(const std::string& name) const {
+const SafetensorsFile& HfWeights::file_of(const std::string& name) const {
     if (!has(name))
         throw InputError("{}: tensor {} is missing, though config.json calls for it", folder_.string(), name);
     return *file_of_.at(name);
 }
 
 // The two fused layouts share their names. Either matrix may be square, but never both, so the pair always decides.
-ExpertLayout Checkpoint::expert_layout(const ModelConfig& config) const {
+ExpertLayout HfWeights::expert_layout(const ModelConfig& config) const {
     if (!config.decoder.experts) return ExpertLayout::fused;
     const ExpertsConfig& experts = *config.decoder.experts;
     const auto layer = std::find(experts.in_layer.begin(), experts.in_layer.end(), true) - experts.in_layer.begin();

@@ -1,4 +1,4 @@
-// The innermost matrix product, whose sums stay in registers. Large products (gemm.h) and attention are loops round it.
+// The innermost matmul, whose sums stay in registers. Large products (gemm.h) and attention are loops round it.
 #pragma once
 
 #include "kernels/cpu/vector.h"
@@ -23,6 +23,6 @@ inline AnyLayout transposed(Rows x) { return {x.data, 1, x.stride}; }
 
 // c = a b or c += a b, where a is (m, k) and b is (k, n) words of T, and n is a multiple of vector_lanes.
 template <class T = float>
-void tile_product(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate);
+void tile_matmul(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate);
 
 }  // namespace titanite::cpu

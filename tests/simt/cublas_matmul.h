@@ -1,4 +1,4 @@
-// The matrix product behind the stand-in for cuBLASLt: which ones are legal, and their arithmetic.
+// The matmul behind the stand-in for cuBLASLt: which ones are legal, and their arithmetic.
 #pragma once
 
 #include <library_types.h>
@@ -26,7 +26,7 @@ struct MatrixLayout {
 };
 
 // D = alpha (a_scale op(A)) (b_scale op(B)) + beta C + bias, as far as the heuristic sees it.
-struct ProductShape {
+struct MatmulShape {
     MatrixLayout a, b, c, d;
     bool transpose_a, transpose_b;
     bool has_bias;
@@ -38,8 +38,8 @@ struct ProductShape {
     void check() const;
 };
 
-struct Product {
-    ProductShape shape;
+struct CublasMatmul {
+    MatmulShape shape;
     float alpha, beta;
     const void *a, *b, *c, *bias;
     void* d;

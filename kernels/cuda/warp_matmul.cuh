@@ -1,4 +1,4 @@
-// One warp's matrix products, from tiles in shared memory into sums in its registers.
+// One warp's matmuls, from tiles in shared memory into sums in its registers.
 //
 // In bf16 these run on the tensor cores, whose instruction decides which lane holds which sum (see ptx.cuh). In fp32
 // they are plain multiply-adds into the same places, so a kernel is written once for both. Registers cannot be indexed
@@ -52,11 +52,11 @@ struct Sums {
         if (in_pairs) {
             for_each([&](float sum, Spot at) {
                 if (at.own_column % 2 == 0 && to.has(at.row, at.column))
-                    store(to.at(at.row, at.column), Pack<2>{{sum, own(at.own_row, at.own_column | 1)}});
+                    store(to.at(at.row, at.column), Vec<2>{{sum, own(at.own_row, at.own_column | 1)}});
             });
         } else {
             for_each([&](float sum, Spot at) {
-                if (to.has(at.row, at.column)) store(to.at(at.row, at.column), Pack<1>{{sum}});
+                if (to.has(at.row, at.column)) store(to.at(at.row, at.column), Vec<1>{{sum}});
             });
         }
     }
@@ -64,7 +64,7 @@ struct Sums {
     float values[rows / 16][columns / 8][4] = {};
 };
 
-// One side of a product: part of a tile, from line `first` of the result's rows (for a) or columns (for b). The depth
+// One side of a matmul: part of a tile, from line `first` of the result's rows (for a) or columns (for b). The depth
 // runs along the tile's rows, or with `depth_down` down its columns.
 template <bool depth_down, class Tile>
 struct Operand {
@@ -116,13 +116,13 @@ __device__ __forceinline__ void plain_step(Sums<rows, columns>& sums, const floa
 }
 
 // sums += the product of two tiles. The warp's part starts at (row, column) of the whole result.
-template <Product product, int rows, int columns, class T, int a_rows, int a_columns, class BTile>
+template <MatmulForm form, int rows, int columns, class T, int a_rows, int a_columns, class BTile>
 __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, const Tile<T, a_rows, a_columns>& a_tile,
                                          const BTile& b_tile, int row, int column = 0) {
     // NOLINTNEXTLINE(bugprone-branch-clone): a tile can be square
-    constexpr int depth = product == Product::at_b ? a_rows : a_columns;
-    const Operand<product == Product::at_b, Tile<T, a_rows, a_columns>> a{a_tile, row};
-    const Operand<product != Product::a_bt, BTile> b{b_tile, column};
+    constexpr int depth = form == MatmulForm::at_b ? a_rows : a_columns;
+    const Operand<form == MatmulForm::at_b, Tile<T, a_rows, a_columns>> a{a_tile, row};
+    const Operand<form != MatmulForm::a_bt, BTile> b{b_tile, column};
     if constexpr (std::is_same_v<T, Bf16>) {
 #pragma unroll
         for (int k = 0; k < depth; k += 16) {
@@ -142,11 +142,11 @@ __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, const Tile<T
     }
 }
 
-// sums += a b, where a is itself the result of a product and never leaves the registers. Or likewise a bᵀ.
-template <Product product = Product::a_b, int rows, int columns, int depth, class T, int b_rows, int b_columns>
+// sums += a b, where a is itself the result of a matmul and never leaves the registers. Or likewise a bᵀ.
+template <MatmulForm form = MatmulForm::a_b, int rows, int columns, int depth, class T, int b_rows, int b_columns>
 __device__ __forceinline__ void multiply(Sums<rows, columns>& sums, Sums<rows, depth>& a,
                                          const Tile<T, b_rows, b_columns>& b_tile, int column = 0) {
-    const Operand<product == Product::a_b, Tile<T, b_rows, b_columns>> b{b_tile, column};
+    const Operand<form == MatmulForm::a_b, Tile<T, b_rows, b_columns>> b{b_tile, column};
     if constexpr (std::is_same_v<T, Bf16>) {
         // The tensor cores want each element of a in the very lane where they left it as a sum.
 #pragma unroll

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/ptx_sm90.cuh"
 #include "kernels/cuda/tensor_map.h"
-#include "kernels/cuda/warp_product.cuh"
+#include "kernels/cuda/warp_matmul.cuh"
 
 namespace titanite::cuda {
 
@@ -59,11 +59,11 @@ __device__ uint64_t descriptor(const Box* boxes, int k) {
     return swizzle_of_128_bytes << 62 | to_next_8_rows << 32 | to_next_64_columns << 16 | start;
 }
 
-// Starts sums = a warpgroup's part of the stage's product, or with `add` sums += it, as one group of wgmmas.
-template <Product product>
-__device__ __forceinline__ void start_product(WarpgroupSums& sums, const Stage& stage, int warpgroup, bool add) {
-    constexpr bool a_down = product == Product::at_b;
-    constexpr bool b_down = product != Product::a_bt;
+// Starts sums = a warpgroup's part of the stage's matmul, or with `add` sums += it, as one group of wgmmas.
+template <MatmulForm form>
+__device__ __forceinline__ void start_matmul(WarpgroupSums& sums, const Stage& stage, int warpgroup, bool add) {
+    constexpr bool a_down = form == MatmulForm::at_b;
+    constexpr bool b_down = form != MatmulForm::a_bt;
     fence_wgmma();
 #pragma unroll
     for (int k = 0; k < box_side; k += 16) {
@@ -121,7 +121,7 @@ struct alignas(1024) Outbox {
                     const int own = part * columns / 4 + c;
                     const int swizzled = (WarpgroupSums::column(c) * sizeof(Out)) ^ (lane() / 4 * 16);
                     store(reinterpret_cast<Out*>(&boxes[part % count][WarpgroupSums::row(r)][swizzled]),
-                          Pack<2>{{value(r, own), value(r, own + 1)}});
+                          Vec<2>{{value(r, own), value(r, own + 1)}});
                 }
             }
             fence_proxy();

@@ -1,4 +1,4 @@
-#include "tests/simt/cublas_product.h"
+#include "tests/simt/cublas_matmul.h"
 
 #include <cuda_fp8.h>
 
@@ -34,7 +34,7 @@ std::vector<Bf16> widened_fp8(const MatrixLayout& x, const void* data) {
     return values;
 }
 
-void check_fp8(const ProductShape& shape) {
+void check_fp8(const MatmulShape& shape) {
     require(architecture() >= 89, "cuBLASLt: sm_{} has no FP8", architecture());
     require(shape.a.type == CUDA_R_8F_E4M3 || shape.b.type == CUDA_R_8F_E4M3, "cuBLASLt: A and B may not both be e5m2");
     require(architecture() == 100 || (shape.transpose_a && !shape.transpose_b),
@@ -61,12 +61,12 @@ void check_layout(const MatrixLayout& x, const char* name) {
 
 }  // namespace
 
-std::string ProductShape::text() const {
+std::string MatmulShape::text() const {
     return fmt::format("A {}; B {}; C {}; D {}{}", text_of(a, transpose_a), text_of(b, transpose_b), text_of(c),
                        text_of(d), has_bias ? "; a bias" : "");
 }
 
-void ProductShape::check() const {
+void MatmulShape::check() const {
     check_layout(a, "A");
     check_layout(b, "B");
     check_layout(c, "C");
@@ -74,7 +74,7 @@ void ProductShape::check() const {
     const bool fp8 = is_fp8(a.type) && is_fp8(b.type);
     const bool types_fit = (fp8 || a.type == b.type) && c.type == d.type && !is_fp8(d.type) &&
                            (a.type != CUDA_R_32F || d.type == CUDA_R_32F);
-    require(types_fit, "cuBLASLt: no product has this mix of types: {}", text());
+    require(types_fit, "cuBLASLt: no matmul has this mix of types: {}", text());
     const bool sizes_fit = (transpose_a ? a.columns : a.rows) == d.rows &&
                            (transpose_b ? b.rows : b.columns) == d.columns &&
                            (transpose_b ? b.columns : b.rows) == depth() && c.rows == d.rows && c.columns == d.columns;
@@ -83,7 +83,7 @@ void ProductShape::check() const {
     if (fp8) check_fp8(*this);
 }
 
-void Product::check(const Region& workspace) const {
+void CublasMatmul::check(const Region& workspace) const {
     const auto check_operand = [&](const char* name, const Region& region, cudaDataType type, bool may_be_output) {
         require_live_memory(region, is_fp8(shape.a.type) ? 16 : size_of(type),
                             fmt::format("cublasLtMatmul's {}", name));
@@ -102,7 +102,7 @@ void Product::check(const Region& workspace) const {
 }
 
 // Read as row-major, each buffer holds its matrix's transpose, and the transpose of D is that of B times that of A.
-void Product::compute() const {
+void CublasMatmul::compute() const {
     const int64_t m = shape.d.rows;
     const int64_t n = shape.d.columns;
     std::vector<float> sums(m * n);

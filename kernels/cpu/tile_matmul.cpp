@@ -1,4 +1,4 @@
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/tile_matmul.h"
 
 #include <algorithm>
 #include <array>
@@ -42,7 +42,7 @@ constexpr auto all_blocks(std::integer_sequence<int, index...>) {
 }  // namespace
 
 template <class T>
-void tile_product(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate) {
+void tile_matmul(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, bool accumulate) {
     static constexpr auto blocks = all_blocks<T>(std::make_integer_sequence<int, block_rows * block_vectors>());
     for (int64_t j = 0; j < n; j += block_columns) {
         const int64_t vectors = std::min<int64_t>(block_vectors, (n - j) / vector_lanes);
@@ -53,7 +53,7 @@ void tile_product(Rows c, AnyLayout a, Rows b, int64_t m, int64_t n, int64_t k, 
     }
 }
 
-template void tile_product<float>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
-template void tile_product<Bf16>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
+template void tile_matmul<float>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
+template void tile_matmul<Bf16>(Rows, AnyLayout, Rows, int64_t, int64_t, int64_t, bool);
 
 }  // namespace titanite::cpu
