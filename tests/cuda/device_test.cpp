@@ -144,7 +144,7 @@ TEST_CASE("gpu: MFU is the products' share of a known peak") {
 
     const Scratch scratch;
     fs::create_directory(scratch / "run");
-    RunLog log({.out = scratch / "run"}, 0, 9);
+    RunLog log(scratch / "run", 0, 9, false, false);
     log.add({.step = 2, .seconds = 2, .ranks = {{.flops = 100, .peak_flops = 100}, {.flops = 50, .peak_flops = 100}}},
             {});
     log.add({.step = 3, .seconds = 2, .ranks = {{.flops = 100}}}, {});

@@ -29,10 +29,10 @@ struct Roofline {
     }
 
     // Qwen3-30B-A3B's first matmul.
-    GroupedMatmul experts(int64_t rows_each, Product product) const {
+    GroupedMatmul experts(int64_t rows_each, MatmulForm form) const {
         const Tensor x = bf16(128 * rows_each, 2048), y = bf16(128 * rows_each, 1536);
-        if (product == MatmulForm::a_bt) return {y, x, bf16(128 * 1536, 2048), product, offsets};
-        return {device->empty(DType::fp32, 128 * 1536, 2048), y, x, product, offsets, true};
+        if (form == MatmulForm::a_bt) return {y, x, bf16(128 * 1536, 2048), form, offsets};
+        return {device->empty(DType::fp32, 128 * 1536, 2048), y, x, form, offsets, true};
     }
 
     std::unique_ptr<Device> device = Device::null(Backend::cuda);
