@@ -7,7 +7,7 @@
 # make fuzz     runs libFuzzer on each parser; TARGETS='records exif' picks some, and FUZZ_SECONDS says how long
 # make simt     builds build/simt/titanite, whose CUDA back end runs on an emulator
 # make microbench   checks and times each kernel, on the GPU if there is one
-# make ladder   times some kernels from their naive forms up, an idea at a time (see docs/ladders.md)
+# make ladder   times some kernels from their naive forms up, an idea at a time (see docs/kernels.md)
 # make gpu-kit  packs the program and its checks for a GPU machine without a network (see docs/gpu-kit.md)
 # make lint     checks format, includes, clang-tidy, ruff and mypy; `make format` mends the format
 # make parity   fine-tunes a published model beside transformers (needs the network)

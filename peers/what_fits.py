@@ -1,4 +1,4 @@
-"""Makes the table in docs/one-gpu.md: the least offloading with which each run fits on one GPU, by titanite plan."""
+"""Makes the table in docs/fine-tuning.md: the least offloading with which a run fits on one GPU, by titanite plan."""
 
 import argparse
 import json

@@ -1,5 +1,5 @@
 // A ladder is one operation written several times, from the naive kernel up to the product's. The folder ladders/ has
-// the kernels, and this makes cases of them, to be checked and timed like any other. See docs/ladders.md.
+// the kernels, and this makes cases of them, to be checked and timed like any other. See docs/kernels.md.
 #pragma once
 
 #include "kernels/bench/cases.h"
