@@ -5,20 +5,6 @@
 #include "core/error.h"
 
 namespace titanite {
-namespace {
-
-// Of 0 to count - 1, of which those that pass come first.
-template <class Test>
-int64_t count_leading(int64_t count, const Test& test) {
-    int64_t passing = 0;
-    while (passing < count) {
-        const int64_t middle = (passing + count) / 2;
-        test(middle) ? passing = middle + 1 : count = middle;
-    }
-    return passing;
-}
-
-}  // namespace
 
 Dataset::Dataset(const std::vector<fs::path>& files_and_folders, const RecordRules& rules,
                  const std::optional<Joining>& joining)

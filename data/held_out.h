@@ -8,6 +8,17 @@
 
 namespace titanite {
 
+// Of 0 to count - 1, of which those that pass come first.
+template <class Test>
+int64_t count_leading(int64_t count, const Test& test) {
+    int64_t passing = 0;
+    while (passing < count) {
+        const int64_t middle = (passing + count) / 2;
+        test(middle) ? passing = middle + 1 : count = middle;
+    }
+    return passing;
+}
+
 class HeldOut {
 public:
     HeldOut(int64_t samples, int64_t held) : samples_(samples), held_(held) {}
@@ -20,16 +31,8 @@ public:
         return start(n) + static_cast<int64_t>(random_.bits(n) % (start(n + 1) - start(n)));
     }
     int64_t kept_at(int64_t n) const {
-        int64_t before = 0;  // of those held out; the mth has held_at(m) - m kept ones before it
-        for (int64_t end = held_; before < end;) {
-            const int64_t middle = (before + end) / 2;
-            if (held_at(middle) - middle <= n) {
-                before = middle + 1;
-            } else {
-                end = middle;
-            }
-        }
-        return n + before;
+        // The mth that is held out has held_at(m) - m kept ones before it.
+        return n + count_leading(held_, [&](int64_t m) { return held_at(m) - m <= n; });
     }
 
 private:

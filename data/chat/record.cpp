@@ -106,8 +106,10 @@ void add_pair(const Json& pair, ContentReader& contents, std::vector<Turn>& turn
     add_message(message_of("assistant", required(pair, {"assistant"}, "it")), contents, turns);
 }
 
-std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentReader& contents) {
-    std::vector<Turn> turns;
+// The first `prompt_messages` make the prompt.
+void read_turns(const Json& object, const Json& messages, size_t prompt_messages, ContentReader& contents,
+                Record& record) {
+    std::vector<Turn>& turns = record.turns = {};
     const Json* system = any_field(object, {"system", "system_prompt"});
     if (system != nullptr && !is_empty_string(*system)) {
         text_of(*system, "\"system\"");
@@ -128,8 +130,8 @@ std::vector<Turn> read_turns(const Json& object, const Json& messages, ContentRe
         } catch (const InputError& error) {
             throw InputError("message {}: {}", index + 1, error.what());
         }
+        if (index + 1 == prompt_messages) record.prompt_turns = turns.size();
     }
-    return turns;
 }
 
 // --- Records
@@ -160,7 +162,7 @@ bool is_rendering(const Json* text, const Record& record) {
     return at != std::string::npos;
 }
 
-Record read_chat(const Json& object, const Json& messages, const RecordRules& rules) {
+Record read_chat(const Json& object, const Json& messages, const RecordRules& rules, size_t prompt_messages = 0) {
     refuse_keys(object, {"functions"}, "write it under \"tools\"");
     refuse_keys(object, {"objects"}, "write what it stands for into the messages");
     for (const char* key : {"label", "kto_tag"}) {
@@ -174,7 +176,7 @@ Record read_chat(const Json& object, const Json& messages, const RecordRules& ru
     // The rule that the record was written for is the first that uses up its lists.
     for (const MarkerRule rule : {MarkerRule::in_questions, MarkerRule::image_for_video, MarkerRule::everywhere}) {
         ContentReader contents(object, rules, rule);
-        record.turns = read_turns(object, messages, contents);
+        read_turns(object, messages, prompt_messages, contents, record);
         if (contents.has_unused_media() && rule != MarkerRule::everywhere) continue;
         const auto question = std::ranges::find(record.turns, Role::user, &Turn::role);
         if (question != record.turns.end()) contents.put_unmarked_media(question->parts);
@@ -215,19 +217,6 @@ Record read_messages(const Json& object, const Json& messages, const RecordRules
     return document;
 }
 
-// A call that follows an answer or another call adds no turn.
-size_t count_turns(const Json& messages) {
-    size_t turns = 0;
-    bool in_answer = false;
-    for (const Json& message : messages) {
-        const Json* role = any_field(message, {"role", "from"});
-        const bool is_call = role != nullptr && (*role == "function_call" || *role == "tool_call");
-        turns += role == nullptr ? 2 : is_call && in_answer ? 0 : 1;
-        in_answer = role == nullptr || is_call || *role == "assistant" || *role == "gpt";
-    }
-    return turns;
-}
-
 // As in TRL, two strings are joined with no template, unless something else in the record needs one.
 Record read_completion(const Json& object, const Json& prompt, const Json& completion, const RecordRules& rules) {
     refuse_keys(object, {"history"}, "put its turns before those of \"prompt\"");
@@ -243,8 +232,7 @@ Record read_completion(const Json& object, const Json& prompt, const Json& compl
     if (messages.empty() || answers.empty())
         throw InputError("the prompt or the completion has no turn; remove the record");
     messages.insert(messages.end(), answers.begin(), answers.end());
-    Record record = read_chat(object, messages, is_chat ? rules : RecordRules{});
-    record.prompt_turns = record.turns.size() - std::min(count_turns(answers), record.turns.size());
+    Record record = read_chat(object, messages, is_chat ? rules : RecordRules{}, messages.size() - answers.size());
     warn_of_unread(object, {"input", "output", "response", "image_url", "video_url"},
                    "only its prompt and completion are read", record);
     if (is_chat) return record;

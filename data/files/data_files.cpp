@@ -75,35 +75,6 @@ std::vector<uint32_t> checksums_of(const TextFile& file, Encoding encoding, cons
     return checksums;
 }
 
-// Where the JSON is broken, the record's end is a guess, so the error says how much counts as this record.
-Json parse_lines(std::string_view content, int64_t first_line) {
-    try {
-        return parse_json(content, first_line);
-    } catch (const InputError& error) {
-        content = content.substr(0, content.find_last_not_of(" \t\r\n") + 1);
-        const int64_t last_line = first_line + std::count(content.begin(), content.end(), '\n');
-        if (last_line == first_line || !std::string_view(error.what()).starts_with("not valid JSON")) throw;
-        throw InputError("{} (lines {} to {} count as this record)", error.what(), first_line, last_line);
-    }
-}
-
-// CRLF becomes LF, as when Python reads a text.
-std::string plain_text(std::string_view rest, int64_t line_number) {
-    std::string text;
-    for (; !rest.empty(); line_number++) {
-        const std::string_view line = rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1);
-        rest.remove_prefix(line.size());
-        try {
-            check_utf8(line);
-        } catch (const InputError& error) {
-            throw InputError("line {}: {}", line_number, error.what());
-        }
-        text += line;
-        if (line.ends_with("\r\n")) text.erase(text.size() - 2, 1);
-    }
-    return text;
-}
-
 }  // namespace
 
 std::string Place::text() const {
@@ -119,16 +90,17 @@ Json Place::json() const {
 }
 
 void DataFiles::Source::identify() {
-    const auto kind_of = [&](File file) {
-        const Finding finding = examine(std::move(file));
-        if (!finding.kind) throw InputError("{}:1: {}", path.string(), finding.problem);
-        return *finding.kind;
+    const auto examine = [&] {
+        const auto file = [&] { return unpacked ? open() : File::open(path); };
+        const std::optional<FileKind> found = kind_of(file(), unpacked.has_value());
+        check_readable(file(), found);
+        return *found;
     };
-    kind = kind_of(File::open(path));
+    kind = examine();
     if (kind < FileKind::table) return;
     unpacked.emplace(File::open(path), kind);
     if (kind == FileKind::table) return;
-    kind = kind_of(open());
+    kind = examine();
     if (kind >= FileKind::table)
         throw InputError("{}:1: it holds a table or another compressed file; unpack it", path.string());
 }
@@ -253,7 +225,7 @@ Json DataFiles::Source::parse_span(int64_t number) const {
     const std::string content = read_span(number);
     if (kind == FileKind::table) return parse_row(content);
     if (kind == FileKind::tar) return parse_tar_sample(content);
-    return csv ? csv->parse(content) : parse_lines(content, index.spans[number].line);
+    return csv ? csv->parse(content) : parse_json(content, index.spans[number].line);
 }
 
 Record DataFiles::read(int64_t entry) const {

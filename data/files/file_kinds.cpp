@@ -4,52 +4,54 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/files/json_text.h"
 #include "data/files/text_file.h"
 #include "data/files/token_shard.h"
 
 namespace titanite {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr int64_t head_units = 1 << 16;
 constexpr std::string_view blanks = " \t\r\n";
 
-constexpr size_t tar_magic_offset = 257;
-
-constexpr std::pair<std::string_view, FileKind> magic_numbers[] = {
-    {"PAR1", FileKind::table},
-    {"ARROW1", FileKind::table},
-    {"\xff\xff\xff\xff", FileKind::table},  // Arrow as a stream, which the datasets library writes
-    {"\x1f\x8b", FileKind::gzip},
-    {"\x28\xb5\x2f\xfd", FileKind::compressed},  // zstd
-    {"\x50\x2a\x4d\x18", FileKind::compressed},  // pzstd
-    {"\xfd\x37zXZ", FileKind::compressed},
-    {"BZh91AY", FileKind::compressed},
+constexpr std::pair<std::string_view, FileKind> endings[] = {
+    {".json", FileKind::json_lines}, {".jsonl", FileKind::json_lines}, {".ndjson", FileKind::json_lines},
+    {".csv", FileKind::csv},         {".tsv", FileKind::csv},          {".txt", FileKind::plain_text},
+    {".text", FileKind::plain_text}, {".md", FileKind::plain_text},    {".raw", FileKind::plain_text},
+    {".parquet", FileKind::table},   {".arrow", FileKind::table},      {".feather", FileKind::table},
+    {".tar", FileKind::tar},         {".gz", FileKind::gzip},          {".tgz", FileKind::gzip},
+    {".zst", FileKind::compressed},  {".zstd", FileKind::compressed},  {".xz", FileKind::compressed},
+    {".bz2", FileKind::compressed},
 };
 
-struct Signature {
-    std::string_view bytes;
-    const char* advice;
-};
+std::optional<FileKind> kind_by_ending(const fs::path& path) {
+    const std::string ending = lower_case(path.extension().string());
+    const auto* row = std::ranges::find(endings, ending, &std::pair<std::string_view, FileKind>::first);
+    return row == std::end(endings) ? std::nullopt : std::optional(row->second);
+}
 
-constexpr const char* utf32_advice = "UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`";
+fs::path unpacked_name(const fs::path& path) {
+    if (lower_case(path.extension().string()) == ".tgz") return fs::path(path).replace_extension(".tar");
+    return kind_by_ending(path) >= FileKind::gzip ? path.stem() : path;
+}
 
-constexpr Signature foreign_kinds[] = {
-    {"PK\3\4", "a zip archive or a spreadsheet; unpack it, or export it as CSV"},
-    {"\xff\xfe\0\0"sv, utf32_advice},
-    {"\0\0\xfe\xff"sv, utf32_advice},
-    {"\x8a\xd8\x34\x01", "one of llm.c's multiple-choice files, not a token shard; leave it out"},
-    {"version https://git-lfs", "a Git LFS pointer, not the data; run `git lfs pull`"},
-};
+std::string first_bytes(const File& file) {
+    std::string start(std::min<int64_t>(file.size(), 64), '\0');
+    file.read(0, start.data(), std::ssize(start));
+    return start;
+}
+
+std::string head_of(File file) {
+    const Encoding encoding = Encoding::of(file);
+    const TextFile text(std::move(file), encoding);
+    return text.outline(0, std::min(text.size(), head_units));
+}
 
 std::string_view past_blanks(std::string_view text) {
     return text.substr(std::min(text.find_first_not_of(blanks), text.size()));
 }
 
-std::string_view next_line(std::string_view text) {
-    return past_blanks(text.substr(std::min(text.find('\n'), text.size())));
-}
+bool is_blank_head(std::string_view head) { return std::ssize(head) < head_units && past_blanks(head).empty(); }
 
 // Prose may start with a bracket too, but not with {" or [{".
 bool starts_like_records(std::string_view text) {
@@ -60,55 +62,45 @@ bool starts_like_records(std::string_view text) {
 }  // namespace
 
 bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
-    const std::string last = lower_case(path.extension().string());
-    if (last == ".gz" || last == ".zst" || last == ".zstd" || last == ".xz" || last == ".bz2")
-        return has_extension(path.stem(), extensions);
-    return std::ranges::count(extensions, last) > 0;
+    return std::ranges::count(extensions, lower_case(unpacked_name(path).extension().string())) > 0;
 }
 
-Finding examine(File file) {
-    const fs::path path = file.path();
-    const int64_t bytes = file.size();
-    std::string start(std::min<int64_t>(bytes, 512), '\0');
-    file.read(0, start.data(), std::ssize(start));
-    if (TokenShard::has_magic(start)) return {FileKind::token_shard};
-    for (const auto& [magic, kind] : magic_numbers) {
-        if (start.starts_with(magic)) return {kind};
-    }
-    if (start.find("ustar", tar_magic_offset) == tar_magic_offset && start.find('\0') < tar_magic_offset)
-        return {FileKind::tar};
-    for (const Signature& kind : foreign_kinds) {
-        if (start.starts_with(kind.bytes)) return {{}, fmt::format("this file is {}", kind.advice)};
-    }
-
-    const Encoding encoding = Encoding::of(file);
-    const TextFile text(std::move(file), encoding);
-    const std::string outline = text.outline(0, std::min(text.size(), head_units));
+std::optional<FileKind> kind_of(File file, bool unpacked) {
+    if (TokenShard::has_magic(first_bytes(file))) return FileKind::token_shard;
+    const std::optional<FileKind> named = kind_by_ending(unpacked ? unpacked_name(file.path()) : file.path());
+    if (named >= FileKind::tar) return named;
+    const std::string outline = head_of(std::move(file));
     const std::string_view head = past_blanks(outline);
-    if (head.empty() && text.size() <= head_units) return {{}, "the file is empty; leave it out", false};
-
-    // Only its name can tell plain text from broken JSON, or from a table, which must not be trained on by mistake.
-    const bool records = starts_like_records(head) || starts_like_records(next_line(head));
-    const bool prose = !starts_like_records(head) && is_named_as_text(path);
-    const bool csv = !starts_like_records(head) && has_extension(path, {".csv", ".tsv"});
-    const bool json = records || head.empty() || head.starts_with('{') || head.starts_with('[') ||
-                      outline.find("\n{\"") != outline.npos || has_extension(path, {".json", ".jsonl", ".ndjson"});
-    if (!prose && !csv && !json) {
-        return {
-            {},
-            "this file is neither JSON, Parquet, Arrow, a tar nor one of llm.c's token shards (magic 20240520 or "
-            "20240801). If it is plain text, end its name with .txt, and if it is a spreadsheet's, with .csv or .tsv",
-            has_extension(path, {".bin", ".parquet", ".arrow", ".tar"}) || path.extension() == ".gz" ||
-                path.extension() == ".zst"};
-    }
-    if (bytes % encoding.unit_bytes != 0)
-        return {{}, "the file is UTF-16, but ends in half a character, so it may be cut off; copy it again"};
-    if (prose || csv) return {prose ? FileKind::plain_text : FileKind::csv};
-    const bool indented = head.starts_with('{') && past_blanks(head.substr(1)).size() == next_line(head).size();
-    return {head.starts_with('[') || indented ? FileKind::json_values : FileKind::json_lines};
+    if (named > FileKind::json_values && !starts_like_records(head)) return named;
+    const bool brace_alone = head.starts_with('{') && head.find('\n') < head.find_first_not_of(blanks, 1);
+    if (head.starts_with('[') || brace_alone) return FileKind::json_values;
+    return head.starts_with('{') ? FileKind::json_lines : named;
 }
 
-bool is_named_as_text(const fs::path& path) { return has_extension(path, {".txt", ".text", ".md", ".raw"}); }
+void check_readable(File file, std::optional<FileKind> kind) {
+    const std::string place = file.path().string() + ":1";
+    const std::string start = first_bytes(file);
+    if (start.starts_with("version https://git-lfs"))
+        throw InputError("{}: this file is a Git LFS pointer, not the data; run `git lfs pull`", place);
+    if (kind >= FileKind::token_shard) return;
+    const bool is_cut = file.size() % Encoding::of(file).unit_bytes != 0;
+    const std::string head = head_of(std::move(file));
+    if (is_blank_head(head)) throw InputError("{}: the file is empty; leave it out", place);
+    if (!kind || head.find('\0') < 8) {
+        throw InputError(
+            "{}: this file starts with {}, which is neither JSON nor one of llm.c's token shards (magic 20240520 or "
+            "20240801). Text must be UTF-8, or UTF-16 with a byte order mark. Any other kind needs its ending: .txt, "
+            ".csv, .tsv, .parquet, .arrow, .tar, .gz, .zst, .xz or .bz2",
+            place, excerpt(start.substr(0, 16)));
+    }
+    if (is_cut)
+        throw InputError("{}: the file is UTF-16, but ends in half a character, so it may be cut off; copy it again",
+                         place);
+}
+
+bool is_blank(const fs::path& path) { return is_blank_head(head_of(File::open(path))); }
+
+bool is_named_as_text(const fs::path& path) { return kind_by_ending(unpacked_name(path)) == FileKind::plain_text; }
 bool is_named_as_video(const fs::path& path) { return has_extension(path, {".mp4", ".mkv", ".webm", ".mov", ".avi"}); }
 
 bool is_named_as_media(const fs::path& path) {

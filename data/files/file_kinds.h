@@ -1,4 +1,5 @@
-// Tells from its first bytes and its name what a data file is.
+// What a data file is, by the ending of its name. To add a format, give it a kind and a row of `endings`, and have
+// data_files.cpp index and read it.
 #pragma once
 
 #include <optional>
@@ -10,15 +11,15 @@ namespace titanite {
 // A table is Parquet or Arrow. `compressed` is zstd, xz or bzip2. The last three are read from an unpacked copy.
 enum class FileKind { json_lines, json_values, csv, plain_text, token_shard, tar, table, gzip, compressed };
 
-// A file that is not recognised has a `problem`, which says how to convert it.
-struct Finding {
-    std::optional<FileKind> kind;
-    std::string problem;
-    bool is_data = true;  // even if it cannot be read
-};
+// `file` is the one at its path or, if `unpacked`, the copy of it. Token shards go by their magic number, and a file
+// with any other ending is JSON if it starts like that.
+std::optional<FileKind> kind_of(File file, bool unpacked = false);
 
-// The file may be the unpacked copy of the one that its path names.
-Finding examine(File file);
+// For a file that has no kind, or cannot be of the one that its name gives: an InputError that says what it starts
+// with.
+void check_readable(File file, std::optional<FileKind> kind);
+
+bool is_blank(const fs::path& path);
 
 // Whatever its case, and before any .gz or the like.
 bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions);

@@ -118,11 +118,10 @@ std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
     std::vector<fs::path> files, tars, texts;
     for (const fs::path& path : entries) {
         if (describes_data(path) || is_backup(path) || fs::is_directory(path, error)) continue;
-        const Finding finding = examine(File::open(path));
-        const bool is_packed = finding.kind == FileKind::gzip || finding.kind == FileKind::compressed;
-        const bool is_tar = finding.kind == FileKind::tar || has_extension(path, {".tar", ".tgz"});
-        const bool is_text = finding.kind == FileKind::plain_text || (is_packed && is_named_as_text(path));
-        if (finding.is_data) (is_tar ? tars : is_text ? texts : files).push_back(path);
+        const std::optional<FileKind> kind = kind_of(File::open(path));
+        if (is_blank(path) || (!kind && !has_extension(path, {".bin"}))) continue;  // a shard may be damaged
+        const bool is_text = kind == FileKind::plain_text || (kind >= FileKind::gzip && is_named_as_text(path));
+        (has_extension(path, {".tar"}) ? tars : is_text ? texts : files).push_back(path);
     }
     if (files.empty()) {
         std::vector<fs::path> folders = entries;

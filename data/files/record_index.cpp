@@ -1,7 +1,6 @@
 #include "data/files/record_index.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "core/json.h"
 #include "data/files/json_text.h"
@@ -24,14 +23,11 @@ public:
     struct Position {
         int64_t offset = 0;
         int64_t line = 1;
-        int64_t indent = 0;  // the blanks that open the line
-        bool in_indent = true;
     };
 
     explicit Cursor(const TextFile& file) : file_(file), size_(file.size()) {}
 
     const Position& position() const { return at_; }
-    void go_to(const Position& position) { at_ = position; }
 
     int peek() {
         if (static_cast<size_t>(at_.offset - chunk_offset_) >= chunk_.size()) {
@@ -46,14 +42,7 @@ public:
         const int letter = peek();
         if (letter == end) return end;
         at_.offset++;
-        if (letter == '\n') {
-            at_.line++;
-            at_.indent = 0;
-            at_.in_indent = true;
-        } else if (at_.in_indent) {
-            at_.in_indent = is_json_space(letter);
-            at_.indent += at_.in_indent ? 1 : 0;
-        }
+        if (letter == '\n') at_.line++;
         return letter;
     }
 
@@ -97,41 +86,6 @@ bool pass_value(Cursor& cursor) {
     return true;
 }
 
-// The start of the first key of the object that opens here, or nothing.
-std::string peek_first_key(Cursor& cursor) {
-    constexpr size_t enough = 32;
-    const Cursor::Position start = cursor.position();
-    std::string key;
-    if (cursor.take() == '{' && cursor.peek_past_blanks() == '"') {
-        do key += static_cast<char>(cursor.take());
-        while (key.size() < enough && cursor.peek() != '"' && cursor.peek() != Cursor::end);
-    }
-    cursor.go_to(start);
-    return key;
-}
-
-// Whether a brace between the cursor, where a broken record starts, and `end` could open another record. Quotes cannot
-// be trusted there, so this goes by indentation, keys and brackets, and errs towards yes.
-bool may_hold_another_record(Cursor& cursor, int64_t end) {
-    const Cursor::Position start = cursor.position();
-    const std::string first_key = peek_first_key(cursor);
-    int64_t open_lists = 0;
-    bool after_record = false;  // after a closing brace that could be the record's
-    while (cursor.position().offset < end) {
-        const Cursor::Position at = cursor.position();
-        const int letter = cursor.peek();
-        if (letter == '{' && at.offset > start.offset) {
-            if (after_record || (at.in_indent && at.indent < start.indent)) return true;
-            if (!first_key.empty() && peek_first_key(cursor) == first_key) return true;
-        }
-        open_lists += letter == '[' ? 1 : letter == ']' ? -1 : 0;
-        if (letter != ',' && !is_json_space(letter))
-            after_record = letter == '}' && at.indent <= start.indent && (at.line > start.line || open_lists <= 0);
-        cursor.take();
-    }
-    return false;
-}
-
 class ValueScanner {
 public:
     explicit ValueScanner(const TextFile& file) : file_(file), cursor_(file) {}
@@ -170,53 +124,27 @@ private:
                 continue;
             }
             if (!separated) blame_next("not valid JSON: there is no comma before this record; add one");
-            separated = !add_value();
-            if (separated && cursor_.peek() == Cursor::end) return false;
+            add_value();
+            separated = false;
         }
         cursor_.take();
         return true;
     }
 
-    // Returns whether it is whole. A broken one reaches up to the next record.
-    bool add_value() {
+    void add_value() {
         const Cursor::Position start = cursor_.position();
-        bool whole = pass_value(cursor_) && cursor_.position().offset > start.offset;
-        // A stray bracket can close a record early, and what is left of it must not pass for more records.
-        if (whole && start.in_indent && cursor_.position().indent > start.indent) whole = !syntax_error_since(start);
-        if (!whole) find_next_record(start);
-        index_.spans.push_back({start.offset, cursor_.position().offset - start.offset, start.line});
-        last_indent_ = start.in_indent ? start.indent : -1;
-        return whole;
-    }
-
-    std::optional<std::string> syntax_error_since(const Cursor::Position& start) const {
+        const bool is_whole = pass_value(cursor_);
+        const int64_t length = cursor_.position().offset - start.offset;
+        index_.spans.push_back({start.offset, length, start.line});
+        if (is_whole && length > 0) return;
+        std::string problem = "not valid JSON";
         try {
-            const int64_t length = std::min(cursor_.position().offset - start.offset, longest_record);
-            parse_json(file_.read(start.offset, length), start.line);
-            return std::nullopt;
+            parse_json(file_.read(start.offset, std::min(length, longest_record)), start.line);
         } catch (const InputError& error) {
-            return error.what();
-        }
-    }
-
-    void find_next_record(const Cursor::Position& start) {
-        const Cursor::Position examined = cursor_.position();
-        if (start.in_indent) {
-            cursor_.go_to(start);
-            bool found = false;
-            while (!found && cursor_.take() != Cursor::end) {
-                const Cursor::Position& at = cursor_.position();
-                found = at.in_indent && at.indent == start.indent && cursor_.peek() == '{';
-            }
-            const int64_t end = cursor_.position().offset;
-            cursor_.go_to(start);
-            // If none is found, but records start lines, this one is the last.
-            if ((found || last_indent_ == start.indent) && !may_hold_another_record(cursor_, end)) return;
-            cursor_.go_to(examined);
+            problem = error.what();
         }
         throw InputError("{}:{}: record {}: {}. It cannot be skipped, since nothing shows where the next record starts",
-                         file_.path().string(), start.line, index_.spans.size() + 1,
-                         syntax_error_since(start).value_or("not valid JSON"));
+                         file_.path().string(), start.line, index_.spans.size(), problem);
     }
 
     void blame_next(const char* problem) { index_.problems[std::ssize(index_.spans)] = problem; }
@@ -229,7 +157,6 @@ private:
     const TextFile& file_;
     Cursor cursor_;
     RecordIndex index_;
-    int64_t last_indent_ = -1;
 };
 
 // Every byte-level tokenizer starts a word at a space after a letter. For text without those, Qwen's and Llama's also

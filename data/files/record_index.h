@@ -25,8 +25,8 @@ struct RecordIndex {
 // Lines that are not blank.
 RecordIndex index_lines(const TextFile& file);
 
-// The elements of one JSON array, or indented objects one after another. If a record's brackets or quotes are broken,
-// the next is found by its indentation. Where there is none to go by, that is an InputError.
+// The elements of one JSON array, or indented objects one after another. If a record's brackets or quotes do not
+// match, nothing shows where the next starts, so that is an InputError.
 RecordIndex index_values(const TextFile& file);
 
 // Plain text, in pieces that give the same tokens as the whole.

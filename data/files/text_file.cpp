@@ -5,17 +5,16 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "data/tokenizer/unicode.h"
 
 namespace titanite {
 
-// Without a mark, UTF-16 shows by the zero beside its first character, since JSON starts with ASCII.
 Encoding Encoding::of(const File& file) {
     std::string start(std::min<int64_t>(file.size(), 3), '\0');
     file.read(0, start.data(), std::ssize(start));
     if (start == "\xef\xbb\xbf") return {1, false, 3};
     if (start.starts_with("\xff\xfe")) return {2, false, 2};
     if (start.starts_with("\xfe\xff")) return {2, true, 2};
-    if (start.size() >= 2 && (start[0] == 0) != (start[1] == 0)) return {2, start[0] == 0, 0};
     return {};
 }
 
@@ -54,6 +53,22 @@ std::string TextFile::outline(int64_t offset, int64_t units) const {
     }
     bytes.resize(units);
     return bytes;
+}
+
+std::string plain_text(std::string_view rest, int64_t line_number) {
+    std::string text;
+    for (; !rest.empty(); line_number++) {
+        const std::string_view line = rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1);
+        rest.remove_prefix(line.size());
+        try {
+            check_utf8(line);
+        } catch (const InputError& error) {
+            throw InputError("line {}: {}", line_number, error.what());
+        }
+        text += line;
+        if (line.ends_with("\r\n")) text.erase(text.size() - 2, 1);
+    }
+    return text;
 }
 
 }  // namespace titanite

@@ -36,4 +36,7 @@ private:
     Encoding encoding_;
 };
 
+// CRLF becomes LF, as when Python reads a text. A line that is not UTF-8 is an InputError with its number.
+std::string plain_text(std::string_view rest, int64_t line_number = 1);
+
 }  // namespace titanite

@@ -32,10 +32,7 @@ std::optional<TarName> name_in_tar(archive_entry* member) {
 // Without a byte order mark, Windows's line ends or a last line break.
 std::string text_in_tar(std::string_view bytes) {
     if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
-    bytes = bytes.substr(0, bytes.find_last_not_of("\r\n") + 1);
-    std::string text;
-    for (size_t at = 0; at < bytes.size(); at++) text += bytes.substr(at, bytes.substr(at).starts_with("\r\n") ? 0 : 1);
-    return text;
+    return plain_text(bytes.substr(0, bytes.find_last_not_of("\r\n") + 1));
 }
 
 struct TarMedia {

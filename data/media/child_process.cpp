@@ -90,12 +90,10 @@ bool ChildProcess::read(std::span<uint8_t> bytes) {
     return read_some({reinterpret_cast<char*>(bytes.data()), bytes.size()}) == bytes.size();
 }
 
-bool ChildProcess::read_line(std::string& line) {
-    line.clear();
-    for (uint8_t byte = 0; read({&byte, 1}); line += static_cast<char>(byte)) {
-        if (byte == '\n') return true;
-    }
-    return !line.empty();
+ChildProcess::int_type ChildProcess::underflow() {
+    const size_t size = read_some(buffer_);
+    setg(buffer_.data(), buffer_.data(), buffer_.data() + size);
+    return size > 0 ? traits_type::to_int_type(buffer_[0]) : traits_type::eof();
 }
 
 ChildProcess::Ending ChildProcess::finish() {

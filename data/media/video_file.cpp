@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <charconv>
+#include <istream>
 #include <limits>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
 
+#include "core/json.h"
 #include "data/files/json_text.h"
 #include "data/media/media_file.h"
 #include "data/setup_error.h"
@@ -108,49 +110,54 @@ VideoFile::VideoFile(Media source)
     constexpr const char* entries =
         "library_version=name,major:packet=pts,flags:stream=width,height,avg_frame_rate,r_frame_rate,time_base:"
         "stream_side_data_list:format=format_name";  // ffprobe 4 cannot be asked for the rotation alone
-    const auto probe =
-        start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1", "-show_entries", entries});
-    std::map<std::string, std::string> latest;  // it prints lines of key=value
     bool has_key = false;
     std::optional<size_t> first_key;  // its place in times_
-    for (std::string line; probe->read_line(line);) {
-        const std::string key = line.substr(0, line.find('='));
-        const std::string& value = latest[key] = line.substr(line.find('=') + 1);
-        if (key == "major" && latest["name"] == "libavformat") has_fps_mode_ = whole_number(value) >= 60;
-        if (key != "flags") continue;
-        const bool is_shown = value.find('D') == value.npos;  // or an edit has cut it out
-        if (value.starts_with('K') && !std::exchange(has_key, true) && is_shown) first_key = times_.size();
-        if (is_shown) times_.push_back(whole_number(latest["pts"]).value_or(untimed_frame));
+    const auto take_packet = [&](int /*depth*/, Json::parse_event_t event, const Json& packet) {
+        if (event != Json::parse_event_t::object_end || !packet.contains("flags")) return true;
+        const std::string flags = packet["flags"];
+        const bool is_shown = flags.find('D') == flags.npos;  // or an edit has cut it out
+        if (flags.starts_with('K') && !std::exchange(has_key, true) && is_shown) first_key = times_.size();
+        if (is_shown) times_.push_back(packet.value("pts", untimed_frame));
         if (frames() > most_frames_in_file)
             throw InputError("{}: over the limit of {} frames; cut it shorter", source_.name(), most_frames_in_file);
-    }
+        return false;  // there may be millions, so the parser need not keep it
+    };
+    const auto probe = start({"ffprobe"}, {"-select_streams", "V:0", "-of", "json", "-show_entries", entries});
+    std::istream output(probe.get());
+    const Json facts = Json::parse(output, take_packet, /*allow_exceptions=*/false);
     ChildProcess::Ending ending = probe->finish();
-    if (!ending.succeeded) throw unreadable(ending.complaints);
+    if (!ending.succeeded || !facts.is_object()) throw unreadable(ending.complaints);
+    const std::string format = facts.value(Json::json_pointer("/format/format_name"), "");
+    const Json stream = facts.value(Json::json_pointer("/streams/0"), Json::object());
+    for (const Json& library : facts.value("library_versions", Json::array())) {
+        if (library.value("name", "") == "libavformat") has_fps_mode_ = library.value("major", 0) >= 60;
+    }
     // A file that is cut off ends with success, but its container complains. A codec also does of harmless things.
-    std::erase_if(ending.complaints,
-                  [&](const auto& line) { return !line.starts_with("[" + latest["format_name"] + " @"); });
+    std::erase_if(ending.complaints, [&](const auto& line) { return !line.starts_with("[" + format + " @"); });
     if (!ending.complaints.empty()) throw unreadable(ending.complaints);
 
     // In a clip that was cut without encoding it anew, the frames before the first key frame may need pictures that are
     // gone. Only the decoder can tell: it then starts with the key frame.
-    const bool is_matroska = latest["format_name"].starts_with("matroska");
+    const bool is_matroska = format.starts_with("matroska");
     std::vector<int64_t> kept = first_key ? from_key_frame(times_, *first_key, is_matroska) : times_;
     if (kept.size() < times_.size()) {
         constexpr size_t decoder_delay = 32;  // in packets, at most
         const std::string packets = fmt::format("%+#{}", times_.size() - kept.size() + decoder_delay);
-        const auto decoder = start({"ffprobe"}, {"-select_streams", "V:0", "-of", "default=noprint_wrappers=1",
-                                                 "-read_intervals", packets, "-show_entries", "frame=key_frame"});
-        std::string first;
-        for (std::string line; decoder->read_line(line);) {
-            if (first.empty() && line.starts_with("key_frame=")) first = line;
-        }
-        if (decoder->finish().succeeded && first == "key_frame=1") times_ = std::move(kept);
+        const auto decoder = start({"ffprobe"}, {"-select_streams", "V:0", "-of", "json", "-read_intervals", packets,
+                                                 "-show_entries", "frame=key_frame"});
+        std::istream listing(decoder.get());
+        const Json decoded = Json::parse(listing, nullptr, /*allow_exceptions=*/false);
+        if (decoder->finish().succeeded && decoded.is_object() &&
+            decoded.value(Json::json_pointer("/frames/0/key_frame"), 0) == 1)
+            times_ = std::move(kept);
     }
 
-    size_ = {whole_number(latest["width"]).value_or(0), whole_number(latest["height"]).value_or(0)};
-    if (std::abs(whole_number(latest["rotation"]).value_or(0)) % 180 == 90) std::swap(size_.width, size_.height);
-    fps_ = fraction(latest["avg_frame_rate"]);
-    if (fps_ <= 0) fps_ = fraction(latest["r_frame_rate"]);
+    size_ = {stream.value<int64_t>("width", 0), stream.value<int64_t>("height", 0)};
+    for (const Json& side_data : stream.value("side_data_list", Json::array())) {
+        if (std::abs(side_data.value("rotation", 0)) % 180 == 90) std::swap(size_.width, size_.height);
+    }
+    fps_ = fraction(stream.value("avg_frame_rate", ""));
+    if (fps_ <= 0) fps_ = fraction(stream.value("r_frame_rate", ""));
     if (times_.empty() || size_.width <= 0 || size_.height <= 0 || fps_ <= 0)
         throw InputError("{}: there are no frames in it; give a file that has a video stream", source_.name());
     if (size_.width * size_.height > most_image_pixels) {
@@ -159,8 +166,8 @@ VideoFile::VideoFile(Media source)
     }
 
     std::sort(times_.begin(), times_.end());  // frames are stored in the order of decoding
-    tick_ = fraction(latest["time_base"]);
-    const bool indexed = latest["format_name"].starts_with("mov") || is_matroska;
+    tick_ = fraction(stream.value("time_base", ""));
+    const bool indexed = format.starts_with("mov") || is_matroska;
     seekable_ =
         indexed && times_[0] != untimed_frame && std::adjacent_find(times_.begin(), times_.end()) == times_.end();
 }

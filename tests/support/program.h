@@ -55,4 +55,11 @@ using WeightMap = std::map<std::string, Weights>;
 WeightMap read_weights(const fs::path& file_or_folder);
 void write_weights(const fs::path& file, const WeightMap& weights);
 
+template <class Change>
+void edit_weights(const fs::path& file, const Change& change) {
+    WeightMap weights = read_weights(file.parent_path());
+    change(weights);
+    write_weights(file, weights);
+}
+
 }  // namespace titanite::test

@@ -224,7 +224,7 @@ TEST_CASE("forms: every form of file gives the reference cases' tokens and label
                                         "[" + joined(records, "\n,") + "]", joined(records, "\n", 2)}) {
             const std::string windows = replaced(text, "\n", "\r\n");
             for (const std::string& bytes :
-                 {text, mark + windows, utf16(mark + windows, false), utf16(mark + text, true), utf16(text, false)}) {
+                 {text, mark + windows, utf16(mark + windows, false), utf16(mark + text, true)}) {
                 const Words extensions{"json", "jsonl", "txt", "dat"};
                 files.push_back(
                     scratch.write(fmt::format("{:02}.{}", files.size(), extensions[files.size() % 4]), bytes));

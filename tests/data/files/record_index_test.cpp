@@ -20,19 +20,15 @@ Words read_all(const Scratch& scratch, const std::string& content) {
 
 }  // namespace
 
-TEST_CASE("index: a broken record of an array is skipped only if no other can go with it") {
+TEST_CASE("index: a record of an array whose quotes or brackets do not match stops the reading") {
     const Scratch scratch;
     const std::string start = "[\n  {\"text\": \"a\"},\n  ";
-    for (const char* rest : {"{\"text\": \"b},\n{\"id\": 1, \"text\": \"c\"}\n]",
-                             "{\"text\": \"b},\n    {\"id\": 1, \"text\": \"c\"},\n  {\"text\": \"d\"}]",
+    for (const char* rest : {"{\"text\": \"b},\n  {\"id\": 1, \"text\": \"c\"}\n]", "{\"te",
                              "{\"text\": \"b[},{\"text\": \"c\"},\n  {\"text\": \"d\"}]",
                              "{\n    \"text\": \"b\"[\n  },{\n    \"id\": 1, \"text\": \"c\"\n  }\n]"}) {
-        check_mentions(input_error([&] { read_all(scratch, start + rest); }), {"a:3: record 2: ", "cannot be skipped"});
+        check_mentions(input_error([&] { read_all(scratch, start + rest); }),
+                       {"a:3: record 2: ", "not valid JSON", "cannot be skipped"});
     }
-    const Words found =
-        read_all(scratch, start + "{\"messages\": [{\"role\": \"user},\n    {\"role\": 1}]},\n  {\"text\": \"c\"}]");
-    REQUIRE(found.size() == 3);
-    check_mentions(found[1], {"lines 3 to 4"});
 }
 
 TEST_CASE("index: an array's faults have their line and their record's number") {
@@ -51,7 +47,6 @@ TEST_CASE("index: an array's faults have their line and their record's number") 
     check_second("[" + a + "\n" + a + "]", 2, {"a:2: record 2: ", "no comma"});
     check_second("[" + a + ",\n]", 2, {"a:2: record 2: ", "comma too many"});
     check_second("[" + a + "\n", 2, {"a:2: ", "cut off"});
-    check_second("[\n" + a + ",\n{\"te", 2, {"a:3: record 2: ", "not valid JSON"});
     check_mentions(input_error([&] { read_all(scratch, "[" + a + R"(, {"text": "b}, )" + a + "]"); }),
                    {"a:1: record 2: ", "not valid JSON", "cannot be skipped"});
     check_mentions(input_error([&] { read_all(scratch, "[\n" + a + "]\n[" + a + "]"); }), {"a:3: ", "more follows"});
@@ -60,7 +55,7 @@ TEST_CASE("index: an array's faults have their line and their record's number") 
     CHECK(read_all(scratch, "[\n{\"id\": 1,\n   \"text\": \"a\"},\n {\"text\":\n  \"b\"}]") == Words{"a", "b"});
 }
 
-TEST_CASE("index: damage inside one record of an indented array spoils no other") {
+TEST_CASE("index: damage inside one record of an array is an error with its place, or spoils no other") {
     const Scratch scratch;
     const Random random(0, "damage");
     const std::vector<Json> records{{{"text", "a"}}, read_lines(fixture("vl-dense/data.jsonl"))[0], {{"text", "c"}}};
@@ -73,7 +68,11 @@ TEST_CASE("index: damage inside one record of an indented array spoils no other"
         if (trial % 2 == 0) at = text.find_first_of("{}[]\",", at);
         text.replace(at, 1, Words{"", "{", "}", "[", "]", "\"", "\\"}[trial % 7]);
         INFO(text);
-        const Words found = read_all(scratch, text);
+        Words found;
+        if (const std::string error = input_error([&] { found = read_all(scratch, text); }); found.empty()) {
+            check_mentions(error, {"/a:", "JSON"});
+            continue;
+        }
         CHECK(found.size() == 3);
         CHECK(found.front() == "a");
         CHECK(found.back() == "c");
@@ -82,10 +81,11 @@ TEST_CASE("index: damage inside one record of an indented array spoils no other"
 
 TEST_CASE("index: broken UTF-16, and a record beyond the limit") {
     const Scratch scratch;
-    const std::string text = utf16("{\"text\": \"🙂\"}\n{\"text\": \"b\"}", false);
+    const std::string text = utf16("\uFEFF{\"text\": \"🙂\"}\n{\"text\": \"b\"}", false);
     CHECK(read_all(scratch, text) == Words{"🙂", "b"});
-    check_mentions(read_all(scratch, std::string(text).erase(20, 2)).at(0), {"a:1: ", "surrogate"});
+    check_mentions(read_all(scratch, std::string(text).erase(22, 2)).at(0), {"a:1: ", "surrogate"});
     check_mentions(input_error([&] { read_all(scratch, text + "\n"); }), {"a:1: ", "half a character"});
+    check_mentions(input_error([&] { read_all(scratch, text.substr(2)); }), {"a:1: ", "UTF-16 with a byte order mark"});
 
     const fs::path large = scratch.write("large.jsonl", "{\"text\": \"a\"}\n{\"text\": \"");
     fs::resize_file(large, longest_record + 100);

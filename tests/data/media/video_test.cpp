@@ -14,8 +14,7 @@ fs::path clip(const std::string& name) { return fixture("vl-video/videos/" + nam
 
 void ffmpeg(const Words& words) {
     ChildProcess process(words_of("ffmpeg -v error -y") + words);
-    std::string line;
-    CHECK(!process.read_line(line));
+    CHECK(process.sgetc() == EOF);
     const ChildProcess::Ending ending = process.finish();
     REQUIRE_MESSAGE(ending.succeeded, Json(ending.complaints).dump());
 }

@@ -57,9 +57,7 @@ struct AdapterCase {
 
     template <class Change>
     void change_weights(const Change& change) const {
-        WeightMap weights = read_weights(adapter);
-        change(weights);
-        write_weights(adapter / "adapter_model.safetensors", weights);
+        edit_weights(adapter / "adapter_model.safetensors", change);
     }
 
     Scratch scratch;

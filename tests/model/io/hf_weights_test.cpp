@@ -18,9 +18,7 @@ struct ModelCopy {
 
     template <class Change>
     void change_weights(const Change& change) const {
-        WeightMap weights = read_weights(model);
-        change(weights);
-        write_weights(model / "model.safetensors", weights);
+        edit_weights(model / "model.safetensors", change);
     }
 
     Scratch scratch;
