@@ -208,7 +208,8 @@ std::string find_wrong_kernel(Device& device, const ModelSpec& spec) {
                                 .most_outputs = 256,
                                 .most_experts = 8,
                                 .far_scores_too = true,
-                                .fp8_too = spec.tuning.fp8};
+                                .fp8_too = spec.tuning.fp8,
+                                .muon_too = spec.tuning.optimizer == OptimizerKind::muon};
     bench::Comparer comparer(device);
     GpuSettings& settings = device.gpu()->settings;
     const bool too_wide =

@@ -36,14 +36,15 @@ public:
           machine_(machine, Layout{.fsdp = world.size()}, world),
           device_(*machine_.device) {
         const int64_t tokens = settings.tokens.value_or(is_large(device_) ? 8192 : 128);
-        timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true, .fp8_too = has_fp8(device_)};
+        timed_ = {.tokens = tokens, .longest = 2048, .uneven_too = true, .fp8_too = has_fp8(device_), .muon_too = true};
         checked_ = {.tokens = std::min<int64_t>(tokens, 200),
                     .longest = 136,
                     .most_labels = 14,
                     .most_outputs = 1152,
                     .most_experts = 4,
                     .uneven_too = true,
-                    .fp8_too = timed_.fp8_too};
+                    .fp8_too = timed_.fp8_too,
+                    .muon_too = true};
     }
 
     void run() {

@@ -36,7 +36,7 @@ DryRun::DryRun(const ModelSpec& spec, const Layout& layout, int rank, const Imit
       model_(spec, mesh_) {
     device_->supposed_skew = imitation.skew;
     parameters().gather_replicated();  // as loading the weights does
-    optimizer_.emplace(parameters(), AdamSettings());
+    optimizer_.emplace(parameters(), OptimizerOptions{spec.tuning.optimizer});
 }
 
 Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> micro_batches) {

@@ -17,9 +17,18 @@ bool can_feed(const Layout& layout, int from, int to) {
     return tp_group.within(Extent{layout.data_rank_of(to), 1}.times(layout.sharing_ranks())).count > 0;
 }
 
+bool carries_muon_matrices(Mesh& mesh, const Group& group) {
+    const Layout& layout = mesh.layout();
+    return &group == &mesh.tp() || std::ranges::any_of(std::array{1, layout.tp, layout.ep}, [&](int parts) {
+        const ShardGroups groups = mesh.shard_groups(Tower::decoder, parts);
+        return &group == &groups.shards || &group == &groups.replicas;
+    });
+}
+
 bool exchanges_with(Mesh& mesh, const Group& group, int member) {
     const Layout& layout = mesh.layout();
     if (&group == &mesh.cp() || (&group == &mesh.table() && layout.is_placed(Tower::embedding))) return true;
+    if (layout.with_muon && carries_muon_matrices(mesh, group)) return true;
     const int apart = std::abs(member - group.index());
     if (&group == &mesh.pipeline() && (apart == 1 || apart == group.size() - 1)) return true;
     const int other = group.ranks()[member];

@@ -61,6 +61,7 @@ struct Layout {
     std::array<std::vector<int>, towers.size()> lists;
     std::vector<int> hosts;  // a number for each rank's; without any, all are on one
     bool with_vision = true;
+    bool with_muon = false;  // whose matrices travel between all the ranks that share them
 
     int sharing_ranks() const { return cp * tp; }  // that work on one micro-batch, each on some of its tokens
     int data_ranks() const { return dp * fsdp; }   // micro-batches side by side

@@ -45,6 +45,7 @@ TensorSlice TensorSlice::only_rows(Extent part) const {
 TensorSlice TensorSlice::only_columns(Extent part) const {
     TensorSlice slice = *this;
     slice.columns = part;
+    slice.is_cut_by_columns = true;
     return slice;
 }
 
@@ -87,13 +88,13 @@ Tensor Param::gradient() const {
     return tensor;
 }
 
-const Param& ParamBuffer::add(std::vector<TensorSlice> slices, Init init, double lr_scale) {
+const Param& ParamBuffer::add(std::vector<TensorSlice> slices, Init init, const Learning& learning) {
     int64_t rows = 0;
     for (const TensorSlice& slice : slices) rows += slice.rows.count;
     const int64_t columns = slices[0].columns.count;
     const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
-    return params_.emplace_back(
-        Param{std::move(slices), init, lr_scale, rows, columns, this, offset, static_cast<int>(params_.size())});
+    return params_.emplace_back(Param{std::move(slices), init, learning.lr_scale, rows, columns, this, offset,
+                                      static_cast<int>(params_.size()), learning.matrices});
 }
 
 void ParamBuffer::allocate() {
@@ -271,9 +272,9 @@ ParamBuffer& Parameters::buffer_for(const std::string& block, const ParamBuffer:
 
 const Param& Parameters::add(const std::string& block, std::vector<TensorSlice> slices, Init init, Learning learning,
                              Tower tower, int parts) {
-    ParamBuffer& buffer = buffer_for(
-        block, {dtype_, trained_ && learning.trained, is_replicated(slices), tower, parts, false, learning.quantized});
-    return buffer.add(std::move(slices), init, learning.lr_scale);
+    ParamBuffer& buffer = buffer_for(block, {dtype_, trained_ && learning.trained, is_replicated(slices), tower, parts,
+                                             false, learning.quantized, learning.matrices.in_tensor > 0});
+    return buffer.add(std::move(slices), init, learning);
 }
 
 // If the table is not trained, each end simply loads its own.

@@ -2,7 +2,7 @@
 //
 // A rank has only its own part of a parameter that tensor or expert parallelism splits. A block's parameters that have
 // the same shard group lie end to end in a buffer, and each member owns one equal shard of it, wherever the cuts fall.
-// A rank keeps the fp32 master weights, the summed gradient and Adam's moments for its shard only.
+// A rank keeps the fp32 master weights, the summed gradient and the optimizer's state for its shard only.
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
 // A shard may be offloaded to the host, and a frozen one may be quantized.
 #pragma once
@@ -41,6 +41,7 @@ struct TensorSlice {
     bool transposed;             // the file holds a stack of (in, out) matrices instead
     Extent rows;
     Extent columns;
+    bool is_cut_by_columns = false;
 };
 
 // From scratch, an element starts as mean + deviation * (a standard normal number), or evenly within mean ± bound.
@@ -51,10 +52,20 @@ struct Init {
     bool logarithm = false;  // it starts as the logarithm of that
 };
 
+// How tensor parallelism cuts a matrix: not at all, into equal parts, or by share_of().
+enum class TpCut { none, evenly, by_shares };
+
+// For Muon, which takes each matrix whole and on its own.
+struct MuonMatrices {
+    int64_t in_tensor = 0;  // one below the other; 0 if the parameter is not Muon's
+    TpCut tp_cut = TpCut::none;
+};
+
 struct Learning {
     bool trained = true;
     double lr_scale = 1;
     bool quantized = false;
+    MuonMatrices matrices;
 };
 
 class ParamBuffer;
@@ -69,6 +80,7 @@ struct Param {
     ParamBuffer* buffer = nullptr;
     int64_t offset = 0;  // in the buffer
     int number = 0;      // among the buffer's
+    MuonMatrices matrices;
 
     int64_t size() const { return rows * columns; }
     bool is_matrix() const { return slices[0].shape.size() > 1; }
@@ -98,6 +110,7 @@ public:
         int parts;               // how many of its ranks split the parameters among them
         bool borrowed;           // a copy of weights that are trained elsewhere: it has a gradient, but no master
         bool quantized = false;  // the weights are NF4: a row for each 64, of their codes and then their scales
+        bool for_muon = false;   // all its parameters are Muon's matrices
 
         bool learns() const { return trained || borrowed; }
         bool operator==(const Kind&) const = default;
@@ -112,11 +125,13 @@ public:
     ParamBuffer(const ParamBuffer&) = delete;
 
     // First add the parameters and say whether this rank uses them, then allocate.
-    const Param& add(std::vector<TensorSlice> slices, Init init, double lr_scale = 1);
+    const Param& add(std::vector<TensorSlice> slices, Init init, const Learning& learning = {});
     void use_here() { is_here_ = true; }
     bool is_here() const { return is_here_; }
     void allocate();
 
+    Mesh& mesh() const { return mesh_; }
+    const ShardGroups& groups() const { return groups_; }
     const std::string& name() const { return name_; }
     const Kind& kind() const { return kind_; }
     int number() const { return number_; }  // among the whole model's buffers
@@ -199,7 +214,7 @@ private:
 
 // All the buffers of a model. A block has one for each shard group among its sharded parameters, and likewise among
 // its replicated ones: by default the vectors, which are too small to be worth gathering again and again. Frozen
-// parameters have buffers of their own.
+// parameters have buffers of their own, and so have Muon's.
 class Parameters {
 public:
     Parameters(Mesh& mesh, DType dtype, bool trained) : mesh_(mesh), dtype_(dtype), trained_(trained) {}

@@ -11,6 +11,7 @@ import transformers
 from transformers.image_utils import load_image
 from transformers.video_utils import VideoMetadata, load_video
 
+from peers.optimizers import Muon, is_for_muon
 from peers.program import Json, exchange, read_json, read_lines
 
 NO_LABEL = -100
@@ -119,7 +120,7 @@ def summed_loss(model: Model, sample: Sample) -> torch.Tensor:
 
 
 class Trainer:
-    """AdamW with clipping. A model in bf16 gets float32 master weights."""
+    """An optimizer, by default AdamW, with clipping. A model in bf16 gets float32 master weights."""
 
     def __init__(self, model: Model, flags: Json, lr_scales: Mapping[torch.nn.Parameter, float] = {}) -> None:
         self.model = model.train()
@@ -127,13 +128,22 @@ class Trainer:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.mixed = model.dtype == torch.bfloat16
         self.masters = [weight.detach().float() for weight in self.weights] if self.mixed else self.weights
+        kind = flags.get("optimizer", "adamw")
+        names = {weight: name for name, weight in model.named_parameters()}
+        self.optimizers: list[Any] = []
         alike: dict[tuple[float, float], list[torch.Tensor]] = {}
         for weight, master in zip(self.weights, self.masters, strict=True):
-            decay = flags["weight-decay"] if master.ndim >= 2 else 0.0
-            alike.setdefault((flags["lr"] * lr_scales.get(weight, 1), decay), []).append(master)
+            lr, decay = flags["lr"] * lr_scales.get(weight, 1), flags["weight-decay"] if master.ndim >= 2 else 0.0
+            if kind == "muon" and is_for_muon(names[weight], master):
+                self.optimizers.append(Muon(names[weight], master, lr, decay, flags.get("muon-momentum", 0.95)))
+            else:
+                alike.setdefault((lr, decay), []).append(master)
         groups = [{"params": masters, "lr": lr, "weight_decay": decay} for (lr, decay), masters in alike.items()]
-        betas = (flags["beta1"], flags["beta2"])
-        self.optimizer = torch.optim.AdamW(groups, lr=flags["lr"], betas=betas, eps=flags["adam-eps"], fused=True)
+        if kind == "adagrad":
+            self.optimizers.append(torch.optim.Adagrad(groups, eps=flags.get("adagrad-eps", 1e-8)))
+        elif groups:
+            betas = (flags["beta1"], flags["beta2"])
+            self.optimizers.append(torch.optim.AdamW(groups, betas=betas, eps=flags["adam-eps"], fused=True))
 
     def step(self, samples: Sequence[Sample]) -> Json:
         label_tokens = sum(sample.label_tokens() for sample in samples)
@@ -154,8 +164,10 @@ class Trainer:
             weight.grad = None
             master.grad = gradient
         grad_norm = torch.nn.utils.clip_grad_norm_(self.masters, self.clip)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        for master in self.masters:
+            master.grad = None
         if self.mixed:
             for weight, master in zip(self.weights, self.masters, strict=True):
                 weight.detach().copy_(master)

@@ -1,4 +1,4 @@
-"""Makes the reference cases for freezing and LoRA, as tests/fixtures/README.md describes them."""
+"""Makes the reference cases for freezing, LoRA and the other optimizers, as tests/fixtures/README.md describes them."""
 
 import math
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from peers import nf4
 from peers.case_recipes import FIXTURES
@@ -40,6 +40,10 @@ CASES: dict[str, tuple[str, Json, list[str]]] = {
         {"lora-rank": 2, "lora-targets": "all-linear,lm_head", "lr-scale": "vision=0.5"},
         [*ATTENTION, *VISION, "lm_head"],
     ),
+    "muon-odd": ("vl-odd", {"optimizer": "muon", "freeze": "vision,merger", "lr-scale": "decoder=0.5"}, []),
+    "muon-qwen35": ("qwen35-moe-text", {"optimizer": "muon", "muon-momentum": 0.8}, []),
+    "muon-lora": ("qwen2", {"optimizer": "muon", "lora-rank": 3}, DECODER),
+    "adagrad": ("qwen2", {"optimizer": "adagrad", "adagrad-eps": 1e-4}, []),
 }
 
 
@@ -92,6 +96,22 @@ def trained_weights(model: Model) -> dict[str, torch.Tensor]:
     return {saved_name(name): each.detach().clone() for name, each in model.named_parameters() if each.requires_grad}
 
 
+def as_stored(weights: dict[str, torch.Tensor], base: str) -> dict[str, torch.Tensor]:
+    """With a tensor for each expert's matrix, if the base has them so."""
+    stored = {name for path in (FIXTURES / base).glob("model/*.safetensors") for name in load_file(path)}
+    result = {}
+    for name, weight in weights.items():
+        if weight.ndim != 3 or name in stored:
+            result[name] = weight
+            continue
+        experts, stack = name.rsplit(".", 1)
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, matrices in enumerate(weight):
+            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                result[f"{experts}.{expert}.{part}.weight"] = matrix.clone()
+    return result
+
+
 def run_case(name: str, dtype: torch.dtype) -> tuple[list[Json], dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """The metrics of each step, and the trained tensors before and after."""
     base, own_flags, targets = CASES[name]
@@ -114,7 +134,7 @@ def run_case(name: str, dtype: torch.dtype) -> tuple[list[Json], dict[str, torch
     steps = [{"step": step, **trainer.step(batch)} for step, batch in enumerate(batches(samples, flags), start=1)]
     if min(router_leads, default=math.inf) < 1e-5:
         sys.exit(f"{name}: a router came so near a tie that rounding could change its choice; change a flag")
-    return steps, before, trained_weights(model)
+    return steps, as_stored(before, base), as_stored(trained_weights(model), base)
 
 
 def make_case(name: str) -> None:

@@ -54,6 +54,10 @@ public:
         const int64_t count = 4 * tokens_ * width;
         part("optimizer").optimizer(count);
         cases.copy(count, 1, true);
+        if (!workload_.muon_too) return;
+        const int64_t rows = std::min(tokens_, width);
+        part("muon").newton_schulz(4, rows, inputs(width));
+        cases.grouped_linear({rows, rows}, inputs(width), rows);
     }
 
     void vision(const VisionConfig& config, int64_t decoder_width) {

@@ -17,6 +17,7 @@ struct KernelWorkload {
     bool uneven_too = false;      // adds attention over one long sample among many short ones
     bool far_scores_too = false;  // adds attention whose scores are so low that cuDNN has made NaNs of them on Hopper
     bool fp8_too = false;         // adds what --fp8 runs
+    bool muon_too = false;        // adds Muon's iteration
 };
 
 // The operations of a training step. Whatever the sizes, they are the same ones in the same order.

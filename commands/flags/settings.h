@@ -57,6 +57,7 @@ struct ModelSettings {
     std::optional<DType> dtype;
     bool fp8 = false;
     double moe_balance_loss = 0;
+    std::optional<OptimizerKind> optimizer;  // it decides what is kept for each parameter
     TuningSettings tuning;
     EncodingSettings encoding;
 };
@@ -95,6 +96,8 @@ struct OptimizerSettings {
     double beta1 = 0.9;
     std::optional<double> beta2;
     double adam_eps = 1e-8;
+    std::optional<double> muon_momentum;
+    std::optional<double> adagrad_eps;
     std::optional<double> weight_decay;
     double grad_clip = 1;
 };

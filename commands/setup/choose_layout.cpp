@@ -154,6 +154,7 @@ Layout choose_layout(const LayoutSettings& settings, const ModelSpec& spec, cons
                      bool planning) {
     auto ranks = static_cast<int>(hosts.size());
     Layout layout = place_towers(settings.place, hosts, spec.config.vision.has_value());
+    layout.with_muon = spec.trained && spec.tuning.optimizer == OptimizerKind::muon;
     const bool placed = layout.any_placed();
     if (placed) ranks = static_cast<int>(layout.list_of(Tower::decoder).size());
 

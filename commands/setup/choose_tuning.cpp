@@ -218,6 +218,7 @@ Tuning choose_tuning(const ModelSettings& model, const ModelSpec& spec, const Pe
         log::warning(fmt::format("the adapter has a lora_dropout of {}, and titanite trains without dropout",
                                  adapter->dropout()));
     tuning.fp8 = model.fp8;
+    tuning.optimizer = model.optimizer.value_or(OptimizerKind::adamw);
     if (model.tuning.quantize == Quantize::none) return tuning;
     if (!spec.trained) tuning.frozen.fill(true);
     if (!can_quantize(tuned))

@@ -29,12 +29,34 @@ inline LrSchedule choose_schedule(const ScheduleSettings& asked, const ModelSett
             .decay_steps = asked.decay_steps.value_or(divide_up(steps, 5))};
 }
 
-inline AdamSettings choose_optimizer(const OptimizerSettings& asked, bool from_scratch) {
-    return {.beta1 = asked.beta1,
-            .beta2 = asked.beta2.value_or(from_scratch ? 0.95 : 0.999),
+inline OptimizerOptions choose_optimizer(const OptimizerSettings& asked, OptimizerKind kind, bool from_scratch) {
+    const OptimizerOptions usual;
+    const bool decays = from_scratch && kind != OptimizerKind::adagrad;  // whose decay would swamp the gradient
+    return {.kind = kind,
+            .beta1 = asked.beta1,
+            .beta2 = asked.beta2.value_or(from_scratch ? 0.95 : usual.beta2),
             .eps = asked.adam_eps,
-            .weight_decay = asked.weight_decay.value_or(from_scratch ? 0.1 : 0),
+            .muon_momentum = asked.muon_momentum.value_or(usual.muon_momentum),
+            .adagrad_eps = asked.adagrad_eps.value_or(usual.adagrad_eps),
+            .weight_decay = asked.weight_decay.value_or(decays ? 0.1 : 0),
             .clip = asked.grad_clip};
+}
+
+// For config.toml and checkpoints.
+inline void note_optimizer(const OptimizerOptions& chosen, Settings& settings) {
+    settings.model.optimizer = chosen.kind;
+    settings.optimizer.beta2 = chosen.beta2;
+    settings.optimizer.weight_decay = chosen.weight_decay;
+    if (chosen.kind == OptimizerKind::muon) settings.optimizer.muon_momentum = chosen.muon_momentum;
+    if (chosen.kind == OptimizerKind::adagrad) settings.optimizer.adagrad_eps = chosen.adagrad_eps;
+}
+
+inline std::string describe(const OptimizerOptions& options) {
+    std::string rule = fmt::format("AdamW: betas {} and {}", options.beta1, options.beta2);
+    if (options.kind == OptimizerKind::muon)
+        rule = fmt::format("Muon: momentum {}; for the rest, {}", options.muon_momentum, rule);
+    if (options.kind == OptimizerKind::adagrad) rule = fmt::format("Adagrad: eps {}", options.adagrad_eps);
+    return fmt::format("{}, weight decay {}, clipping at {}", rule, options.weight_decay, options.clip);
 }
 
 }  // namespace titanite

@@ -95,7 +95,8 @@ std::vector<std::string> list_changes(const Manifest::Lines& before, const Manif
 }
 
 void compare(Manifest resumed, Manifest run) {
-    if (resumed.seen_samples.empty()) {  // then no part of the data may change
+    resumed.fixed.try_emplace("--optimizer", name_of(OptimizerKind::adamw));  // once it was the only one
+    if (resumed.seen_samples.empty()) {                                       // then no part of the data may change
         run.fixed.erase("token shards");
         run.fixed.insert(run.free.extract(data_line));
     } else {
@@ -104,7 +105,8 @@ void compare(Manifest resumed, Manifest run) {
     }
     if (const auto changes = list_changes(resumed.fixed, run.fixed); !changes.empty()) {
         throw InputError(
-            "--resume: {0} was saved with another model, data set or batch:\n  {1}\nPut these back, or make a model of "
+            "--resume: {0} was saved with another model, data set, batch or optimizer:\n  {1}\nPut these back, or make "
+            "a model of "
             "it with `titanite export --checkpoint {0} --out DIR` and start a new run from that",
             resumed.folder.string(), fmt::join(changes, "\n  "));
     }

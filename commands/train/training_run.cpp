@@ -41,12 +41,13 @@ TrainingRun::TrainingRun(const Settings& settings, World& world)
       data_(chosen_, source_, machine_, world),
       schedule_(choose_length()),
       evaluation_(settings.evaluation, settings.data, source_, data_, schedule_.steps),
-      adam_(choose_optimizer(settings.optimizer, settings.model.from_scratch)),
+      optimizer_options_(
+          choose_optimizer(settings.optimizer, source_.spec.tuning.optimizer, settings.model.from_scratch)),
       saver_(settings.run, source_, settings.seed, resumed_, folder_, world),
       seen_(data_.dataset, data_.loader.options().shuffle_seed, world),
       manifest_(describe_run(note_choices(), source_, data_, seen_, world, resumed_)),
       model_(build_model(source_, machine_.mesh, settings.seed)),
-      optimizer_(model_->parameters(), adam_),
+      optimizer_(model_->parameters(), optimizer_options_),
       checkpoints_(settings.run, world, machine_.share, folder_, {*model_, optimizer_, data_.loader, seen_}, manifest_,
                    saver_.files(), resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
@@ -71,8 +72,7 @@ const Settings& TrainingRun::note_choices() {
     if (!asked_.schedule.steps) chosen_.schedule.epochs = asked_.schedule.epochs.value_or(1);
     chosen_.schedule.lr = schedule_.peak;
     chosen_.schedule.warmup_steps = schedule_.warmup_steps;
-    chosen_.optimizer.beta2 = adam_.beta2;
-    chosen_.optimizer.weight_decay = adam_.weight_decay;
+    note_optimizer(optimizer_options_, chosen_);
     if (asked_.evaluates()) chosen_.evaluation.every = evaluation_.every();
     return chosen_;
 }
@@ -87,8 +87,11 @@ void TrainingRun::introduce() const {
                           count_of(schedule_.steps, "step"), asked_.batch.size,
                           count_of(data_.dataset.size(), "sample"), schedule_.peak, name_of(schedule_.shape),
                           count_of(schedule_.warmup_steps, "step")));
-    log::note(fmt::format("AdamW: betas {} and {}, weight decay {}, clipping at {}; arithmetic in {}", adam_.beta1,
-                          adam_.beta2, adam_.weight_decay, adam_.clip, name_of(source_.spec.dtype)));
+    log::note(fmt::format("{}; arithmetic in {}", describe(optimizer_options_), name_of(source_.spec.dtype)));
+    if (asked_.optimizer.muon_momentum && optimizer_options_.kind != OptimizerKind::muon)
+        log::warning("--muon-momentum has no effect without --optimizer muon");
+    if (asked_.optimizer.adagrad_eps && optimizer_options_.kind != OptimizerKind::adagrad)
+        log::warning("--adagrad-eps has no effect without --optimizer adagrad");
     if (const DataFeed* held = evaluation_.data()) {
         log::note(fmt::format("evaluation: {}, every {}", count_of(held->dataset.size(), "sample"),
                               count_of(evaluation_.every(), "step")));

@@ -61,7 +61,7 @@ private:
     DataFeed data_;
     LrSchedule schedule_;
     Evaluation evaluation_;
-    AdamSettings adam_;
+    OptimizerOptions optimizer_options_;
     ModelSaver saver_;
     SeenSamples seen_;
     Manifest manifest_;

@@ -52,9 +52,12 @@ public:
     void add(int64_t rows, int64_t width, bool in_place);
     void sum_parts(int64_t parts, int64_t rows, int64_t width);
     void add_row_sum(int64_t rows, int64_t width);
-    void optimizer(int64_t count);
     void swiglu(int64_t rows, int64_t width, double deviation = 3);
     void gelu(int64_t rows, int64_t width, Gelu form, bool in_place, double deviation = 3);
+
+    // optimizer_cases.cpp
+    void optimizer(int64_t count);
+    void newton_schulz(int64_t count, int64_t rows, int64_t columns, double deviation = 1);  // but for its matmuls
 
     // norm_cases.cpp
     void norm(int64_t rows, int64_t width, bool bias, bool residual, float offset = 0);

@@ -56,6 +56,7 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.linear(8, 16, 24, true);
     cases.grouped_linear({3, 5}, 16, 24);
     cases.dequantize(2, 64);
+    cases.newton_schulz(2, 8, 8);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{5}}, {2, 1, 16}, true);
@@ -141,6 +142,11 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     cases.norm(300, 16, true, true);
     cases.add_row_sum(1100, 10);
     cases.optimizer(70001);
+    cases.newton_schulz(1, 1, 1);
+    cases.newton_schulz(3, 7, 5);
+    cases.newton_schulz(2, 12, 20, 1e-10);  // shorter than the least length
+    cases.newton_schulz(40, 8, 16);
+    cases.newton_schulz(1, 72, 520);
     cases.copy(1001, 1, true);
     cases.cross_entropy(5, 151936, true);
     cases.cross_entropy(3, 50257, true, 100);

@@ -5,27 +5,14 @@
 #include <numeric>
 
 #include "kernels/cpu/math.h"
-#include "kernels/cpu/threads.h"
+#include "kernels/cpu/runs.h"
 
 namespace titanite {
-namespace {
-
-constexpr int64_t run_length = 4096;  // short enough for an fp32 sum, and to stay in cache
-
-}  // namespace
 
 void SumSquares::cpu() const {
-    const cpu::Ranges ranges(x.size(), 1);
-    std::array<double, cpu::Ranges::most> sums{};
-    cpu::parallel_for(ranges.size(), [&](int64_t range) {
-        double sum = 0;
-        for (int64_t first = ranges.first(range); first < ranges.end(range); first += run_length) {
-            const float* run = x.data<float>() + first;
-            sum += cpu::dot(run, run, std::min(run_length, ranges.end(range) - first));
-        }
-        sums[range] = sum;
-    });
-    *out.data<float>() = static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
+    const float* values = x.data<float>();
+    *out.data<float>() = static_cast<float>(cpu::parallel_sum(
+        x.size(), [&](int64_t first, int64_t count) { return cpu::dot(values + first, values + first, count); }));
 }
 
 void ClipFactor::cpu() const {
@@ -38,9 +25,7 @@ void ClipFactor::cpu() const {
 void AdamW::cpu() const {
     const float factor = *clip.data<float>();
     if (std::isnan(factor)) return;
-    cpu::parallel_rows(divide_up(master.size(), run_length), run_length, [&](int64_t run) {
-        const int64_t first = run * run_length;
-        const int64_t count = std::min(run_length, master.size() - first);
+    cpu::parallel_runs(master.size(), [&](int64_t first, int64_t count) {
         float* weight = master.data<float>() + first;
         float* mean = m.data<float>() + first;
         float* square = v.data<float>() + first;

@@ -7,6 +7,8 @@
 #include <set>
 #include <string>
 
+#include "parallel/optim/options.h"
+
 namespace titanite {
 
 // Every tensor is in one part, but for a tied table, which is the embedding and the head.
@@ -63,6 +65,7 @@ struct Tuning {
     std::array<double, all_parts.size()> lr_scales{1, 1, 1, 1, 1, 1};
     Quantize quantize = Quantize::none;
     bool fp8 = false;  // in the dense matmuls of the part `decoder`
+    OptimizerKind optimizer = OptimizerKind::adamw;
 
     // With adapters, nothing else is trained but what is unfrozen.
     std::set<std::string> adapted;   // modules
@@ -84,6 +87,12 @@ struct Tuning {
     bool trains(const std::string& tensor) const {
         if (adapted.empty()) return !frozen[static_cast<int>(part_of(tensor))];
         return is_adapter(tensor) || (!unfrozen.empty() && unfrozen.contains(whole_tensor_of(tensor)));
+    }
+
+    // Muon takes the trained matrices of the decoder's linear layers, and their adapters.
+    bool gives_to_muon(const std::string& tensor, size_t dimensions) const {
+        return optimizer == OptimizerKind::muon && part_of(tensor) == ModelPart::decoder && trains(tensor) &&
+               (dimensions == 2 || tensor.find(".experts.") != tensor.npos);
     }
 
     // The frozen matrices of the decoder's layers.

@@ -74,12 +74,22 @@ public:
     const Param& add(std::vector<TensorSlice> slices, Init init) const {
         const std::string& tensor = slices[0].name;
         const Learning learning{tuning().trains(tensor), tuning().lr_scale(tensor),
-                                tuning().quantizes(tensor, slices[0].shape.size())};
+                                tuning().quantizes(tensor, slices[0].shape.size()), muon_matrices(slices[0])};
         if (!tuning().unfrozen.empty()) check_alike(slices);
         return block_.use(site_.parameters.add(block_.name(), std::move(slices), init, learning, site_.tower, parts_));
     }
 
 private:
+    // A stack has a matrix for each expert, or a gate's and an up's. TP cuts an MLP by its width, and a token mixer
+    // between its heads.
+    MuonMatrices muon_matrices(const TensorSlice& tensor) const {
+        const std::string& name = tensor.name;
+        if (!tuning().gives_to_muon(name, tensor.shape.size())) return {};
+        if (tensor.shape.size() == 3) return {tensor.shape[0] * (name.ends_with("gate_up_proj") ? 2 : 1)};
+        if (parts_ == 1 || !stack_of(name).empty()) return {1};
+        return {1, name.find(".mlp.") != name.npos ? TpCut::by_shares : TpCut::evenly};
+    }
+
     void check_alike(const std::vector<TensorSlice>& slices) const {
         if (!site_.parameters.is_trained() && tuning().quantize == Quantize::none) return;
         for (const TensorSlice& slice : slices) {

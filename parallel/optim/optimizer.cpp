@@ -3,14 +3,32 @@
 #include <cmath>
 
 #include "kernels/adamw.h"
-#include "kernels/elementwise.h"
 
 namespace titanite {
+namespace {
 
-Optimizer::Optimizer(Parameters& parameters, const AdamSettings& settings)
-    : parameters_(parameters), settings_(settings) {
+std::unique_ptr<UpdateRule> make_rule(OptimizerKind kind, const OptimizerOptions& options) {
+    if (kind == OptimizerKind::muon) return muon_rule(options);
+    if (kind == OptimizerKind::adagrad) return adagrad_rule(options);
+    return adamw_rule(options);
+}
+
+// Muon leaves to AdamW whatever is not declared as its matrices.
+OptimizerKind rule_for(const ParamBuffer& buffer, OptimizerKind kind) {
+    return kind == OptimizerKind::muon && !buffer.kind().for_muon ? OptimizerKind::adamw : kind;
+}
+
+}  // namespace
+
+Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
+    : parameters_(parameters), clip_(options.clip) {
+    states_.reserve(parameters.buffers().size());  // the rules point into it
     for (ParamBuffer& buffer : parameters.buffers()) {
-        if (buffer.kind().trained) states_.push_back({buffer, {first_moment, second_moment}});
+        if (!buffer.kind().trained) continue;
+        const OptimizerKind kind = rule_for(buffer, options.kind);
+        auto& [rule, shards] = rules_[kind];
+        if (!rule) rule = make_rule(kind, options);
+        shards.push_back(&states_.emplace_back(buffer, rule->state_names()));
     }
 }
 
@@ -52,11 +70,12 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
     const Labelled labelled(device, Label{.pass = "optimizer"});
     Tensor squares = sum_squares(losses);
     const Tensor clip = device.empty(DType::fp32, 1);
-    device.run(ClipFactor{clip, squares, settings_.clip});
+    device.run(ClipFactor{clip, squares, clip_});
 
     latest_step_ = step;
     Conveyor conveyor(device, window());
-    for (const ShardState& state : states_) update_shard(conveyor, state, lr, clip);
+    const Update update{device, conveyor, step, lr, clip};
+    for (const auto& [kind, assigned] : rules_) assigned.rule->apply(update, assigned.shards);
     conveyor.finish();
     parameters_.gather_replicated(false);
     return squares;
@@ -67,42 +86,6 @@ int64_t Optimizer::window() const {
     int64_t elements = 0;
     for (const ShardState& state : states_) elements += state.buffer->shard().count;
     return std::clamp<int64_t>(round_up(elements / 64, 4096), 4096, 1 << 23);
-}
-
-void Optimizer::update_shard(Conveyor& conveyor, const ShardState& state, double lr, const Tensor& clip) const {
-    Device& device = parameters_.mesh().device();
-    const ParamBuffer& buffer = *state.buffer;
-    const Labelled in_block(device, buffer.name());
-    const ParamBuffer::Shard& own = buffer.own();
-    const Tensor weights = own.weights.dtype() == DType::bf16 ? own.weights : Tensor();
-    // Offloaded weights are not fetched, so all of them must be made anew, even by a step that changes nothing.
-    const bool rounds_apart = device.host().holds(weights);
-
-    const auto adamw = [=, this, &device, &buffer](Extent window, const std::vector<Tensor>& operands) {
-        const auto step = static_cast<double>(latest_step_);
-        AdamCoefficients coefficients{
-            .one_minus_beta1 = static_cast<float>(1 - settings_.beta1),
-            .one_minus_beta2 = static_cast<float>(1 - settings_.beta2),
-            .eps = static_cast<float>(settings_.eps),
-            .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(settings_.beta2, step)))};
-        for (const Param& param : buffer.params()) {
-            const Extent extent = Extent{param.offset - buffer.shard().first, param.size()}.within(window);
-            const auto part = [&](int operand) { return operands[operand].slice_rows(extent.first, extent.count); };
-            if (extent.count == 0) continue;
-            const double rate = lr * param.lr_scale;
-            coefficients.step_size = static_cast<float>(rate / (1 - std::pow(settings_.beta1, step)));
-            coefficients.decay = static_cast<float>(param.is_matrix() ? 1 - rate * settings_.weight_decay : 1);
-            device.run(AdamW{part(0), part(1), part(2), part(3), weights && !rounds_apart ? part(4) : Tensor(), clip,
-                             coefficients});
-        }
-        if (rounds_apart) device.run(Copy{operands[4], operands[0]});
-    };
-    conveyor.carry({{own.master, true, true},
-                    {state[first_moment], true, true},
-                    {state[second_moment], true, true},
-                    {own.gradient, true, false},
-                    {weights, false, true}},
-                   adamw);
 }
 
 }  // namespace titanite

@@ -1,20 +1,13 @@
-// AdamW with clipping by the global gradient norm. Each rank updates its own shards.
+// Clips the gradient by its global norm, and has each rank update its own shards by the run's rules: see rule.h.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
-#include "parallel/optim/state.h"
+#include "parallel/optim/rule.h"
 
 namespace titanite {
-
-struct AdamSettings {
-    double beta1 = 0.9;
-    double beta2 = 0.999;
-    double eps = 1e-8;
-    double weight_decay = 0;  // of matrices; norms and biases have none
-    double clip = 0;          // 0: no clipping
-};
 
 struct GradientNorm {
     double value = 0;
@@ -25,7 +18,7 @@ struct GradientNorm {
 
 class Optimizer {
 public:
-    Optimizer(Parameters& parameters, const AdamSettings& settings);
+    Optimizer(Parameters& parameters, const OptimizerOptions& options);
 
     // Issues the update, which also clears the gradients, and does not wait for it. `step` counts from 1. If any rank's
     // gradient or `losses` are not finite, every rank leaves everything as it is.
@@ -39,11 +32,16 @@ public:
 private:
     Tensor sum_squares(const Tensor& losses);
     int64_t window() const;
-    void update_shard(Conveyor& conveyor, const ShardState& state, double lr, const Tensor& clip) const;
+
+    struct Assignment {
+        std::unique_ptr<UpdateRule> rule;
+        std::vector<const ShardState*> shards;
+    };
 
     Parameters& parameters_;
-    AdamSettings settings_;
+    double clip_;
     std::vector<ShardState> states_;
+    std::map<OptimizerKind, Assignment> rules_;
     int64_t latest_step_ = 0;
 };
 

@@ -10,6 +10,8 @@ namespace titanite {
 inline const std::string master_weights = "master";
 inline const std::string first_moment = "first_moment";
 inline const std::string second_moment = "second_moment";
+inline const std::string momentum_buffer = "momentum";
+inline const std::string sum_of_squares = "sum_of_squares";
 
 struct NamedState {
     std::string name;

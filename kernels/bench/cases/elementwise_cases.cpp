@@ -1,5 +1,4 @@
-// The cases of elementwise.h, adamw.h and activation.h, where no element depends on its neighbours.
-#include "kernels/adamw.h"
+// The cases of elementwise.h and activation.h, where no element depends on its neighbours.
 #include "kernels/bench/cases/common.h"
 #include "kernels/elementwise.h"
 
@@ -34,25 +33,6 @@ void Cases::sum_parts(int64_t parts, int64_t rows, int64_t width) {
 void Cases::add_row_sum(int64_t rows, int64_t width) {
     declare("add_row_sum", shape(rows, width), [=](Operands& in) {
         return Call(AddRowSum{in.input(width, 1, vector_fp32), in.input(rows, width)}, sum_of(rows));
-    });
-}
-
-void Cases::optimizer(int64_t count) {
-    declare("sum_squares", std::to_string(count), [=](Operands& in) {
-        return Call(SumSquares{in.output(1, 1, vector_fp32), in.input(count, 1, flat_fp32)});
-    });
-    declare("clip_factor", "70", [=](Operands& in) {
-        return Call(ClipFactor{in.output(1, 1, vector_fp32), in.given(70, 1, vector_fp32, {0.5F, 3, 0}), 2});
-    });
-    declare("adamw", std::to_string(count), [=](Operands& in) {
-        // Each coefficient moves the result by far more than the tolerance, as those of a real step would not.
-        const AdamCoefficients coefficients{0.1F, 0.05F, eps, 0.1F, 1.5F, 0.99F};
-        const auto state = [&](double deviation, double mean) {
-            return in.input(count, 1, flat_fp32, deviation, mean);
-        };
-        return Call(AdamW{state(1, 0), state(1, 0), state(0.25, 1), state(1, 0),
-                          in.dtype() == DType::bf16 ? in.output(count, 1, {DType::bf16, true}) : Tensor(),
-                          in.given(1, 1, vector_fp32, {0.5F}), coefficients});
     });
 }
 

@@ -86,20 +86,23 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
                  {std::pair{DType::fp32, false}, {DType::bf16, false}, {DType::bf16, true}}) {
                 spec.dtype = dtype;
                 spec.tuning.fp8 = fp8;
+                using enum OptimizerKind;
+                spec.tuning.optimizer = fp8 ? adagrad : dtype == DType::bf16 ? muon : adamw;
                 const bool quantizes = tp > 1 && dtype == DType::fp32;
                 spec.tuning.frozen[static_cast<int>(ModelPart::decoder)] = quantizes;
                 spec.tuning.quantize = quantizes ? Quantize::nf4 : Quantize::none;
                 Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
                 Model model(spec, mesh);
-                Optimizer optimizer(model.parameters(), {});
+                Optimizer optimizer(model.parameters(), {spec.tuning.optimizer});
                 train_on_batch(model, optimizer, plan_batch({sample, sample}, 2, 64), {}, 1, 0);
             }
         }
 
-        for (const char* transfer : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "download"})
+        for (const char* transfer :
+             {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv", "download"})
             run.erase(transfer);
-        CHECK(run ==
-              kernels_of(cases_of_model(spec.config, {.tokens = 8, .longest = 8, .fp8_too = true}, {std::nullopt})));
+        CHECK(run == kernels_of(cases_of_model(
+                         spec.config, {.tokens = 8, .longest = 8, .fp8_too = true, .muon_too = true}, {std::nullopt})));
         run_by_any.merge(run);
     }
     CHECK(run_by_any == all_kernels());
