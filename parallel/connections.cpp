@@ -27,7 +27,7 @@ bool carries_muon_matrices(Mesh& mesh, const Group& group) {
 
 bool exchanges_with(Mesh& mesh, const Group& group, int member) {
     const Layout& layout = mesh.layout();
-    if (&group == &mesh.cp() || (&group == &mesh.table() && layout.is_placed(Tower::embedding))) return true;
+    if (&group == &mesh.cp() || (&group == &mesh.table() && layout.exchanges_lookups())) return true;
     if (layout.with_muon && carries_muon_matrices(mesh, group)) return true;
     const int apart = std::abs(member - group.index());
     if (&group == &mesh.pipeline() && (apart == 1 || apart == group.size() - 1)) return true;

@@ -61,7 +61,8 @@ struct Layout {
     std::array<std::vector<int>, towers.size()> lists;
     std::vector<int> hosts;  // a number for each rank's; without any, all are on one
     bool with_vision = true;
-    bool with_muon = false;  // whose matrices travel between all the ranks that share them
+    bool with_muon = false;    // whose matrices travel between all the ranks that share them
+    bool with_tables = false;  // sparse ones, which the embedding's ranks share out even if they are not placed
 
     int sharing_ranks() const { return cp * tp; }  // that work on one micro-batch, each on some of its tokens
     int data_ranks() const { return dp * fsdp; }   // micro-batches side by side
@@ -74,6 +75,7 @@ struct Layout {
     const std::vector<int>& list_of(Tower tower) const { return lists[static_cast<int>(tower)]; }
     bool is_placed(Tower tower) const { return !list_of(tower).empty(); }
     bool any_placed() const;
+    bool exchanges_lookups() const { return is_placed(Tower::embedding) || with_tables; }
     Tower home_of(Tower tower) const { return is_placed(tower) ? tower : Tower::decoder; }  // whose list it uses
     int size_of(Tower tower) const;
     int rank_at(Tower tower, int place) const;

@@ -37,7 +37,7 @@ Group& Mesh::all() {
 }
 
 Group& Mesh::table() {
-    return layout_.is_placed(Tower::embedding) ? along(Tower::embedding, 1, layout_.size_of(Tower::embedding)) : tp();
+    return layout_.exchanges_lookups() ? along(Tower::embedding, 1, layout_.size_of(Tower::embedding)) : tp();
 }
 
 // The ranks form dp replicas, or as many as divide both their number and dp.

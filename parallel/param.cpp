@@ -92,7 +92,8 @@ const Param& ParamBuffer::add(std::vector<TensorSlice> slices, Init init, const 
     int64_t rows = 0;
     for (const TensorSlice& slice : slices) rows += slice.rows.count;
     const int64_t columns = slices[0].columns.count;
-    const int64_t offset = params_.empty() ? 0 : round_up(params_.back().offset + params_.back().size(), alignment);
+    const int64_t offset =
+        round_up(params_.empty() ? 0 : params_.back().offset + params_.back().size(), kind_.sparse ? 1 : alignment);
     return params_.emplace_back(Param{std::move(slices), init, learning.lr_scale, rows, columns, this, offset,
                                       static_cast<int>(params_.size()), learning.matrices});
 }
@@ -114,7 +115,7 @@ void ParamBuffer::allocate() {
     }
     own_.weights = weights_shard_.home();
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : make_state();
-    if (!kind_.learns()) return;
+    if (!kind_.learns() || kind_.sparse) return;
     // With room to be cut into equal parts among the replicas.
     gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, groups_.replicas.size())};
     own_.gradient = gradient_.home().slice_rows(0, shard_size_);
@@ -122,6 +123,18 @@ void ParamBuffer::allocate() {
 
 Tensor ParamBuffer::make_state() const {
     return Offloadable(mesh_.device(), mesh_.offload() != Offload::none, DType::fp32, shard_size_).home();
+}
+
+Tensor ParamBuffer::stacked_rows() const {
+    EXPECT(kind_.sparse.has_value());
+    int64_t rows = 0;
+    for (const Param& param : params_) rows += param.rows;
+    return own_.weights.slice_rows(0, rows * params_[0].columns).reshape(rows, params_[0].columns);
+}
+
+bool ParamBuffer::is_first_copy() const {
+    if (kind_.sparse) return kind_.sparse->holding != SparseKind::Holding::copy || mesh_.table().index() == 0;
+    return groups_.replicas.index() == 0 && !kind_.borrowed;
 }
 
 int64_t ParamBuffer::kept_elements() const {
@@ -211,7 +224,7 @@ void ParamBuffer::finish_reduce() {
 }
 
 void ParamBuffer::start_replica_sum() {
-    if (!kind_.learns() || std::exchange(is_summing_, true)) return;
+    if (!kind_.learns() || kind_.sparse || std::exchange(is_summing_, true)) return;
     const Labelled labelled(mesh_.device(), {name_, "reduce"});
     if (gradients_) has_gradient_ = static_cast<bool>(close_gradients());
     Group& replicas = groups_.replicas;
@@ -284,6 +297,16 @@ const Param& Parameters::borrow(const std::string& block, const Param& table, co
         buffer_for(block, {dtype_, false, is_replicated({slice}), Tower::decoder, mesh_.layout().tp, trained});
     if (trained) tie_.emplace(mesh_, *table.buffer, copy);
     return copy.add({slice}, table.init);
+}
+
+// Every rank of the tower has a part of its own, and so a shard group of one.
+ParamBuffer& Parameters::add_sparse(const std::string& block, Tower tower, SparseKind kind) {
+    names_.push_back(block);
+    const int parts = mesh_.table().size();
+    return buffers_.emplace_back(
+        mesh_, block,
+        ParamBuffer::Kind{.dtype = DType::fp32, .trained = trained_, .tower = tower, .parts = parts, .sparse = kind},
+        buffers_.size());
 }
 
 void Parameters::allocate() {

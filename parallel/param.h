@@ -4,7 +4,7 @@
 // the same shard group lie end to end in a buffer, and each member owns one equal shard of it, wherever the cuts fall.
 // A rank keeps the fp32 master weights, the summed gradient and the optimizer's state for its shard only.
 // The whole buffer's weights and gradients exist only while the runner has a use for them.
-// A shard may be offloaded to the host, and a frozen one may be quantized.
+// A shard may be offloaded to the host, and a frozen one may be quantized. A sparse buffer is never gathered.
 #pragma once
 
 #include <algorithm>
@@ -68,6 +68,24 @@ struct Learning {
     MuonMatrices matrices;
 };
 
+// Of a buffer of tables, of which a step uses only some rows, as with sparse=True in nn.Embedding. A rank's slices stay
+// where they are, in fp32, and are one matrix together. It has a SparseGradient, and none of its own size.
+struct SparseKind {
+    enum class Holding { own_rows, some_columns, copy };  // beside the other ranks of Mesh::table()
+
+    Holding holding;
+    bool row_wise;  // its optimizer keeps one number for a whole row
+
+    bool operator==(const SparseKind&) const = default;
+};
+
+// All of a step's bags of rows, as in kernels/bags.h, and the gradient of each bag's sum.
+struct SparseGradient {
+    Tensor rows;
+    Tensor offsets;
+    Tensor dy;
+};
+
 class ParamBuffer;
 
 // What a kernel sees as one matrix or vector. It joins one or more slices: q, k and v, say, or all the experts.
@@ -111,6 +129,7 @@ public:
         bool borrowed;           // a copy of weights that are trained elsewhere: it has a gradient, but no master
         bool quantized = false;  // the weights are NF4: a row for each 64, of their codes and then their scales
         bool for_muon = false;   // all its parameters are Muon's matrices
+        std::optional<SparseKind> sparse;
 
         bool learns() const { return trained || borrowed; }
         bool operator==(const Kind&) const = default;
@@ -140,7 +159,7 @@ public:
     int64_t kept_elements() const;  // between steps on this rank, without padding
 
     // Of the ranks that own the same shard, one counts it in the norm and saves it.
-    bool is_first_copy() const { return groups_.replicas.index() == 0 && !kind_.borrowed; }
+    bool is_first_copy() const;
 
     // Sets some of this rank's own elements; `first` counts from the start of the buffer.
     void write(int64_t first, std::span<const float> values);
@@ -176,6 +195,10 @@ public:
     // The same, for bringing to the device. The gradient may have padding at its end.
     Offloadable& own_weights() { return weights_shard_; }
     Offloadable& own_gradient() { return gradient_; }
+
+    // For a sparse buffer. The backward pass leaves the gradient here, and the optimizer takes it.
+    Tensor stacked_rows() const;
+    SparseGradient sparse_gradient;
 
 private:
     friend Param;
@@ -224,6 +247,8 @@ public:
                      Tower tower, int parts);
     // A copy of the embedding's table, for a head on other ranks. `slice` is this rank's part of it.
     const Param& borrow(const std::string& block, const Param& table, const TensorSlice& slice);
+    // An empty one, for the caller to add this rank's slices to. They must have the same columns.
+    ParamBuffer& add_sparse(const std::string& block, Tower tower, SparseKind kind);
     void allocate();
 
     // Whenever the weights have changed. An update leaves the frozen ones as they are, and those of a
