@@ -32,6 +32,8 @@ public:
     // other.
     void keep_in_step();
 
+    static int running_half() { return current_; }  // on this thread
+
 private:
     struct Half {
         ucontext_t context{};
@@ -45,7 +47,7 @@ private:
     Device& device_;
     const std::function<void(int)>* walk_ = nullptr;
     std::array<Half, 2> halves_;
-    int current_ = 0;
+    static inline thread_local int current_ = 0;
     bool head_start_ = false;
     std::exception_ptr error_;
     std::unique_ptr<std::byte[]> stack_;  // the second half's

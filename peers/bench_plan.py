@@ -193,9 +193,9 @@ class Bench:
 
     def pictures(self) -> None:
         graph = self.work / "graph"
-        small = self.model({"num_hidden_layers": 2, "tie_word_embeddings": False})
-        self.plan({**ON_H100, "model": small, "ranks": 2, "batch-size": 2, "graph": graph})
-        run(["dot", "-Tsvg", str(graph / "rank-0.dot"), "-o", "docs/graph.svg"])
+        layout = {"ranks": 16, "tp": 2, "cp": 2, "pp": 2, "batch-size": 32, "graph-ranks": 8}
+        self.plan({**ON_H100, "model": "qwen3-vl-8b", **layout, "graph": graph})
+        run(["dot", "-Tsvg", str(graph / "rank-8.dot"), "-o", "docs/graph.svg"])
         timelines = {}
         for schedule in ("1f1b", "zbv"):
             pipeline = {"pp": 4, "pp-schedule": schedule, "batch-size": 8, "seq-len": 4096}

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/host_memory.h"
+#include "parallel/interleaving.h"
 
 namespace titanite {
 namespace {
@@ -39,8 +40,12 @@ bool Recorder::Access::covers(const Access& other) const {
 
 void Recorder::before_kernel(const OpInfo& info) {
     if (in_call_) return;
-    add({.kernel = info.name, .flops = info.flops, .bytes = bytes_moved(info), .stream = "kernels"}, kernels_++,
-        present(info.reads), present(info.writes));
+    add({.kernel = info.name,
+         .flops = info.flops,
+         .is_matmul = info.is_matmul,
+         .bytes = bytes_moved(info),
+         .stream = "kernels"},
+        kernels_++, present(info.reads), present(info.writes));
     if (const HostCopy* copy = HostCopy::in(info); copy != nullptr && !copy->is_wait)
         graph_.nodes.back().bytes = copy->on_host.bytes();
     if (graph_.nodes.back().kernel == "download") last_download_ = static_cast<int>(graph_.nodes.size()) - 1;
@@ -74,6 +79,7 @@ void Recorder::add(Node node, int event, const std::vector<const Tensor*>& read,
     node.layer = label.block;
     node.pass = label.pass;
     node.micro_batch = label.micro_batch;
+    node.half = Interleaving::running_half();
     std::vector<int>& deps = graph_.nodes.emplace_back(std::move(node)).deps;
     events_.push_back(event);
     for (const Tensor* tensor : read) touch(*tensor, false);

@@ -33,10 +33,12 @@ struct Node {
     std::string layer;
     std::string pass;
     int micro_batch = -1;
+    int half = 0;
     std::vector<int> deps;
     int64_t flops = 0;
-    int64_t bytes = 0;  // a call's input, or what arrives; all that a kernel reads and writes
-    int group = -1;     // among the graph's
+    bool is_matmul = false;  // or attention
+    int64_t bytes = 0;       // a call's input, or what arrives; all that a kernel reads and writes
+    int group = -1;          // among the graph's
     int peer = -1;
     std::string stream;
     Span time;

@@ -11,8 +11,8 @@
 namespace titanite {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Span, start, end)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, op, kernel, layer, pass, micro_batch, deps, flops, bytes, group, peer, stream,
-                                   time)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, op, kernel, layer, pass, micro_batch, half, deps, flops, is_matmul, bytes,
+                                   group, peer, stream, time)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NamedGroup, name, ranks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Graph, rank, role, measured, groups, nodes)
 

@@ -94,7 +94,7 @@ TEST_CASE_FIXTURE(DataCommands, "shards: damage is named") {
     refused(narrow({}), "empty");
     refused(shard_of({1}, 20240520, 2), "version 2");
     refused(shard_of({1}, 20240521, 1), "20240520");
-    refused(shard_of({1}, 20240522, 1), "multiple-choice");
+    refused(shard_of({1}, 20240522, 1), "20240520");
     refused(narrow({1, 2, 3, 65535}), "from token 2: there is a token 65535");
     refused(wide({1, -1}), "4294967295");
 }

@@ -58,9 +58,9 @@ TEST_CASE("dataset: other kinds of file are named") {
     refused("", "empty");
     refused("\xef\xbb\xbf\r\n\n", "empty");
     refused(" [ ]", "empty");
-    refused("\xff\xfe\0\0{\0\0\0"s, "UTF-32");
+    refused("\xff\xfe\0\0{\0\0\0"s, "Text must be UTF-8");
     refused("version https://git-lfs.github.com/spec/v1", "git lfs pull");
-    refused("PK\3\4", "zip archive");
+    refused("PK\3\4", R"(starts with "PK)");
     check_mentions(input_error([&] { Dataset({scratch / "absent"}, {}); }), {"absent", "cannot open"});
 }
 
@@ -69,6 +69,15 @@ TEST_CASE("dataset: a bad line spoils only itself") {
     const Dataset dataset({scratch.write("a.jsonl", "{\"text\": \"a\n{\"text\": \"b\"}\n")}, {});
     check_mentions(input_error([&] { dataset.read(0); }), {"not valid JSON", "closing quote"});
     CHECK(dataset.read(1).text == "b");
+}
+
+TEST_CASE("record: a prompt ends where its turns do, whatever the completion's entries expand to") {
+    const Record record =
+        parse_record(R"({"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+        "completion": [{"system": "s", "human": "c", "assistant": "d"}]})",
+                     {});
+    CHECK(record.turns.size() == 5);
+    CHECK(record.prompt_turns == 2);
 }
 
 TEST_CASE("record: harmless keys and empty columns pass") {

@@ -128,8 +128,9 @@ TEST_CASE("formats: a compressed file is whatever it holds") {
     CHECK(packed("a.txt.gz", "Some\r\nprose") == "Some\nprose\n");
     CHECK(packed("a.CSV.GZ", "text\nb\n") == "b\n");
     const std::string member = gzipped(scratch, "{\"text\": \"a\"}\n");
-    CHECK(contents_of(scratch.write("joined", member + member)) == "a\na\n");
-    check_mentions(error_in(scratch.write("twice.gz", gzipped(scratch, member))), {"twice.gz", "unpack it"});
+    CHECK(contents_of(scratch.write("joined.gz", member + member)) == "a\na\n");
+    check_mentions(error_in(scratch.write("twice.gz.gz", gzipped(scratch, member))), {"twice.gz.gz", "unpack it"});
+    check_mentions(error_in(scratch.write("a.jsonl", member)), {"a.jsonl:1", "needs its ending", ".gz"});
 }
 
 TEST_CASE("formats: a file that is cut off or damaged is an error that names it") {

@@ -279,7 +279,27 @@ TEST_CASE("graph: a later step of some ranks, in every format") {
 
     const Outcome drawn = succeed({"-Tsvg", folder / "rank-3.dot"}, 1, {"TITANITE=dot"});
     CHECK(drawn.errors.empty());
-    check_mentions(drawn.out, {"lm_head, backward", "reduce_scatter", "cross_entropy", "from 1"});
+    check_mentions(drawn.out, {"lm_head", "reduce_scatter", "cross_entropy", "from 1"});
+}
+
+TEST_CASE("graph: the drawing folds layers and micro-batches, and keeps every kind of call") {
+    const Scratch scratch;
+    succeed(words_of("plan --model qwen3-vl-8b --ranks 16 --tp 2 --cp 2 --pp 2 --graph-ranks 8 --graph") +
+            Words{scratch / "g"});
+    const std::string drawing = read_file(scratch / "g/rank-8.dot");
+    CHECK(std::ranges::count(drawing, '\n') < 30);
+    check_mentions(drawing, {"layers.18-35<br/><b>forward</b> x 8", "once a step"});
+    const Json graph = Json::parse(read_file(scratch / "g/rank-8.json"));
+    std::set<std::string> calls;
+    for (const Json& node : graph["nodes"]) {
+        if (node["op"] != "kernel")
+            calls.insert(fmt::format("{}</b><br/>{}<br/>", node["op"].get<std::string>(),
+                                     !node.contains("peer") ? node["stream"].get<std::string>()
+                                     : node["op"] == "send" ? "to 0"
+                                                            : "from 0"));
+    }
+    CHECK(calls.size() >= 8);
+    for (const std::string& call : calls) check_mentions(drawing, {call});
 }
 
 }  // namespace titanite::test
