@@ -1,7 +1,5 @@
 // titanite's training loop. Start reading here: docs/tour.md follows one step down from it, and docs/architecture.md is
 // the map.
-#include <numeric>
-
 #include "commands/commands.h"
 #include "commands/train/training_run.h"
 #include "model/step.h"
@@ -26,12 +24,11 @@ void take_steps(TrainingRun& run, World& world) {
         const BatchResult result = train_on_batch(run.model(), run.optimizer(), plan, micro_batches, step, lr);
         if (!result.norm.fault.empty()) throw overflow_error(step, result.norm.fault);  // there was no update
 
-        // The loss is the mean over all the batch's labels, however the ranks have shared them out.
-        const std::vector<double> sums = world.all_gather_values(result.scores.loss);
-        const double loss = std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(plan.labels);
+        // The loss is the mean over the whole batch, however the ranks have shared it out: see model/loss.h.
+        const Figures figures = run.model().loss().figures(sum_over_ranks(result.scores, world));
 
-        StepMetrics metrics = run.measure(step, *batch, result, loss, lr);
-        metrics.eval_loss = run.evaluate_if_due(step);
+        StepMetrics metrics = run.measure(step, *batch, result, figures, lr);
+        metrics.evaluation = run.evaluate_if_due(step);
         run.report(metrics);
 
         const bool must_stop = run.checkpoint_if_due(step);  // on a signal, or at --time-limit

@@ -1,10 +1,12 @@
-// titanite generate: answers one prompt, printing each token as it comes.
+// titanite generate: answers one prompt, printing each token as it comes. generate/ answers a whole data set.
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 
 #include "commands/commands.h"
+#include "commands/generate/answer_data.h"
+#include "commands/generate/answerer.h"
 #include "commands/setup/machine.h"
 #include "commands/setup/model_source.h"
 #include "core/json.h"
@@ -24,18 +26,6 @@ Sample encode_prompt(const GenerateSettings& settings, const std::vector<fs::pat
     Sample sample = encoder.encode_prompt(prompt);
     for (const std::string& warning : sample.warnings) log::warning(warning);
     return sample;
-}
-
-// --max-tokens limits the prompt and the answer together, as it does a training sample.
-int64_t answer_limit(const GenerateSettings& settings, std::optional<int64_t> max_tokens, int64_t prompt_tokens) {
-    if (!max_tokens) return settings.max_new_tokens;
-    if (*max_tokens <= prompt_tokens) {
-        throw InputError(
-            "the prompt has {} tokens, so --max-tokens {} leaves no room for an answer; --max-new-tokens limits the "
-            "answer alone",
-            prompt_tokens, *max_tokens);
-    }
-    return std::min(settings.max_new_tokens, *max_tokens - prompt_tokens);
 }
 
 // A token can end inside a character. Text is held back until it is whole, and what never is becomes U+FFFD.
@@ -60,30 +50,28 @@ private:
 
 void run_generate(const Settings& settings, World& world) {
     const ModelSource source(settings.model, Command::generate);
+    const GenerateSettings& asked = settings.generate;
+    if (!asked.prompt) return answer_data(settings, source, world);
     const Tokenizer& tokenizer = source.encoder.tokenizer();
-    const std::vector<int32_t> stops = source.encoder.stop_tokens();
-    Sample unseen = encode_prompt(settings.generate,
-                                  {settings.data.media_roots.begin(), settings.data.media_roots.end()}, source.encoder);
-    const int64_t limit =
-        answer_limit(settings.generate, settings.model.encoding.max_tokens, std::ssize(unseen.input_ids));
+    const Sample prompt =
+        encode_prompt(asked, {settings.data.media_roots.begin(), settings.data.media_roots.end()}, source.encoder);
+    const int64_t limit = answer_limit(asked, source.encoder.options().max_tokens, prompt);
     const Machine machine(settings.machine, Layout{.fsdp = world.size()}, world, &source.spec);
     if (world.rank() != 0) return;  // one sequence is no work to share
 
     Mesh alone(*machine.device);
     const auto model = build_model(source, alone, settings.seed);
-    Generator generator(*model, std::ssize(unseen.input_ids) + limit);
-    const Sampling sampling{settings.generate.temperature, settings.generate.top_k, settings.generate.top_p};
-    const Random random(settings.seed, "sampling");
+    Generator generator(*model, 1, std::ssize(prompt.input_ids) + limit, {asked.temperature, asked.top_k, asked.top_p},
+                        source.encoder.stop_tokens());
+    generator.start({prompt, limit, Random(settings.seed, "sampling")});
     AnswerPrinter printer;
-    int64_t count = 0;
-    for (; count < limit; count++) {
-        const int32_t token = sampling.pick(generator.next_logits(unseen), random.uniform(count));
-        if (std::find(stops.begin(), stops.end(), token) != stops.end()) break;
-        if (!tokenizer.is_special(token)) printer.add(tokenizer.decode(token));
-        unseen = {.input_ids = {token}};
+    NextToken next{};
+    while (!next.is_last) {
+        next = generator.advance()[0];
+        if (!next.is_stop && !tokenizer.is_special(next.token)) printer.add(tokenizer.decode(next.token));
     }
     printer.add("\n");
-    if (count == limit)
+    if (!next.is_stop)
         log::warning(fmt::format("the answer was cut at {}; --max-new-tokens allows more", count_of(limit, "token")));
 }
 

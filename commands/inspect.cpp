@@ -20,9 +20,8 @@ namespace {
 
 constexpr int64_t samples_per_thread = 64;  // in memory at once
 
-std::string to_json(const Sample& sample, const Place& place) {
-    Json line{
-        {"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", Json::array()}, {"cut", sample.cut > 0}};
+Json sequence_json(const Sample& sample) {
+    Json line{{"input_ids", sample.input_ids}, {"labels", sample.labels}, {"images", Json::array()}};
     for (const SampleImage& image : sample.images) {
         if (image.pair > 0) continue;
         Json entry{{"path", image.source.name()},
@@ -32,6 +31,14 @@ std::string to_json(const Sample& sample, const Place& place) {
         if (image.video) entry["frames"] = image.video->frames();
         line[image.video ? "videos" : "images"].push_back(entry);
     }
+    return line;
+}
+
+std::string to_json(const Sample& sample, const Place& place) {
+    const std::vector<Sample> sides = sample.sides();
+    Json line = sides.size() == 1 ? sequence_json(sample)
+                                  : Json{{"chosen", sequence_json(sides[0])}, {"rejected", sequence_json(sides[1])}};
+    line["cut"] = sample.cut > 0;
     line.update(place.json());
     if (!sample.warnings.empty()) line["warnings"] = sample.warnings;
     return line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";  // in ASCII, which no terminal obeys
@@ -73,7 +80,11 @@ void show(const Sample& sample, const Place& place, const Encoder& encoder, bool
         head += fmt::format("    {}: {}\n", image.source.name(), describe_resizing(image, *encoder.options().images));
     }
     log::end_progress();
-    fmt::print("{}{}\n", printable(head), to_text(sample, encoder, colour));
+    const std::vector<Sample> sides = sample.sides();
+    std::string text = to_text(sides[0], encoder, colour);
+    if (sides.size() > 1)
+        text = fmt::format("--- chosen\n{}--- rejected\n{}", text, to_text(sides[1], encoder, colour));
+    fmt::print("{}{}\n", printable(head), text);
 }
 
 std::pair<SampleReport, Sample> read_sample(const SampleReader& reader, int64_t index) {

@@ -21,15 +21,35 @@ struct Grid {
 };
 
 struct ImageShape : Grid {
-    int64_t first_token = 0;  // where its run of image tokens starts in the sample
+    int64_t first_token = 0;   // where its run of image tokens starts in the sample
+    int64_t repeat_token = 0;  // and where it starts again, if both sides of a pair show it; else 0
 
     bool operator==(const ImageShape&) const = default;
+};
+
+// For preference tuning a sample is a pair of sequences, end to end: the chosen, and then the rejected. So the two
+// always share a micro-batch. Any other sample has no rejected side, and zeros here.
+struct PairShape {
+    int64_t rejected_tokens = 0;
+    int64_t rejected_labels = 0;
+    uint64_t content = 0;  // a hash of all that the model sees of the pair
+
+    bool operator==(const PairShape&) const = default;
+};
+
+// The sum of the log probabilities of each side's labels, under some model.
+struct PairScore {
+    float chosen = 0;
+    float rejected = 0;
+
+    bool operator==(const PairScore&) const = default;
 };
 
 struct SampleShape {
     int64_t tokens = 0;  // image tokens included
     int64_t labels = 0;  // supervised tokens
     std::vector<ImageShape> images;
+    PairShape pair;
 
     int64_t patches() const;
     bool operator==(const SampleShape&) const = default;
@@ -75,6 +95,7 @@ struct BatchPlan {
     int64_t tokens = 0;
     int64_t labels = 0;
     Recompute recompute = Recompute::none;
+    std::vector<PairScore> reference;  // DPO's, for each sample; if it is empty they count as 0
 
     bool operator==(const BatchPlan&) const = default;
 };

@@ -368,7 +368,7 @@ void Loader::take_note(const SampleReport& report) {
     tally_.cut += report.cut ? 1 : 0;
     if (report.shape.labels == 0 && tally_.unlabelled++ == 0) unlabelled_file_ = report.where.file;
     const auto warn_once = [&](const std::string& warning) {
-        if (warned_.size() < most_warnings && warned_.insert(warning).second) {
+        if (options_.warns && warned_.size() < most_warnings && warned_.insert(warning).second) {
             log::warning(report.where.text() + ": " + warning);
         }
     };
@@ -383,7 +383,7 @@ void Loader::reject(const SampleReport& report) {
     stop_unless_skippable(report, place, options_.skip_bad_samples);
     if (!bad_.insert(report.index).second) return;
     tally_.skipped.push_back({report.index, place, report.problem});
-    if (tally_.skipped.size() <= most_warnings)
+    if (options_.warns && tally_.skipped.size() <= most_warnings)
         log::warning(fmt::format("skipping {}: {}", place.text(), report.problem));
 }
 

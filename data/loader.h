@@ -29,6 +29,7 @@ struct LoaderOptions {
     std::optional<uint64_t> shuffle_seed;
     bool skip_bad_samples = false;  // the samples after a bad one then move up, as if it were not in the file
     bool need_labels = false;       // leave out a batch that has none
+    bool warns = true;              // of samples; not if another loader will meet the same ones
 
     PackingRules packing;
 

@@ -89,14 +89,16 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
 std::vector<PixelJob> PackedSamples::lay_out(const Sample& sample, const ImageProcessor* processor,
                                              const SampleParts& parts) {
     EXPECT(processor != nullptr || sample.images.empty());
-    if (parts.lookups) {
-        const auto first = lookup_ids.insert(lookup_ids.end(), sample.input_ids.begin(), sample.input_ids.end());
-        for (const SampleImage& image : sample.images)
-            std::fill_n(first + image.first_token, processor->tokens(image.grid), -1);
-    }
-    if (parts.tokens) {
-        append_labels(*this, sample);
-        append_tokens(*this, sample, processor);
+    for (const Sample& side : sample.sides()) {
+        if (parts.lookups) {
+            const auto first = lookup_ids.insert(lookup_ids.end(), side.input_ids.begin(), side.input_ids.end());
+            for (const SampleImage& image : side.images)
+                std::fill_n(first + image.first_token, processor->tokens(image.grid), -1);
+        }
+        if (parts.tokens) {
+            append_labels(*this, side);
+            append_tokens(*this, side, processor);
+        }
     }
     return append_images(*this, sample, processor, parts.skipped_images);
 }

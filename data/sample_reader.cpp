@@ -63,10 +63,13 @@ void put_sample(std::string& bytes, const Sample& sample) {
 }
 
 Sample take_sample(Packet& packet, const SampleShape& shape) {
-    Sample sample{packet.take_list<std::vector<int32_t>>(), packet.take_list<std::vector<int32_t>>()};
-    for (const ImageShape& image : shape.images)
-        sample.images.push_back(
-            {fs::path(packet.take_list<std::string>()), image, image.first_token, packet.take<ImageSize>()});
+    Sample sample = Sample::blank(shape);
+    sample.input_ids = packet.take_list<std::vector<int32_t>>();
+    sample.labels = packet.take_list<std::vector<int32_t>>();
+    for (SampleImage& image : sample.images) {
+        image.source = fs::path(packet.take_list<std::string>());
+        image.size = packet.take<ImageSize>();
+    }
     return sample;
 }
 
@@ -80,6 +83,7 @@ std::string serialize(const std::vector<SampleReport>& reports, int64_t most_tok
         for (const int64_t number : {report.place, report.index, report.shape.tokens, report.shape.labels})
             Packet::put(bytes, number);
         Packet::put_list(bytes, report.shape.images);
+        Packet::put(bytes, report.shape.pair);
         Packet::put(bytes, report.cut);
         Packet::put_list(
             bytes,
@@ -100,6 +104,7 @@ std::vector<SampleReport> merge_reports(const std::vector<std::string>& serializ
             for (int64_t* number : {&report.place, &report.index, &report.shape.tokens, &report.shape.labels})
                 *number = packet.take<int64_t>();
             report.shape.images = packet.take_list<std::vector<ImageShape>>();
+            report.shape.pair = packet.take<PairShape>();
             report.cut = packet.take<bool>();
             if (const auto remarks = packet.take_list<std::string>(); !remarks.empty())
                 nlohmann::json::parse(remarks).get_to(report);
@@ -136,7 +141,8 @@ void SampleReader::blame(SampleReport& report, const InputError& error) const {
 
 int64_t SampleReader::image_tokens(const SampleShape& shape) const {
     int64_t total = 0;
-    for (const Grid& grid : shape.images) total += encoder_.options().images->tokens(grid);
+    for (const ImageShape& image : shape.images)
+        total += encoder_.options().images->tokens(image) * (image.repeat_token > 0 ? 2 : 1);
     return total;
 }
 
@@ -146,15 +152,16 @@ void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) co
 
     const MemoryLimit& limit = limits_.rbegin()->second;
     const int64_t in_images = image_tokens(shape);
-    std::string advice = fmt::format("--max-tokens {}", limit.tokens);
+    const int64_t sides = shape.pair.rejected_tokens > 0 ? 2 : 1;  // the flags apply to each
+    std::string advice = fmt::format("--max-tokens {}", limit.tokens / sides);
     if (in_images > 0) {  // the text keeps up to half the room, and the images share the rest
         const int64_t text = std::min(shape.tokens - in_images, limit.tokens / 2);
         const double each =
             1 + limit.patch_weight * static_cast<double>(shape.patches()) / static_cast<double>(in_images);
         const double room = static_cast<double>(limit.tokens - text) / each;
-        advice = flags_to_shrink(sample, static_cast<int64_t>(room), encoder_);
+        advice = flags_to_shrink(sample, static_cast<int64_t>(room) / sides, encoder_);
         if (advice.empty()) advice = "fewer images or frames";
-        if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text);
+        if (text < shape.tokens - in_images) advice += fmt::format(" with --max-tokens {}", text / sides);
     }
     if (shape.labels + 1 == shape.tokens)  // a document
         advice += fmt::format(" or, to lose none of the text, --seq-len {}", limit.tokens);

@@ -11,16 +11,19 @@ constexpr int64_t most_ids = 1 << 24;  // so that fp32 holds every id
 // The first term's slope in logits[j] is exp(logits[j]) / sum(exp(logits)), which is the softmax. The second's is 1 at
 // the target and 0 elsewhere. The step's loss is a mean, so this row's dy is a known number, gradient_scale:
 //     dlogits = gradient_scale * (softmax(logits) - onehot(target))
+// A loss in which the rows do not count alike, such as DPO's, multiplies each row's by its weight.
 struct CrossEntropy {
     Tensor scores;   // (N, 2) fp32: the loss; then 1 if the target is the first of the largest logits, else 0
     Tensor logits;   // (N, V); replaced by dlogits, unless gradient_scale is 0
     Tensor targets;  // (N) int32
     float gradient_scale;
+    Tensor weights;  // optional (N) fp32
 
     OpInfo describe() const {
         EXPECT(scores.has_shape(logits.rows(), 2) && targets.size() == logits.rows() && logits.columns() <= most_ids);
-        return {"cross_entropy", reads(logits, targets), gradient_scale != 0 ? writes(scores, logits) : writes(scores),
-                6 * logits.size()};
+        EXPECT(!weights || weights.size() == logits.rows());
+        return {"cross_entropy", reads(logits, targets, weights),
+                gradient_scale != 0 ? writes(scores, logits) : writes(scores), 6 * logits.size()};
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;
@@ -58,14 +61,17 @@ struct SplitCrossEntropy {
     Tensor targets;    // (N) int32
     int64_t first_id;
     float gradient_scale;
+    Tensor weights;  // optional (N) fp32
 
     OpInfo describe() const {
         const int64_t rows = logits.rows();
         EXPECT(scores.has_shape(rows, 2) && targets.size() == rows && summaries.columns() == 4);
         EXPECT(rows == 0 || (summaries.rows() > 0 && summaries.rows() % rows == 0));
         EXPECT(first_id >= 0 && first_id + logits.columns() <= most_ids);
+        EXPECT(!weights || weights.size() == rows);
         if (gradient_scale == 0) return {"split_cross_entropy", reads(summaries, targets), writes(scores), 0};
-        return {"split_cross_entropy", reads(logits, summaries, targets), writes(scores, logits), 3 * logits.size()};
+        return {"split_cross_entropy", reads(logits, summaries, targets, weights), writes(scores, logits),
+                3 * logits.size()};
     }
     void cpu() const;
     void cuda(Gpu& gpu) const;

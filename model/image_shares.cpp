@@ -37,7 +37,8 @@ void ImageShares::list_images(int micro_batch, const VisionConfig& config) {
             int64_t number = 0;
             for (const ImageShape& image : plan_.samples[sample].images) {
                 const Extent tokens{start + image.first_token, image.patches() / (config.merge * config.merge)};
-                images_.push_back({micro_batch, data_rank, sample, number++, tokens, image.patches()});
+                images_.push_back({micro_batch, data_rank, sample, number++, tokens, image.patches(), 0, 0,
+                                   image.repeat_token > 0 ? image.repeat_token - image.first_token : 0});
             }
             start += plan_.samples[sample].tokens;
         }
@@ -109,6 +110,16 @@ std::vector<ImageShares::Image> ImageShares::mine() const {
     return list;
 }
 
+std::vector<ImageShares::Image> ImageShares::showings() const {
+    std::vector<Image> list = images_;
+    for (const Image& image : images_) {
+        if (image.repeats_after > 0) list.emplace_back(image).tokens.first += image.repeats_after;
+    }
+    std::ranges::stable_sort(list, {},
+                             [](const Image& image) { return std::pair(image.data_rank, image.tokens.first); });
+    return list;
+}
+
 Cuts ImageShares::token_cuts(int data_rank) const {
     return Cuts::chunks(plan_.micro_batches[data_rank][index_].tokens, layout_.sharing_ranks());
 }
@@ -117,16 +128,22 @@ int64_t ImageShares::tokens_received() const {
     const int sharing = layout_.sharing_ranks();
     const Extent my_tokens = token_cuts(decoder_place_ / sharing)[decoder_place_ % sharing];
     int64_t count = 0;
-    for (const Image& image : images_)
+    for (const Image& image : showings())
         count += image.data_rank == decoder_place_ / sharing ? my_tokens.within(image.tokens).count : 0;
     return count;
 }
 
-Route ImageShares::route(Group& all) const {
+Route ImageShares::route(Group& all, std::vector<int32_t>& sent_rows) const {
     const int sharing = layout_.sharing_ranks();
     const int size = layout_.vision_tp;
+    const bool gathers = std::ranges::any_of(mine(), [](const Image& image) { return image.repeats_after > 0; });
     Route route(all);
-    for (const Image& image : images_) {
+    const auto send = [&](int receiver, Extent rows) {
+        for (int64_t row = rows.first; gathers && row < rows.end(); row++)
+            sent_rows.push_back(static_cast<int32_t>(row));
+        route.send(layout_.rank_at(Tower::decoder, receiver), {gathers ? route.rows_sent() : rows.first, rows.count});
+    };
+    for (const Image& image : showings()) {
         const bool may_send = vision_place_ >= 0 && image.tp_group == vision_place_ / size;
         const bool may_receive = on_first_stage_ && image.data_rank == decoder_place_ / sharing;
         if (!may_send && !may_receive) continue;
@@ -141,7 +158,7 @@ Route ImageShares::route(Group& all) const {
                 const int receiver = image.data_rank * sharing + to;
                 if (both.count == 0) continue;
                 const int64_t first = image.first_in_group + made.first + both.first - in_team[from].first;
-                if (sender == vision_place_) route.send(layout_.rank_at(Tower::decoder, receiver), {first, both.count});
+                if (sender == vision_place_) send(receiver, {first, both.count});
                 if (may_receive && receiver == decoder_place_)
                     route.receive(layout_.rank_at(Tower::vision, sender), both.count);
             }

@@ -24,6 +24,7 @@ public:
         int64_t patches;
         int tp_group;
         int64_t first_in_group;
+        int64_t repeats_after;  // so many tokens on, the other side of its pair shows it too; or 0
     };
 
     ImageShares(const BatchPlan& plan, int index, const Layout& layout, int rank, const VisionConfig& config);
@@ -32,8 +33,9 @@ public:
     std::vector<Image> mine() const;
 
     // From the TP groups' tokens, cut evenly among their ranks, to the image tokens that each rank of the first stage
-    // has.
-    Route route(Group& all) const;
+    // has. An image that a pair shows twice is encoded once. If this rank's TP group has one, `sent_rows` is filled
+    // with the rows to gather first, so that the route still takes each to one place.
+    Route route(Group& all, std::vector<int32_t>& sent_rows) const;
 
     int64_t tokens_received() const;  // the image tokens that this rank has, on any stage
 
@@ -41,6 +43,7 @@ private:
     void list_images(int micro_batch, const VisionConfig& config);
     void share_among_neighbours();
     void share_by_cost(const VisionConfig& config, Extent halves);
+    std::vector<Image> showings() const;  // with the repeats, in the order of their tokens
     Cuts token_cuts(int data_rank) const;
 
     const BatchPlan& plan_;

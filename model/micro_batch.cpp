@@ -4,6 +4,7 @@
 
 #include "kernels/patches.h"
 #include "kernels/rope.h"
+#include "model/generation_cache.h"
 #include "model/image_shares.h"
 #include "model/layers/scope.h"
 #include "model/model.h"
@@ -87,7 +88,11 @@ private:
         AttentionContext& context = batch.decoder;
         batch.tokens_through = context.cp.mine().count;
         std::vector<int64_t> lengths;
-        for (const int sample : shape_.samples) lengths.push_back(plan_.samples[sample].tokens);
+        for (const int sample : shape_.samples) {
+            const int64_t rejected = plan_.samples[sample].pair.rejected_tokens;
+            lengths.push_back(plan_.samples[sample].tokens - rejected);
+            if (rejected > 0) lengths.push_back(rejected);
+        }
         const Tensor positions = upload_rows(device_, samples_.positions, context.cp.mine(), 3);
         describe_attention(context, device_, spec_.config.decoder.rope, positions, samples_.sample_offsets, lengths,
                            true);
@@ -153,13 +158,24 @@ private:
 
     void add_images(const VisionConfig& vision) {
         const ImageShares shares(plan_, index_, layout_, mesh_.rank(), vision);
-        batch.image_route = shares.route(mesh_.all());
+        std::vector<int32_t> sent_rows;
+        batch.image_route = shares.route(mesh_.all(), sent_rows);
         batch.image_rows = upload_indices_in(device_, samples_.image_rows, my_tokens_,
                                              mesh_.stage() < 0 ? 0 : shares.tokens_received());
         if (!mesh_.has(Tower::vision)) return;
         std::vector<int64_t> lengths;
         for (const ImageShares::Image& image : shares.mine()) lengths.push_back(image.patches);
         add_patches(vision, lengths);
+        if (!sent_rows.empty()) add_repeats(sent_rows);
+    }
+
+    void add_repeats(const std::vector<int32_t>& sent_rows) {
+        std::vector<int32_t> first(batch.merged.mine().count, -1);
+        std::vector<int32_t> again = first;
+        for (int32_t at = 0; at < std::ssize(sent_rows); at++)
+            (first[sent_rows[at]] < 0 ? first : again)[sent_rows[at]] = at;
+        batch.sent_rows = device_.upload(sent_rows, std::ssize(sent_rows));
+        batch.sent_at = {device_.upload(first, std::ssize(first)), device_.upload(again, std::ssize(again))};
     }
 
     // The patches of one token stay on one rank, for the mergers.
@@ -193,8 +209,8 @@ private:
 }  // namespace
 
 Sequences AttentionContext::within(int64_t window) const {
-    Sequences windowed = sequences;
-    if (window == 0 || window >= sequences.longest) return windowed;
+    Sequences windowed = cache != nullptr ? cache->sequences : sequences;
+    if (window == 0 || window >= windowed.longest) return windowed;
     windowed.window = window;
     for (const int64_t length : lengths) {
         if (length > window) windowed.pairs -= (length - window) * (length - window + 1) / 2;

@@ -8,6 +8,7 @@
 #include "data/packing.h"
 #include "kernels/attention.h"
 #include "model/config/config.h"
+#include "model/loss.h"
 #include "parallel/layout.h"
 #include "parallel/route.h"
 #include "parallel/split.h"
@@ -15,17 +16,7 @@
 namespace titanite {
 
 class Model;
-
-// What the layers keep of the tokens so far, for generating one sequence.
-struct GenerationCache {
-    struct Layer {
-        Tensor keys_and_values;  // attention's KV cache: (capacity, 2 Hk d)
-        Tensor state;            // a delta net's: (Hv dk, dv) fp32
-        Tensor recent;           // and the last inputs of its convolution: (taps - 1, C)
-    };
-    std::vector<Layer> layers;
-    int64_t length = 0;
-};
+struct GenerationCache;
 
 // Which tokens attend to which, and where each one stands. The decoder has one of these, and the ViT another.
 struct AttentionContext {
@@ -64,13 +55,18 @@ struct MicroBatch {
     AttentionContext vision;
     Split merged;       // their tokens
     Route image_route;  // from those to `image_rows`
+    // Present only if both sides of a pair show an image, whose tokens then go out twice: which of this rank's to
+    // send, and where among those each is sent first, and again (or -1).
+    Tensor sent_rows;
+    std::array<Tensor, 2> sent_at;
 
     int64_t tokens_through = 0;  // for the metrics: this rank's in the decoder, or else in its first tower
 
     // The head's results. It fills `logits` if that is present, and otherwise `scores`.
     Tensor scores;             // (N, 2): see CrossEntropy
     Tensor logits;             // (N, V) fp32
-    float gradient_scale = 0;  // 1 / the whole step's labels, so that from there on gradients are only summed
+    float gradient_scale = 0;  // 1 / the terms of the step's loss, so that from there on gradients are only summed
+    WeighLabels weigh_labels;  // in training, if the loss has weights
 
     // For the routers.
     std::vector<int64_t> ep_tokens;  // of each rank that shares out the experts with this one

@@ -13,6 +13,7 @@
 #include "data/media/image_processor.h"
 #include "model/config/config.h"
 #include "model/layers/experts.h"
+#include "model/loss.h"
 #include "parallel/runner.h"
 
 namespace titanite {
@@ -26,6 +27,7 @@ struct ModelSpec {
     bool trained = true;
     Tuning tuning;
     double balance_weight = 0;  // of the routers' balancing loss
+    LossSettings loss;
 };
 
 class Model {
@@ -35,6 +37,7 @@ public:
     Model(const Model&) = delete;
 
     const ModelSpec& spec() const { return spec_; }
+    const Loss& loss() const { return *loss_; }
     Mesh& mesh() const { return parameters_.mesh(); }
     Device& device() const { return mesh().device(); }
     Parameters& parameters() { return parameters_; }
@@ -42,6 +45,7 @@ public:
 
 private:
     ModelSpec spec_;
+    std::unique_ptr<Loss> loss_ = make_loss(spec_.loss);
     Parameters parameters_;
     std::vector<PlacedBlock> blocks_;
     Runner runner_;

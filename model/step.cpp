@@ -5,24 +5,6 @@
 namespace titanite {
 namespace {
 
-// `rows` has a loss and a hit for each label, in the order of the micro-batches.
-Scores add_up(const std::vector<float>& rows, const BatchPlan& plan,
-              const std::vector<MicroBatchShape>& micro_batches) {
-    Scores scores;
-    for (const MicroBatchShape& micro_batch : micro_batches) {
-        for (const int sample : micro_batch.samples) {
-            const int64_t labels = plan.samples[sample].labels;
-            bool exact = labels > 0;
-            for (int64_t row = scores.labels; row < scores.labels + labels; row++) {
-                scores.loss += rows[2 * row];
-                exact = exact && rows[2 * row + 1] != 0;
-            }
-            scores += {.labels = labels, .samples = 1, .labelled_samples = labels > 0, .exact_samples = exact};
-        }
-    }
-    return scores;
-}
-
 int64_t count_routers(const ExpertsConfig& config) {
     return std::count(config.in_layer.begin(), config.in_layer.end(), true);
 }
@@ -94,7 +76,8 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
         MicroBatch batch =
             upload_micro_batch(model, plan, index, micro_batches.empty() ? nothing : micro_batches[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
-        batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(plan.labels, 1));
+        batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(model.loss().terms(plan), 1));
+        if (training && has_head) batch.weigh_labels = model.loss().weights(device, plan, mine[index]);
         batch.router_tally = tally;
         tokens += batch.tokens_through;
         if (has_routers)
@@ -111,28 +94,23 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
 BatchResult read_result(Model& model, const BatchPlan& plan, const Issued& issued, const Download& squares = {}) {
     Mesh& mesh = model.mesh();
     const Labelled labelled(model.device(), Label{.pass = "metrics"});
-    std::vector<float> rows(issued.scores.size());
+    BatchResult result{.labels = std::vector<LabelScore>(issued.scores.rows()), .tokens = issued.tokens};
     std::vector<float> tally(issued.tally.size());
     model.device().download(
-        std::array<Download, 3>{{{rows.data(), issued.scores}, {tally.data(), issued.tally}, squares}});
+        std::array<Download, 3>{{{result.labels.data(), issued.scores}, {tally.data(), issued.tally}, squares}});
 
-    BatchResult result{.tokens = issued.tokens};
-    if (mesh.layout().has_head(mesh.rank()) && mesh.sharing().index() == 0)
-        result.scores = add_up(rows, plan, micro_batches_of(mesh, plan));
+    if (mesh.layout().has_head(mesh.rank()) && mesh.sharing().index() == 0) {
+        for (const MicroBatchShape& micro_batch : micro_batches_of(mesh, plan))
+            std::ranges::copy(micro_batch.samples, std::back_inserter(result.samples));
+    }
+    result.for_each_sample(plan, [&](int sample, std::span<const LabelScore> labels) {
+        result.scores += model.loss().score(labels, plan, sample);
+    });
     if (issued.tally) result.routers = sum_up_routers(tally, *model.spec().config.decoder.experts, plan.tokens);
     return result;
 }
 
 }  // namespace
-
-Scores& Scores::operator+=(const Scores& other) {
-    loss += other.loss;
-    labels += other.labels;
-    samples += other.samples;
-    labelled_samples += other.labelled_samples;
-    exact_samples += other.exact_samples;
-    return *this;
-}
 
 BatchResult run_batch(Model& model, const BatchPlan& plan, std::span<const PackedSamples> micro_batches,
                       bool only_forward) {

@@ -9,16 +9,6 @@
 
 namespace titanite {
 
-struct Scores {
-    double loss = 0;  // summed over labels
-    int64_t labels = 0;
-    int64_t samples = 0;
-    int64_t labelled_samples = 0;
-    int64_t exact_samples = 0;  // in which every label was the likeliest token
-
-    Scores& operator+=(const Scores& other);
-};
-
 // Of a whole step, and the same on every rank.
 struct RouterMetrics {
     double balance_loss = 0;  // before its weight; 0 if that is
@@ -27,10 +17,24 @@ struct RouterMetrics {
 };
 
 struct BatchResult {
-    Scores scores;                         // summed over all ranks, these count each sample once
+    // Each sample is scored on one rank, so these add up over the ranks.
+    Scores scores;
+    std::vector<int> samples;        // places in the plan
+    std::vector<LabelScore> labels;  // theirs, end to end
+
     int64_t tokens = 0;                    // that passed through this rank
     std::optional<RouterMetrics> routers;  // in training, if the model has any
     GradientNorm norm;                     // after train_on_batch()
+
+    // Calls visit(sample, its labels).
+    template <class Visit>
+    void for_each_sample(const BatchPlan& plan, const Visit& visit) const {
+        size_t first = 0;
+        for (const int sample : samples) {
+            visit(sample, std::span(labels).subspan(first, plan.samples[sample].labels));
+            first += plan.samples[sample].labels;
+        }
+    }
 };
 
 // Forward, and for a trained model backward too, which leaves the gradients of the batch's mean loss in the shards.

@@ -40,6 +40,7 @@ public:
         const int64_t rows = std::min(tokens_, workload_.most_labels);
         linear("head", rows, config.width, config.vocabulary);
         cases.cross_entropy(rows, config.vocabulary, true);
+        cases.dpo_weights({rows / 2, rows - rows / 2});
         cases.copy(rows, config.width);
         // What tensor parallelism adds, on two ranks.
         part("tp").split_cross_entropy(rows, {config.vocabulary / 2, config.vocabulary - config.vocabulary / 2}, 1,

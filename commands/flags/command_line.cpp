@@ -30,14 +30,14 @@ const std::vector<CommandInfo> commands{
      {"model", "data", "out"}},
     {Command::eval,
      "eval",
-     "Loss, perplexity and exact match on a data set",
+     "Loss, perplexity and accuracy on a data set",
      "titanite eval --model runs/first/model --data test.jsonl --json",
      {"model", "data"}},
     {Command::generate,
      "generate",
-     "Answer a prompt",
+     "Answer a prompt, or each question of a data set",
      "titanite generate --model runs/first/model --image photo.jpg --prompt 'What is this?'",
-     {"model", "prompt"}},
+     {"model"}},
     {Command::inspect,
      "inspect",
      "Show samples as the model will see them; needs no weights",
@@ -140,6 +140,7 @@ void apply_config(const std::string& path, Settings& settings, std::set<std::str
     const bool uses_result = settings.command == Command::eval || settings.command == Command::generate;
     if (given.contains("steps") || given.contains("epochs")) given.insert({"steps", "epochs"});
     if (given.contains("eval-data") || given.contains("eval-split")) given.insert({"eval-data", "eval-split"});
+    if (settings.command == Command::generate && given.contains("data")) given.insert("prompt");
     if (given.contains("chat-template") || given.contains("chat-format"))
         given.insert({"chat-template", "chat-format"});
     std::vector<std::string> names;
@@ -164,10 +165,42 @@ void apply_config(const std::string& path, Settings& settings, std::set<std::str
         if (!given.contains(entry.name)) set_among(flags, settings.command);
         if (uses_result && (entry.name == "out" || entry.name == "lora-rank" || entry.name.starts_with("eval-")))
             set_among(run_flags, Command::train);
+        if (uses_result && std::ranges::count(std::array{"model", "init", "adapter", "quantize"}, entry.name) > 0)
+            set_among(run_flags, Command::train);
+    }
+    if (settings.command == Command::eval && settings.reference.name.empty() && !run.run.out.empty()) {
+        const ModelSettings& start = run.model;
+        settings.reference = {start.name, start.tuning.adapter, start.from_scratch, start.tuning.quantize};
     }
     if (uses_result) aim_at_trained_model(settings.model, path, run.run.out, run.model.tuning.has_lora(), given);
-    if (settings.command == Command::eval && !given.contains("data"))
+    if (uses_result && !given.contains("data"))
         aim_at_held_out_data(settings.data, run.evaluation, run.data.eval_split);
+}
+
+// A config file may serve several commands, so some things are mistakes only on the command line.
+void check_generate(const Settings& settings, const std::set<std::string>& given, const std::string& example) {
+    const GenerateSettings& asked = settings.generate;
+    if (!asked.prompt && settings.data.files.empty())
+        throw InputError("generate needs --prompt or --data. For example:\n  {}", example);
+    if (given.contains("prompt") && given.contains("data"))
+        throw InputError("--prompt and --data both say what to answer; give one");
+    if (!asked.prompt && (!asked.images.empty() || !asked.videos.empty()))
+        throw InputError("--image and --video go with --prompt; with --data, each record names its own");
+    if (!asked.prompt && settings.data.seq_len)
+        throw InputError("--seq-len joins documents, which leaves --data no questions");
+}
+
+void check_loss(const Settings& settings, const std::set<std::string>& given) {
+    if (settings.model.loss.kind != LossKind::dpo) {
+        for (const char* flag : {"dpo-beta", "reference"}) {
+            if (given.contains(flag)) throw InputError("--{} needs --loss dpo", flag);
+        }
+        return;
+    }
+    if (settings.model.encoding.train_on == TrainOn::all)
+        throw InputError("--loss dpo scores each side's last answer, so it cannot take --train-on all");
+    if (settings.data.seq_len && !settings.data.files.empty())
+        throw InputError("--seq-len joins documents, and --loss dpo takes pairs; --max-tokens cuts each side");
 }
 
 Settings read_settings(const CLI::App& parser, const CommandInfo& info, const std::string& config) {
@@ -194,6 +227,8 @@ Settings read_settings(const CLI::App& parser, const CommandInfo& info, const st
         throw InputError("--chat-template and --chat-format both replace the model's template; give one");
     if (settings.evaluation.every && !settings.evaluates())
         throw InputError("--eval-every needs --eval-data or --eval-split");
+    if (info.command == Command::generate) check_generate(settings, given, info.example);
+    check_loss(settings, given);
     return settings;
 }
 

@@ -109,6 +109,16 @@ std::vector<Flag> flags_of(Settings& s) {
         {"video-markers", one_of(s.model.encoding.nested_video_markers, {{"nested", true}, {"flat", false}}),
             "", "As in transformers 5.17, or 4. Default: the model's, or nested", {}, noted},
     });
+    add("Loss", {train, eval, inspect}, {
+        {"loss", one_of(s.model.loss.kind, {{"sft", LossKind::sft}, {"dpo", LossKind::dpo}}),
+            "", "Predict the supervised tokens, or prefer each pair's chosen answer", {}, must_match},
+    });
+    add("Loss", {train, eval}, {
+        {"dpo-beta", &s.model.loss.dpo_beta, "X", "Larger keeps the model nearer to the one that it started from", {1e-6, 1e6}, noted},
+    });
+    add("Loss", {eval}, {
+        {"reference", &s.reference.name, "DIR", "The model that DPO started from. Default: --model without --adapter"},
+    });
     add("Training", {train}, {
         {"out", &s.run.out, "DIR", "The run's folder"},
         {"steps", &s.schedule.steps, "N", "The run's length; the data repeats as needed", positive, noted},
@@ -208,7 +218,8 @@ std::vector<Flag> flags_of(Settings& s) {
         {"threads", &s.machine.threads, "N", "Default: all cores", {1, 1024}},
     });
     add("Prompt", {generate}, {
-        {"prompt", &s.generate.prompt, "TEXT", "The user's turn"},
+        {"prompt", &s.generate.prompt, "TEXT", "The user's turn. Or give --data, to answer each record's last question"},
+        {"batch-size", &s.generate.batch_size, "N", "With --data, the most questions that a rank answers at once", {1, 1e5}},
         {"image", &s.generate.images, "FILE", "Images to put before the text"},
         {"video", &s.generate.videos, "FILE", "Videos to put after the images"},
         {"system", &s.generate.system, "TEXT", "A system turn"},

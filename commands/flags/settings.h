@@ -10,6 +10,7 @@
 #include "data/chat/labels.h"
 #include "kernels/cuda/gpu.h"
 #include "model/config/tuning.h"
+#include "model/loss.h"
 #include "parallel/layout.h"
 #include "parallel/optim/lr_schedule.h"
 
@@ -60,6 +61,15 @@ struct ModelSettings {
     std::optional<OptimizerKind> optimizer;  // it decides what is kept for each parameter
     TuningSettings tuning;
     EncodingSettings encoding;
+    LossSettings loss;
+};
+
+// For `eval --loss dpo`: the model that the run started from. A flag gives the name, and a run's config all of it.
+struct ReferenceSettings {
+    std::string name;
+    std::string adapter;
+    bool from_scratch = false;
+    std::optional<Quantize> quantize;
 };
 
 // --- The data: setup/open_data.h and setup/data_feed.h
@@ -197,6 +207,7 @@ struct GenerateSettings {
     std::optional<std::string> system;
     bool raw = false;
     bool no_think = false;
+    int64_t batch_size = 64;
     int64_t max_new_tokens = 256;
     double temperature = 0;
     int64_t top_k = 0;
@@ -248,6 +259,7 @@ struct Settings {
     ScheduleSettings schedule;
     OptimizerSettings optimizer;
     EvaluationSettings evaluation;
+    ReferenceSettings reference;
     RunSettings run;
     WatchSettings watch;
     MachineSettings machine;

@@ -69,6 +69,13 @@ SampleShape describe_sample(const SampleSettings& settings, int64_t tokens, int6
     return sample;
 }
 
+// Two such sequences, which share their images.
+SampleShape as_pair(const SampleShape& side) {
+    SampleShape pair{2 * side.tokens, 2 * side.labels, side.images, {side.tokens, side.labels}};
+    for (ImageShape& image : pair.images) image.repeat_token = side.tokens + image.first_token;
+    return pair;
+}
+
 }  // namespace
 
 Workload::Workload(const Settings& settings) : model(settings.model), batch(settings.batch) {
@@ -79,8 +86,9 @@ Workload::Workload(const Settings& settings) : model(settings.model), batch(sett
     if (settings.data.files.empty()) {
         const std::optional<int64_t> most = model.encoding.max_tokens;
         const int64_t tokens = settings.data.seq_len.value_or(most.value_or(usual_tokens));
-        samples.assign(batch.size, describe_sample(settings.plan.sample, std::min(tokens, most.value_or(tokens)),
-                                                   batch.size, spec));
+        const SampleShape sample =
+            describe_sample(settings.plan.sample, std::min(tokens, most.value_or(tokens)), batch.size, spec);
+        samples.assign(batch.size, spec.loss.kind == LossKind::dpo ? as_pair(sample) : sample);
         return;
     }
     if (settings.plan.sample.images || settings.plan.sample.labels || !settings.plan.sample.image_size.empty())

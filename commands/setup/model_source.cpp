@@ -31,7 +31,8 @@ ModelSpec read_spec(const ModelSettings& settings, Command command, const fs::pa
     const bool training = trains(command);
     ModelSpec spec{.config = ModelConfig::load(folder, training),
                    .trained = training,
-                   .balance_weight = settings.moe_balance_loss};
+                   .balance_weight = settings.moe_balance_loss,
+                   .loss = settings.loss};
     if (spec.balance_weight > 0 && !spec.config.decoder.experts)
         throw InputError("--moe-balance-loss is for a model with experts, and this one has none");
     spec.expert_layout = usual_expert_layout(spec.config);
@@ -68,6 +69,8 @@ ModelFolder::ModelFolder(const ModelSettings& settings, Command command, bool re
         folder = preset.emplace(usual).path();
     }
     spec = read_spec(settings, command, folder);
+    if (spec.loss.kind == LossKind::dpo) record_use = RecordUse::preference;
+    if (command == Command::generate) record_use = RecordUse::question;
     if (!settings.tuning.adapter.empty()) adapter = std::make_unique<PeftAdapter>(settings.tuning.adapter, spec);
     spec.tuning = choose_tuning(settings, spec, adapter.get());
     if (spec.tuning.unties) spec.config.decoder.tied = false;
@@ -97,6 +100,8 @@ Encoder ModelFolder::make_encoder(const EncodingSettings& settings) const {
         encoder.vision_start_token = vision->start_token;
         encoder.vision_end_token = vision->end_token;
     }
+    encoder.use = record_use;
+    if (record_use == RecordUse::preference) encoder.train_on = TrainOn::last_answer;
     const Json given = parse_template_variables(settings.template_variables);
     encoder.template_variables.update(given);
     Encoder made(folder, std::move(encoder));
@@ -123,9 +128,16 @@ ModelSource::ModelSource(const ModelSettings& settings, Command command)
     check_tensors(spec, *hf_weights, adapter.get());
 }
 
+void reserve_host_memory(Mesh& mesh, const std::vector<ModelSpec>& specs) {
+    if (mesh.offload() == Offload::none || mesh.device().host().arena().capacity() > 0) return;
+    int64_t bytes = 0;
+    for (const ModelSpec& spec : specs)
+        bytes = std::max(bytes, DryRun(spec, mesh.layout(), mesh.rank(), {Backend::cuda}).host_bytes());
+    mesh.device().host().reserve(bytes);
+}
+
 std::unique_ptr<Model> build_model(const ModelSource& source, Mesh& mesh, int64_t seed) {
-    if (mesh.offload() != Offload::none)
-        mesh.device().host().reserve(DryRun(source.spec, mesh.layout(), mesh.rank(), {Backend::cuda}).host_bytes());
+    reserve_host_memory(mesh, {source.spec});
     auto model = std::make_unique<Model>(source.spec, mesh);
     load_weights(*model, {source.hf_weights.get(), static_cast<uint64_t>(seed), source.adapter.get()});
     return model;

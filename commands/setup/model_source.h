@@ -24,6 +24,7 @@ struct ModelFolder {
     std::optional<PresetFolder> preset;  // for `plan`
     fs::path folder;
     ModelSpec spec;
+    RecordUse record_use = RecordUse::tokens;
     std::unique_ptr<PeftAdapter> adapter;  // that of --adapter
 };
 
@@ -34,6 +35,9 @@ struct ModelSource : ModelFolder {
     Encoder encoder;
     std::unique_ptr<HfWeights> hf_weights;  // null from scratch, and for `inspect` and `prepare`
 };
+
+// Host memory for --offload is reserved once, so this comes first if several models are to be built in turn.
+void reserve_host_memory(Mesh& mesh, const std::vector<ModelSpec>& specs);
 
 // Allocates the model, and loads or draws its weights.
 std::unique_ptr<Model> build_model(const ModelSource& source, Mesh& mesh, int64_t seed);

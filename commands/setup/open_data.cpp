@@ -37,7 +37,8 @@ Opened open_files(const DataSettings& settings, bool held_out, const std::vector
     }
     const RecordRules rules{{settings.media_roots.begin(), settings.media_roots.end()},
                             parse_columns(settings.columns),
-                            encoder.options().images.has_value()};
+                            encoder.options().images.has_value(),
+                            encoder.options().use};
     joining.seq_len = settings.seq_len.value_or(0);
     joining.encoder = &encoder;
     joining.threads = omp_get_max_threads();

@@ -121,8 +121,7 @@ Checkpoints::Wish Checkpoints::agree() const {
     const bool is_due = (interval > 0 && since_save_.seconds() >= interval) || (settings_.keep && is_best_so_far());
     Wish mine = is_due && folder_.is_shared() ? Wish::save : Wish::go_on;
     if (!failure_.empty() && settings_.asks_for_checkpoints()) mine = Wish::save_again;
-    if (stop_signal() != 0 || (settings_.time_limit && seconds_since_start() >= *settings_.time_limit))
-        mine = Wish::stop;
+    if (is_asked_to_stop(settings_.time_limit)) mine = Wish::stop;
     return std::ranges::max(world_.all_gather_values(mine));
 }
 

@@ -8,20 +8,28 @@
 
 namespace titanite {
 
-Scores score_all(Model& model, DataFeed& data, const World& world) {
+Scores sum_over_ranks(const Scores& mine, const World& world) {
+    Scores all;
+    for (const Scores& scores : world.all_gather_values(mine)) all += scores;
+    return all;
+}
+
+Scores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
+                 const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch) {
     Scores mine;
     int64_t done = 0;
     Stopwatch shown;
-    while (const std::optional<Batch> batch = data.loader.next()) {
-        mine += run_batch(model, batch->plan, batch->micro_batches, /*only_forward=*/true).scores;
+    while (std::optional<Batch> batch = data.loader.next()) {
+        reference.attach(batch->plan);
+        const BatchResult result = run_batch(model, batch->plan, batch->micro_batches, /*only_forward=*/true);
+        mine += result.scores;
+        if (each_batch) each_batch(batch->plan, result);
         done += std::ssize(batch->plan.samples);
         if (shown.seconds() < (log::on_terminal() ? 2 : 30)) continue;
         log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
         shown = {};
     }
-    Scores all;
-    for (const Scores& scores : world.all_gather_values(mine)) all += scores;
-    return all;
+    return sum_over_ranks(mine, world);
 }
 
 // A folder that has no split to hold out stands for its training files.
@@ -49,26 +57,30 @@ Evaluation::Evaluation(const EvaluationSettings& settings, DataSettings data, co
         data_.emplace(open_dataset(data, DataUse::scoring, source.encoder, world_, reads), source, training);
         warn_if_trained_on(data_->dataset, training.dataset);
     }
-    while (data_ && data_->loader.next()) continue;
+    if (!data_) return;
+    while (data_->loader.next()) continue;
+    samples_.emplace(data_->reader, data_->loader.tally(), source.encoder, world_);
 }
 
-std::optional<double> Evaluation::loss_after(int64_t step, bool is_last, Model& model) {
-    if (!data_ || (step % every_ != 0 && !is_last)) return std::nullopt;
-    std::optional<double> loss;
+EvaluationResult Evaluation::after(int64_t step, bool is_last, Model& model, const ReferenceScores& reference) {
+    if (!data_ || (step % every_ != 0 && !is_last)) return {};
+    EvaluationResult result;
     try {
         data_->loader.rewind();
-        const Scores scores = score_all(model, *data_, world_);
-        loss = scores.loss / static_cast<double>(scores.labels);
-        if (!std::isfinite(*loss))
+        const Scores scores =
+            score_all(model, *data_, reference, world_, std::bind_front(&ReportSamples::note, &*samples_));
+        result.figures = model.loss().figures(scores);
+        if (!std::isfinite(scores.mean_loss()))
             log::warning(fmt::format("step {}: the eval loss is not finite; try a lower --lr", step));
     } catch (const InputError& error) {  // a file has changed, which is no reason to lose the run
         log::warning(fmt::format("step {} has no eval loss: {}", step, error.what()));
         data_.emplace(Dataset(data_->dataset), source_, training_);  // it may be back by the next time
     }
+    result.samples = samples_->take_html();
     // None of this belongs to the next step.
     model.device().take_matmul_flops();
     model.mesh().take_wait_seconds();
-    return loss;
+    return result;
 }
 
 }  // namespace titanite

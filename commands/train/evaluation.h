@@ -2,12 +2,22 @@
 #pragma once
 
 #include "commands/setup/data_feed.h"
+#include "commands/train/reference_scores.h"
+#include "commands/train/report_samples.h"
 #include "model/step.h"
 
 namespace titanite {
 
-// Every rank must call this, and gets the sum over all of them.
-Scores score_all(Model& model, DataFeed& data, const World& world);
+// Every rank must call these, and gets the sum over all of them. `each_batch` sees this rank's own results.
+Scores sum_over_ranks(const Scores& mine, const World& world);
+Scores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
+                 const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch = {});
+
+// Both are empty if there was no evaluation.
+struct EvaluationResult {
+    Figures figures;
+    std::string samples;  // as HTML, for the report
+};
 
 // Every rank must make one, and make the same calls.
 class Evaluation {
@@ -21,8 +31,8 @@ public:
     const DataFeed* data() const { return data_ ? &*data_ : nullptr; }
     const DataTally* tally() const { return data_ ? &data_->loader.tally() : nullptr; }
 
-    // Nothing if it is not due, or the run has no data for it.
-    std::optional<double> loss_after(int64_t step, bool is_last, Model& model);
+    // Nothing if it is not due, or the run has no data for it. It is due after "step 0" too, for comparing with.
+    EvaluationResult after(int64_t step, bool is_last, Model& model, const ReferenceScores& reference);
 
 private:
     int64_t every_;
@@ -30,6 +40,7 @@ private:
     const DataFeed& training_;
     const World& world_;
     std::optional<DataFeed> data_;
+    std::optional<ReportSamples> samples_;
 };
 
 }  // namespace titanite

@@ -242,6 +242,7 @@ std::optional<Manifest> RunFolder::find_checkpoint() {
 }
 
 void RunFolder::open() {
+    if (std::exchange(is_open_, true)) return;
     if (world_.rank() == 0) {
         create_out_folder(out_);
         if (lock_ < 0) {

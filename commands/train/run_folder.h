@@ -39,7 +39,8 @@ public:
     // With --resume, the newest checkpoint that is whole. This reads all of it.
     std::optional<Manifest> find_checkpoint();
 
-    // Once the run is sure to start: makes the folder, and clears what an earlier run left half done.
+    // Once the run is sure to start: makes the folder, and clears what an earlier run left half done. Later calls do
+    // nothing.
     void open();
     bool is_shared() const { return is_shared_; }  // by all ranks, as checkpoints need
     void mark_finished() const;
@@ -56,6 +57,7 @@ private:
     const World& world_;
     fs::path out_;
     int lock_ = -1;  // a file descriptor
+    bool is_open_ = false;
     bool is_shared_ = false;
     std::vector<int64_t> damaged_;
     bool resumes_ = false;

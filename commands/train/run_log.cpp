@@ -27,7 +27,7 @@ Json mfu(std::span<const RankMetrics> ranks, double seconds) {
     return flops / (peak * seconds);
 }
 
-Json to_json(const StepMetrics& step, bool balances_routers) {
+Json to_json(const StepMetrics& step, const Figures& initial, bool balances_routers) {
     Json ranks = Json::array();
     double data_seconds = 0;
     for (const RankMetrics& rank : step.ranks) {
@@ -44,7 +44,7 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
                          {"data_bytes", rank.data_bytes}});
     }
     Json line{{"step", step.step},
-              {"loss", step.loss},
+              {"loss", step.figures[0].second},
               {"grad_norm", step.grad_norm},
               {"lr", step.lr},
               {"tokens", step.tokens},
@@ -52,24 +52,29 @@ Json to_json(const StepMetrics& step, bool balances_routers) {
               {"seconds", step.seconds},
               {"data_seconds", data_seconds},
               {"tokens_per_s", static_cast<double>(step.tokens) / step.seconds},
-              {"mfu", mfu(step.ranks, step.seconds)}};
+              {"mfu", mfu(step.ranks, step.seconds)},
+              {"peak_bytes", std::ranges::max(step.ranks, {}, &RankMetrics::peak_bytes).peak_bytes}};
+    for (const auto& [name, value] : step.figures) line[name] = value;
     if (step.routers) {
         line["moe_balance_loss"] = balances_routers ? Json(step.routers->balance_loss) : Json();
         line["expert_load_max"] = step.routers->busiest;
         line["experts_idle"] = step.routers->idle;
     }
-    if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
+    for (const auto& [name, value] : initial) line[fmt::format("{}{}{}", initial_prefix, eval_prefix, name)] = value;
+    for (const auto& [name, value] : step.evaluation.figures) line[eval_prefix + name] = value;
     line["ranks"] = ranks;
     return line;
 }
 
-std::vector<std::pair<std::string, double>> curves_of(const Json& line) {
-    std::vector<std::pair<std::string, double>> curves;
+// TensorBoard groups its charts by what comes before a slash.
+Figures scalars_of(const Json& line) {
+    Figures scalars;
     for (const auto& [key, value] : line.items()) {
-        if (value.is_number() && key != "step")
-            curves.emplace_back(key == "eval_loss" ? "eval/loss" : "train/" + key, value);
+        if (!value.is_number() || key == "step" || key.starts_with(initial_prefix)) continue;
+        scalars.emplace_back(key.starts_with(eval_prefix) ? "eval/" + key.substr(eval_prefix.size()) : "train/" + key,
+                             value);
     }
-    return curves;
+    return scalars;
 }
 
 // A placed tower may well have little to do, which must not make the decoder's ranks look slow.
@@ -112,12 +117,18 @@ RunLog::RunLog(const fs::path& out, int64_t steps_done, int64_t steps, bool bala
       steps_(steps),
       last_step_(steps_done),
       metrics_(File::create(folder_ / metrics_file, bytes_up_to_step(folder_ / metrics_file, steps_done))),
-      events_(folder_ / "tensorboard", steps_done + 1),
+      events_(folder_ / "tensorboard", steps_done == 0 ? 0 : steps_done + 1),
+      report_{.steps = steps, .history = History::read(folder_ / metrics_file)},
       balances_routers_(balances_routers) {
     if (skips_samples) skipped_ = File::create(folder_ / "skipped.jsonl");
 }
 
+RunLog::~RunLog() {
+    if (!report_.is_finished) write_report();
+}
+
 void RunLog::write_config(const Settings& settings) {
+    report_.note_settings(settings);
     fs::path config = folder_ / "config.toml";
     if (fs::exists(config) && !is_written_by_a_run(config)) config = folder_ / "config-as-run.toml";
     write_if_possible([&] {
@@ -127,19 +138,60 @@ void RunLog::write_config(const Settings& settings) {
     });
 }
 
+void RunLog::add_initial(const EvaluationResult& evaluation) {
+    if (evaluation.figures.empty()) return;
+    initial_ = evaluation.figures;
+    Json line;
+    for (const auto& [name, value] : initial_) line[eval_prefix + name] = value;
+    write_if_possible([&] { events_.add(0, scalars_of(line)); });
+    add_evaluation(0, evaluation);
+}
+
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {
-    const Json line = to_json(metrics, balances_routers_);
+    const Json line = to_json(metrics, std::exchange(initial_, {}), balances_routers_);
     unwritten_ += json_line(line);
     write_if_possible([&] {
         if (evaluation != nullptr) list_skipped(*evaluation, listed_of_evaluation_);
         list_skipped(tally, listed_);
-        events_.add(metrics.step, curves_of(line));
+        events_.add(metrics.step, scalars_of(line));
     });
     flush();
     watch_balance(metrics);
     show_progress(metrics);
-    if (metrics.eval_loss) log::note(fmt::format("step {}  eval loss {:.4f}", metrics.step, *metrics.eval_loss));
     last_step_ = metrics.step;
+    report_.history.add(line);
+    const bool has_evaluated = !metrics.evaluation.figures.empty();
+    if (has_evaluated) add_evaluation(metrics.step, metrics.evaluation);
+    if (since_report_.seconds() >= report_interval_ / (has_evaluated ? 5 : 1)) write_report();
+}
+
+void RunLog::add_evaluation(int64_t step, const EvaluationResult& evaluation) {
+    report_.samples = evaluation.samples;
+    std::string text = fmt::format("step {}  eval loss {:.4f}", step, evaluation.figures[0].second);
+    for (const auto& [name, value] : evaluation.figures) {
+        if (name.ends_with("accuracy") || name == "auc")
+            text += fmt::format("  {} {}", title_of(name), format_figure(name, value));
+    }
+    log::note(text);
+}
+
+// Every few seconds, but for no more than a small share of the time. No failure of it is worth a run.
+void RunLog::write_report() {
+    const Stopwatch clock;
+    try {
+        report_.write(folder_);
+    } catch (const std::exception& error) {
+        if (!std::exchange(has_report_failed_, true))
+            log::warning(fmt::format("the report is not up to date: {}", error.what()));
+    }
+    report_interval_ = std::max(5.0, 500 * clock.seconds());
+    since_report_ = {};
+}
+
+void RunLog::mark_finished() {
+    flush();
+    report_.is_finished = true;
+    write_report();
 }
 
 void RunLog::flush() {
@@ -197,7 +249,7 @@ void RunLog::watch_balance(const StepMetrics& metrics) {
 
 // The loss and the speed are those of all the steps since the line before.
 void RunLog::show_progress(const StepMetrics& metrics) {
-    loss_ += metrics.loss * static_cast<double>(metrics.label_tokens);
+    loss_ += metrics.figures[0].second * static_cast<double>(metrics.label_tokens);
     labels_ += metrics.label_tokens;
     tokens_ += metrics.tokens;
     // Plain lines pile up, so they come more rarely as the run goes on.

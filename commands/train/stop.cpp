@@ -48,4 +48,8 @@ int exit_status_after(int signal) { return signal == 0 || signal == SIGUSR1 || s
 
 double seconds_since_start() { return process_clock.seconds(); }
 
+bool is_asked_to_stop(std::optional<double> time_limit) {
+    return stop_signal() != 0 || (time_limit && seconds_since_start() >= *time_limit);
+}
+
 }  // namespace titanite

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <fstream>
 
+#include "commands/train/report.h"
 #include "commands/train/run_folder.h"
 #include "core/json.h"
 #include "core/text.h"
@@ -15,46 +15,15 @@ namespace {
 constexpr int64_t most_columns = 60;
 constexpr int rows = 8;
 
-struct Point {
-    int64_t step;
-    double loss;
-};
-
-struct History {
-    std::vector<Point> training;
-    std::vector<Point> evaluation;
-    int64_t tokens = 0;
-    double seconds = 0;
-    double data_seconds = 0;
-};
-
-History read_history(const fs::path& metrics) {
-    History history;
-    std::ifstream file(metrics);
-    for (std::string line; std::getline(file, line);) {
-        if (const size_t ranks = line.find(R"(,"ranks":)"); ranks != line.npos)
-            line.replace(ranks, line.npos, "}");  // most of it
-        const Json step = Json::parse(line, nullptr, false);
-        if (!step.is_object() || !step.contains("loss")) continue;
-        history.training.push_back({step["step"], step["loss"]});
-        if (step.value("eval_loss", Json()).is_number())
-            history.evaluation.push_back({step["step"], step["eval_loss"]});
-        history.tokens += step.value("tokens", int64_t{0});
-        history.seconds += step.value("seconds", 0.0);
-        history.data_seconds += step.value("data_seconds", 0.0);
-    }
-    return history;
-}
-
 // A column shows the mean of its steps, and a short run's steps are spread out.
 class Chart {
 public:
-    explicit Chart(const History& history)
-        : first_(history.training.front().step),
-          last_(history.training.back().step),
+    Chart(const Curve& training, const Curve& evaluation)
+        : first_(training.front().step),
+          last_(training.back().step),
           columns_(std::min(most_columns, 4 * (last_ - first_) + 1)),
-          training_(means(history.training)),
-          evaluation_(means(history.evaluation)) {
+          training_(means(training)),
+          evaluation_(means(evaluation)) {
         for (const auto* curve : {&training_, &evaluation_}) {
             for (const auto& [column, loss] : *curve) {
                 low_ = std::min(low_, loss);
@@ -76,10 +45,10 @@ public:
     }
 
 private:
-    using Curve = std::map<int64_t, double>;  // by column
+    using Columns = std::map<int64_t, double>;
 
-    Curve means(const std::vector<Point>& points) const {
-        Curve curve;
+    Columns means(const Curve& points) const {
+        Columns curve;
         std::map<int64_t, int> counts;
         for (const auto& [step, loss] : points) {
             const int64_t column = std::clamp<int64_t>((step - first_) * columns_ / (last_ - first_), 0, columns_ - 1);
@@ -95,8 +64,8 @@ private:
     int64_t first_;
     int64_t last_;
     int64_t columns_;
-    Curve training_;
-    Curve evaluation_;
+    Columns training_;
+    Columns evaluation_;
     double low_ = HUGE_VAL;
     double high_ = -HUGE_VAL;
 };
@@ -111,38 +80,73 @@ std::string for_shell(const std::string& word) {
     return quoted + "'";
 }
 
+std::string before_and_after(const std::string& key, const Curve& curve) {
+    std::string text = fmt::format("{} at step {}", format_figure(key, curve.back().value), curve.back().step);
+    if (curve.size() > 1 && curve.front().step == 0)
+        text += fmt::format(", from {} before step 1", format_figure(key, curve.front().value));
+    return text;
+}
+
+std::string summarize_evaluation(const fs::path& out, const History& history) {
+    const Curve& losses = history.curve("eval_loss");
+    if (losses.empty()) return "";
+    const Point best = lowest_of(losses);
+    std::string text = "eval loss (o): " + before_and_after("loss", losses);
+    text += best.step == losses.back().step
+                ? "; that is its lowest\n"
+                : fmt::format("; the lowest was {:.4f}, at step {}\n", best.value, best.step);
+    for (const auto& [key, curve] : history.curves()) {
+        if (key.starts_with(eval_prefix) && (key.ends_with("accuracy") || key.ends_with("auc")))
+            text += fmt::format("{}: {}\n", title_of(key), before_and_after(key, curve));
+    }
+    return text + locate_best_weights(out, history) + "\n";
+}
+
 }  // namespace
 
 std::map<int64_t, double> read_eval_losses(const fs::path& out) {
+    const History history = History::read(out / metrics_file);
     std::map<int64_t, double> losses;
-    for (const auto& [step, loss] : read_history(out / metrics_file).evaluation) losses[step] = loss;
+    for (const auto& [step, loss] : history.curve("eval_loss")) losses[step] = loss;
     return losses;
 }
 
+std::string locate_best_weights(const fs::path& out, const History& history) {
+    Curve losses = history.curve("eval_loss");
+    if (losses.empty()) return "";
+    const auto place_of = [&](int64_t step) -> std::string {
+        if (step == 0) return "those that the run started from";
+        if (step == history.curve("loss").back().step) return "in " + (out / "model").string();
+        const fs::path kept = checkpoint_path(out, step);
+        if (!fs::exists(kept)) return "";
+        return fmt::format("step {}'s: titanite export --checkpoint {} --out DIR", step, for_shell(kept));
+    };
+    const int64_t best = lowest_of(losses).step;
+    if (const std::string place = place_of(best); !place.empty()) return "the best weights are " + place;
+    std::string text = fmt::format("the best weights, step {}'s, were not saved, as they would be with --keep 1", best);
+    std::erase_if(losses, [&](const Point& point) { return place_of(point.step).empty(); });
+    return losses.empty() ? text : text + "; the best that remain are " + place_of(lowest_of(losses).step);
+}
+
 std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat) {
-    const History history = read_history(out / metrics_file);
-    const auto& [training, evaluation, tokens, seconds, data_seconds] = history;
+    const History history = History::read(out / metrics_file);
+    const Curve& training = history.curve("loss");
+    const double tokens = history.sum("tokens"), waited = history.sum("data_seconds");
+    const double seconds = std::max(history.sum("seconds"), 1e-9);
     std::string text;
     if (!training.empty()) {
-        if (training.back().step > training.front().step) text = Chart(history).text();
-        text += fmt::format("loss (*): {:.4f} at first, {:.4f} at last, over {} at {} a second\n",
-                            training.front().loss, training.back().loss, count_of(tokens, "token"),
-                            format_count(static_cast<int64_t>(static_cast<double>(tokens) / std::max(seconds, 1e-9))));
-        text += fmt::format("the steps waited {:.1f} s for data, which is {:.0f}% of their time\n", data_seconds,
-                            100 * data_seconds / std::max(seconds, 1e-9));
+        if (training.back().step > training.front().step) text = Chart(training, history.curve("eval_loss")).text();
+        text +=
+            fmt::format("loss (*): {:.4f} at first, {:.4f} at last, over {} at {} a second\n", training.front().value,
+                        training.back().value, count_of(static_cast<int64_t>(tokens), "token"),
+                        format_count(static_cast<int64_t>(tokens / seconds)));
+        text += fmt::format("the steps waited {:.1f} s for data, which is {:.0f}% of their time\n", waited,
+                            100 * waited / seconds);
     }
-    if (!evaluation.empty()) {
-        const Point best = *std::ranges::min_element(evaluation, {}, &Point::loss);
-        text += fmt::format("eval loss (o): {:.4f} at step {}", evaluation.back().loss, evaluation.back().step);
-        text += best.step == evaluation.back().step
-                    ? ", its lowest\n"
-                    : fmt::format("; the lowest was {:.4f}, at step {}\n", best.loss, best.step);
-        if (const fs::path kept = checkpoint_path(out, best.step);
-            best.step != evaluation.back().step && fs::exists(kept))
-            text += fmt::format("that step's model: titanite export --checkpoint {} --out DIR\n", for_shell(kept));
-    }
+    text += summarize_evaluation(out, history);
     if (has_lora)
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());
+    text += fmt::format("report: {}\n", report_path(out).string());
     return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {} {}",
                               for_shell(out / "tensorboard"), for_shell(out / "model"),
                               !has_chat    ? "--raw --prompt 'Once upon a time'"

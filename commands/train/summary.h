@@ -5,12 +5,15 @@
 
 #include <map>
 
-#include "core/files.h"
+#include "commands/train/history.h"
 
 namespace titanite {
 
 // By step, from a run's metrics.
 std::map<int64_t, double> read_eval_losses(const fs::path& out);
+
+// A line that says where the weights with the lowest eval loss are, once the run has ended. Empty without evaluation.
+std::string locate_best_weights(const fs::path& out, const History& history);
 
 // From the run's metrics.jsonl, so that it covers the steps before a resume too.
 std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat);

@@ -48,6 +48,7 @@ TrainingRun::TrainingRun(const Settings& settings, World& world)
       manifest_(describe_run(note_choices(), source_, data_, seen_, world, resumed_)),
       model_(build_model(source_, machine_.mesh, settings.seed)),
       optimizer_(model_->parameters(), optimizer_options_),
+      reference_(score_reference()),
       checkpoints_(settings.run, world, machine_.share, folder_, {*model_, optimizer_, data_.loader, seen_}, manifest_,
                    saver_.files(), resumed_) {
     if (resumed_) data_.loader.set_least_recompute(recompute_of(*resumed_));
@@ -77,6 +78,19 @@ const Settings& TrainingRun::note_choices() {
     return chosen_;
 }
 
+// A run that is asked to stop meanwhile has its first batch's scores, and so takes that step and saves as usual.
+ReferenceScores TrainingRun::score_reference() {
+    ReferenceScores scores(world_);
+    if (source_.spec.loss.kind != LossKind::dpo) return scores;
+    saver_.check_room();
+    folder_.open();
+    scores.keep_in(asked_.run.out, manifest_);
+    if (const DataFeed* held = evaluation_.data()) scores.score(*model_, held->reader, held->loader);
+    scores.score(*model_, data_.reader, data_.loader, resumed_ ? &*resumed_ : nullptr,
+                 [&] { return is_asked_to_stop(asked_.run.time_limit); });
+    return scores;
+}
+
 void TrainingRun::introduce() const {
     log::note(fmt::format("model: {}, {}, {}", source_.spec.config.type,
                           count_of(model_->parameters().count(), "parameter"),
@@ -92,6 +106,8 @@ void TrainingRun::introduce() const {
         log::warning("--muon-momentum has no effect without --optimizer muon");
     if (asked_.optimizer.adagrad_eps && optimizer_options_.kind != OptimizerKind::adagrad)
         log::warning("--adagrad-eps has no effect without --optimizer adagrad");
+    if (source_.spec.loss.kind == LossKind::dpo)
+        log::note(fmt::format("loss: DPO with beta {}, against the starting model", source_.spec.loss.dpo_beta));
     if (const DataFeed* held = evaluation_.data()) {
         log::note(fmt::format("evaluation: {}, every {}", count_of(held->dataset.size(), "sample"),
                               count_of(evaluation_.every(), "step")));
@@ -114,10 +130,12 @@ void TrainingRun::start() {
     watch_.start_run(first_step(), schedule_.steps);
     catch_ending_signals();
     folder_.open();
+    const EvaluationResult initial = resumed_ ? EvaluationResult() : evaluation_.after(0, false, *model_, reference_);
     if (world_.rank() != 0) return;
     log_.emplace(asked_.run.out, first_step() - 1, schedule_.steps, source_.spec.balance_weight > 0,
                  asked_.data.skip_bad_samples);
     log_->write_config(chosen_);
+    log_->add_initial(initial);
 }
 
 // --- Round each step
@@ -145,17 +163,20 @@ void TrainingRun::set_recompute(Recompute recompute, int64_t step) {
 // The ranks agree on what is wrong with the data.
 std::optional<Batch> TrainingRun::load_batch() {
     try {
-        return data_.loader.next();
+        std::optional<Batch> batch = data_.loader.next();
+        if (batch) reference_.attach(batch->plan);
+        return batch;
     } catch (const InputError& error) {
         throw SharedError(2, error.what());
     }
 }
 
-StepMetrics TrainingRun::measure(int64_t step, const Batch& batch, const BatchResult& result, double loss, double lr) {
+StepMetrics TrainingRun::measure(int64_t step, const Batch& batch, const BatchResult& result, const Figures& figures,
+                                 double lr) {
     checkpoints_.note_step(step);
     saver_.note_batch(batch.plan);
     StepMetrics metrics{.step = step,
-                        .loss = loss,
+                        .figures = figures,
                         .grad_norm = result.norm.value,
                         .lr = lr,
                         .tokens = batch.plan.tokens,
@@ -181,12 +202,13 @@ RankMetrics TrainingRun::measure_rank(int64_t tokens) {
     return mine;
 }
 
-std::optional<double> TrainingRun::evaluate_if_due(int64_t step) {
-    return evaluation_.loss_after(step, data_.loader.is_at_end(), *model_);
+EvaluationResult TrainingRun::evaluate_if_due(int64_t step) {
+    return evaluation_.after(step, data_.loader.is_at_end(), *model_, reference_);
 }
 
 void TrainingRun::report(const StepMetrics& metrics) {
-    if (metrics.eval_loss) checkpoints_.note_eval_loss(*metrics.eval_loss);
+    if (const Figures& held_out = metrics.evaluation.figures; !held_out.empty())
+        checkpoints_.note_eval_loss(held_out[0].second);
     if (log_) log_->add(metrics, data_.loader.tally(), evaluation_.tally());
 }
 
@@ -206,7 +228,7 @@ void TrainingRun::finish(int64_t last_step) {
     fs::path folder;
     save_when_there_is_room(world_, checkpoints_.unsaved_seconds(),
                             [&] { folder = saver_.save(*model_, trained, ""); });
-    if (log_) log_->flush();
+    if (log_) log_->mark_finished();
     log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock_.seconds()), folder.string()));
     if (log_)
         log::note(summarize_run(asked_.run.out, asked_.model.tuning.has_lora(), source_.spec.config.vision.has_value(),

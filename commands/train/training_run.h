@@ -26,8 +26,8 @@ public:
 
     // A step makes these calls, in this order. There is no batch after the last step.
     std::optional<Batch> next_batch(int64_t step);
-    StepMetrics measure(int64_t step, const Batch& batch, const BatchResult& result, double loss, double lr);
-    std::optional<double> evaluate_if_due(int64_t step);
+    StepMetrics measure(int64_t step, const Batch& batch, const BatchResult& result, const Figures& figures, double lr);
+    EvaluationResult evaluate_if_due(int64_t step);
     void report(const StepMetrics& metrics);
     [[nodiscard]] bool checkpoint_if_due(int64_t step);  // true if the run was asked to stop, and has saved
 
@@ -42,6 +42,7 @@ private:
     const ModelSettings& choose_dtype();
     LrSchedule choose_length() const;
     const Settings& note_choices();
+    ReferenceScores score_reference();
     void introduce() const;
     void start();
     void set_recompute(Recompute recompute, int64_t step);
@@ -67,6 +68,7 @@ private:
     Manifest manifest_;
     std::unique_ptr<Model> model_;
     Optimizer optimizer_;
+    ReferenceScores reference_;  // before a checkpoint replaces the starting weights
     Checkpoints checkpoints_;
     std::optional<RunLog> log_;  // on rank 0
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "data/chat/pairs.h"
 #include "data/chat/truncation.h"
 #include "data/files/json_text.h"
 #include "data/media/video.h"
@@ -118,6 +119,15 @@ std::vector<int32_t> Encoder::stop_tokens() const {
 // --- Encoding
 
 Sample Encoder::encode(const Record& record) const {
+    if (options_.use != RecordUse::preference) return encode_sequence(record);
+    if (!record.rejected)
+        throw InputError(R"(--loss dpo takes pairs, such as "prompt", "chosen" and "rejected", and this record has no )"
+                         "rejected answer; chats and texts are for --loss sft");
+    check_answers(record);
+    return join_sides(encode_sequence(record), encode_sequence(*record.rejected));
+}
+
+Sample Encoder::encode_sequence(const Record& record) const {
     if (options_.images && !record.stray_marker.empty()) throw InputError("{}", record.stray_marker);
     Sample sample{.warnings = record.warnings};
     if (record.text) {
@@ -136,25 +146,28 @@ Sample Encoder::encode(const Record& record) const {
 }
 
 Sample Encoder::encode_prompt(const Prompt& prompt) const {
-    Sample sample;
     if (prompt.raw || !has_template_) {
-        sample = encode_plain_prompt(prompt);
+        Sample sample = encode_plain_prompt(prompt);
         if (!prompt.raw)
             sample.warnings.emplace_back(
                 "this model has no chat template, so it continues the prompt as plain text; see --raw and "
                 "--chat-format");
-    } else {
-        Record record;
-        if (prompt.system) record.turns.push_back({Role::system, {{.text = *prompt.system}}});
-        Turn& question = record.turns.emplace_back();
-        for (const fs::path& image : prompt.images)
-            question.parts.push_back({.kind = Part::Kind::image, .image = image});
-        for (const fs::path& video : prompt.videos)
-            question.parts.push_back({.kind = Part::Kind::video, .video = video_in(video)});
-        question.parts.push_back({.text = prompt.text});
-        sample =
-            encode_chat(record, prompt.no_think ? ChatEnding::open_answer_without_thinking : ChatEnding::open_answer);
+        check_ids(sample);
+        return sample;
     }
+    Record record;
+    if (prompt.system) record.turns.push_back({Role::system, {{.text = *prompt.system}}});
+    Turn& question = record.turns.emplace_back();
+    for (const fs::path& image : prompt.images) question.parts.push_back({.kind = Part::Kind::image, .image = image});
+    for (const fs::path& video : prompt.videos)
+        question.parts.push_back({.kind = Part::Kind::video, .video = video_in(video)});
+    question.parts.push_back({.text = prompt.text});
+    return encode_question(record, prompt.no_think);
+}
+
+Sample Encoder::encode_question(const Record& record, bool no_think) const {
+    if (options_.images && !record.stray_marker.empty()) throw InputError("{}", record.stray_marker);
+    Sample sample = encode_chat(record, no_think ? ChatEnding::open_answer_without_thinking : ChatEnding::open_answer);
     check_ids(sample);
     return sample;
 }

@@ -31,6 +31,8 @@ struct EncoderOptions {
     int32_t image_token = -1;
     int32_t vision_start_token = -1;
     int32_t vision_end_token = -1;
+
+    RecordUse use = RecordUse::tokens;
 };
 
 // Threads can share one.
@@ -63,6 +65,9 @@ public:
     // Has no labels, and is never cut. A model without a template gets the plain text.
     Sample encode_prompt(const Prompt& prompt) const;
 
+    // Likewise, for a chat that ends with its question.
+    Sample encode_question(const Record& record, bool no_think) const;
+
     // The tokens that end an answer.
     std::vector<int32_t> stop_tokens() const;
 
@@ -72,6 +77,7 @@ private:
     const ChatTemplate& template_for(const Record& record) const;
     void check_takes_images() const;
 
+    Sample encode_sequence(const Record& record) const;
     Sample encode_completion(const Record& record) const;
     Sample encode_plain_prompt(const Prompt& prompt) const;
     Sample encode_chat(const Record& record, ChatEnding ending) const;

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <array>
 
+#include "data/chat/question.h"
 #include "data/chat/record_columns.h"
 #include "data/chat/record_content.h"
 #include "data/chat/record_fields.h"
+#include "data/chat/record_pairs.h"
 #include "data/chat/record_tools.h"
 
 namespace titanite {
@@ -293,9 +295,6 @@ InputError unknown_form(const Json& value) {
 }
 
 Record read_any_form(const Json& object, const RecordRules& rules) {
-    refuse_keys(object, {"rejected", "rejected_response", "rejected_messages", "rejected_images", "chosen"},
-                "preferences cannot be trained on, so keep only the wanted chat, as with --columns messages=chosen "
-                "rejected=");
     refuse_weights(object);
 
     const Json* text = field(object, "text");
@@ -314,6 +313,20 @@ Record read_any_form(const Json& object, const RecordRules& rules) {
     return read_document(object, *text);
 }
 
+// A question's pair stands for its chosen side.
+Record read_pair(const Json& object, const char* key, const RecordRules& rules) {
+    if (rules.use == RecordUse::tokens) {
+        throw InputError(
+            R"("{}" makes this a pair of preferences, which needs --loss dpo. To train on its wanted chat alone, pass )"
+            "--columns, as in --columns messages=chosen rejected=",
+            key);
+    }
+    const auto [chosen, rejected] = split_pair(object);
+    Record record = read_any_form(chosen, rules);
+    record.rejected = std::make_shared<const Record>(read_any_form(rejected, rules));
+    return record;
+}
+
 }  // namespace
 
 const char* role_name(Role role) {
@@ -326,7 +339,7 @@ bool is_record_key(std::string_view key) {
                               "input",      "output",        "response",     "history",       "prompt",
                               "completion", "text",          "system",       "system_prompt", "images",
                               "image",      "videos",        "video",        "tools",         "chat_template_kwargs"};
-    return std::ranges::count(keys, key) > 0;
+    return std::ranges::count(keys, key) + std::ranges::count(pair_keys, key) > 0;
 }
 
 void rename_columns(Json& record, const RecordRules& rules) {
@@ -343,7 +356,9 @@ Record read_record(Json object, const RecordRules& rules) {
     if (!object.is_object()) throw unknown_form(object);
     normalise_columns(object, rules);
     drop_padding_nulls(object);
-    Record record = read_any_form(object, rules);
+    const char* pair_key = find_pair_key(object);
+    if (pair_key == nullptr && rules.use == RecordUse::question) complete_question(object);
+    Record record = pair_key != nullptr ? read_pair(object, pair_key, rules) : read_any_form(object, rules);
     if (rules.sees_images && !chat_has(record, Part::Kind::image) && !chat_has(record, Part::Kind::video))
         check_for_unread_pictures(object, record);
     return record;

@@ -53,16 +53,23 @@ struct Record {
     std::vector<int32_t> tokens;
     std::vector<std::string> warnings;  // from tokenizing those
 
+    // A pair of preferences is a chat or a completion, with the same again for its rejected answer.
+    std::shared_ptr<const Record> rejected;
+
     int64_t bytes_read = 0;
 };
 
 const char* role_name(Role role);
+
+// To learn its tokens, to learn its preference, or to answer it. A question may come with an answer, or with a pair.
+enum class RecordUse { tokens, preference, question };
 
 // What the flags and the model say of how records are read.
 struct RecordRules {
     std::vector<fs::path> media_roots;
     std::vector<std::pair<std::string, std::string>> columns;  // each key, and the column that it is read from
     bool sees_images = false;                                  // to other models, <img> is only text
+    RecordUse use = RecordUse::tokens;
 };
 
 // Gives the record's columns their keys' names.

@@ -27,4 +27,6 @@ struct Image {
 ImageSize read_image_size(const Media& source, int64_t& bytes_read);  // decodes no pixels
 Image read_image(const Media& source, int64_t& bytes_read);
 
+std::string encode_png(const Image& image);
+
 }  // namespace titanite

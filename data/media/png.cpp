@@ -134,4 +134,16 @@ void decode_png(ImageFile& file, Image& image) {
     }
 }
 
+std::string encode_png(const Image& image) {
+    png_image png{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<png_uint_32>(image.size.width),
+                  .height = static_cast<png_uint_32>(image.size.height),
+                  .format = PNG_FORMAT_RGB};
+    png_alloc_size_t size = 2 * image.rgb.size() + 4096;  // more than it can take
+    std::string bytes(size, 0);
+    EXPECT(png_image_write_to_memory(&png, bytes.data(), &size, 0, image.rgb.data(), 0, nullptr) != 0);
+    bytes.resize(size);
+    return bytes;
+}
+
 }  // namespace titanite

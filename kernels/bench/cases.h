@@ -68,6 +68,7 @@ public:
     void cross_entropy(int64_t rows, int64_t ids, bool gradient, double mean = 0);
     void split_cross_entropy(int64_t rows, const std::vector<int64_t>& ids, size_t part, bool gradient,
                              double mean = 0);
+    void dpo_weights(const std::vector<int64_t>& labels);  // of each side of each pair
 
     // table_cases.cpp
     void embedding(int64_t rows, int64_t table_rows, int64_t width);

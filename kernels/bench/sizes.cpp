@@ -120,6 +120,7 @@ void add_awkward_attention(Cases& cases) {
     cases.attention(std::vector<Length>(35, {2}), {1, 1, 16}, true);  // more sequences than a warp has lanes
     cases.attention({{1, 130}}, {4, 2, 32}, true);
     cases.attention({{5, 69}, {66, 100}, {3}}, {2, 1, 16}, true);
+    cases.attention({{1, 9}, {0, 31}, {0, 0}, {0, 40}, {12}, {0, 28}}, {4, 2, 16}, true);  // a KV cache's slots
     cases.attention({{3, 70}, {20, 21}}, {2, 2, 16}, false);
     // exp(-lse) overflows here, and makes a NaN of any key outside the sequence that is not masked.
     cases.attention({{64}, {9}}, {2, 1, 64}, true, -150);
@@ -154,6 +155,8 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
     for (size_t part = 0; part < 5; part++) cases.split_cross_entropy(7, {0, 40, 1, 23, 0}, part, true);
     cases.split_cross_entropy(7, {300}, 0, true, -100);
     cases.split_cross_entropy(3, {8, 37984, 16}, 1, true, 100);
+    cases.dpo_weights({});
+    cases.dpo_weights({1, 1, 300, 7, 40, 129, 5, 0});
     cases.embedding(300, 5, 40);
     cases.embedding(1100, 2000, 8);
     cases.dispatch(5, 8, 264);

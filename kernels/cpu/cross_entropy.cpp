@@ -49,6 +49,8 @@ void write_gradient(T* x, const float* exps, int64_t count, double total, int64_
         x[target] = narrow<T>(static_cast<float>(gradient_scale * (exps[target] / total - 1)));
 }
 
+float weight_at(const Tensor& weights, int64_t row) { return weights ? weights.data<float>()[row] : 1; }
+
 thread_local cpu::Scratch scratch;  // for a row's exponentials
 
 }  // namespace
@@ -66,7 +68,8 @@ void CrossEntropy::cpu() const {
             const double total = exponentiate(exps, x, ids, top);
             scores.row<float>(t)[0] = static_cast<float>(std::log(total) + (top - widen(x[target])));
             scores.row<float>(t)[1] = widen(x[target]) == top && before < top ? 1 : 0;
-            if (gradient_scale != 0) write_gradient(x, exps, ids, total, target, gradient_scale);
+            if (gradient_scale != 0)
+                write_gradient(x, exps, ids, total, target, gradient_scale * weight_at(weights, t));
         });
     });
 }
@@ -112,7 +115,8 @@ void SplitCrossEntropy::cpu() const {
 
             float* exps = scratch.get(ids);
             exponentiate(exps, logits.row<T>(t), ids, top);
-            write_gradient(logits.row<T>(t), exps, ids, total, target - first_id, gradient_scale);
+            write_gradient(logits.row<T>(t), exps, ids, total, target - first_id,
+                           gradient_scale * weight_at(weights, t));
         });
     });
 }

@@ -71,6 +71,8 @@ __device__ void write_scores(float* scores, const Summary& row, int target, floa
     scores[1] = row.best == target ? 1 : 0;
 }
 
+__device__ float my_weight(const float* weights) { return weights != nullptr ? weights[blockIdx.x] : 1; }
+
 // Backwards, since the end of the row is the likeliest to be in the cache still. The target may lie outside x.
 template <int n, class T>
 __device__ void write_gradient(T* out, const Logits<T>& x, const Summary& row, int target, float gradient_scale) {
@@ -87,13 +89,13 @@ __device__ void write_gradient(T* out, const Logits<T>& x, const Summary& row, i
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
     cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, const int32_t* targets, float gradient_scale,
-                         int kept) {
+                         const float* weights, int kept) {
     const Logits<T> x = keep_start<n>(logits[blockIdx.x], static_cast<int>(logits.columns), kept);
     const int target = targets[blockIdx.x];
     const float target_logit = load<1>(x.row + target)[0];
     const Summary row = summarize<n>(x);
     if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
-    if (gradient_scale != 0) write_gradient<n>(logits[blockIdx.x], x, row, target, gradient_scale);
+    if (gradient_scale != 0) write_gradient<n>(logits[blockIdx.x], x, row, target, gradient_scale * my_weight(weights));
 }
 
 using Column = SummarizeLogits;
@@ -117,7 +119,7 @@ __global__ void __launch_bounds__(most_threads)
 template <class T, int n>
 __global__ void __launch_bounds__(most_threads)
     split_cross_entropy_kernel(Matrix<float> scores, Matrix<T> logits, Matrix<const float> summaries,
-                               const int32_t* targets, int first_id, float gradient_scale) {
+                               const int32_t* targets, int first_id, float gradient_scale, const float* weights) {
     Summary row;
     float target_logit = 0;
     for (int64_t i = blockIdx.x; i < summaries.rows; i += logits.rows) {
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(most_threads)
     if (threadIdx.x == 0) write_scores(scores[blockIdx.x], row, target, target_logit);
     if (gradient_scale == 0) return;
     const Logits<T> x{logits[blockIdx.x], static_cast<int>(logits.columns)};
-    write_gradient<n>(logits[blockIdx.x], x, row, target - first_id, gradient_scale);
+    write_gradient<n>(logits[blockIdx.x], x, row, target - first_id, gradient_scale * my_weight(weights));
 }
 
 Shape one_block_each(const Tensor& logits, int n) {
@@ -148,7 +150,7 @@ void CrossEntropy::cuda(Gpu& gpu) const {
         const int64_t kept = n * sizeof(T) == 16 && gradient_scale != 0 ? std::min(logits.columns(), room) : 0;
         shape.shared_bytes += kept * size_of(logits.dtype());
         launch<cross_entropy_kernel<T, n>>(gpu, shape, scores, logits, targets.data<int32_t>(), gradient_scale,
-                                           static_cast<int>(kept));
+                                           weights.data<float>(), static_cast<int>(kept));
     });
 }
 
@@ -162,7 +164,8 @@ void SummarizeLogits::cuda(Gpu& gpu) const {
 void SplitCrossEntropy::cuda(Gpu& gpu) const {
     with_vecs(logits.columns(), reads(logits), [&]<class T, int n>(Vecs<T, n>) {
         launch<split_cross_entropy_kernel<T, n>>(gpu, one_block_each(logits, n), scores, logits, summaries,
-                                                 targets.data<int32_t>(), first_id, gradient_scale);
+                                                 targets.data<int32_t>(), first_id, gradient_scale,
+                                                 weights.data<float>());
     });
 }
 

@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "kernels/gate.h"
+#include "kernels/rows.h"
+#include "model/generation_cache.h"
 #include "model/layers/norm.h"
 
 namespace titanite {
@@ -93,11 +95,10 @@ Attention::Heads Attention::split(const Tensor& qk, const Tensor& qkv, int64_t h
 
 // Appends the new keys and values, and returns the new queries with all the keys and values so far.
 Attention::Heads Attention::extend_cache(const Pass& pass, const GenerationCache& cache, const Heads& fresh) const {
-    const int64_t count = fresh[1].rows();
     const int64_t width = fresh[1].columns();
-    const Tensor filled = cache.layers[layer_].keys_and_values.slice_rows(0, cache.length + count);
-    Heads all{fresh[0], filled.slice_columns(0, width), filled.slice_columns(width, width)};
-    for (const int i : {1, 2}) pass.run(Copy{all[i].slice_rows(cache.length, count), fresh[i]});
+    const Tensor& kept = cache.layers[layer_].keys_and_values;
+    Heads all{fresh[0], kept.slice_columns(0, width), kept.slice_columns(width, width)};
+    for (const int i : {1, 2}) pass.run(AddToRows{all[i], fresh[i], cache.new_rows});
     return all;
 }
 

@@ -2,6 +2,8 @@
 
 #include "kernels/conv.h"
 #include "kernels/head_norm.h"
+#include "model/generation_cache.h"
+#include "model/layers/gather.h"
 #include "model/micro_batch.h"
 
 namespace titanite {
@@ -39,12 +41,12 @@ HeadNormInputs unit_length(const Tensor& qkv, const DeltaNetConfig& heads) {
             .scale = 1 / std::sqrt(size)};
 }
 
-// For generation: the new rows, after the last few of those that came before. `recent` becomes the last few of all.
-Tensor after_recent(const Pass& pass, const Tensor& recent, const Tensor& fresh) {
-    Tensor all = pass.empty(recent.rows() + fresh.rows(), fresh.columns());
-    pass.run(Copy{all.slice_rows(0, recent.rows()), recent});
-    pass.run(Copy{all.slice_rows(recent.rows(), fresh.rows()), fresh});
-    pass.run(Copy{recent, all.slice_rows(fresh.rows(), recent.rows())});
+// For generation: each sequence's new rows, after the last few that came before. `recent` becomes the last few of all.
+Tensor after_recent(const Pass& pass, const GenerationCache& cache, const Tensor& recent, const Tensor& fresh) {
+    Tensor all = pass.device.zeros(pass.dtype, recent.rows() + fresh.rows(), fresh.columns());
+    pass.run(AddToRows{all, recent, cache.recent_at});
+    pass.run(AddToRows{all, fresh, cache.new_at});
+    pass.run(GatherRows{recent, all, cache.last_at});
     return all;
 }
 
@@ -136,13 +138,12 @@ void DeltaNet::mix_backward(const Pass& pass, const Saved& saved, const Tensor& 
 
 Tensor DeltaNet::convolve(const Pass& pass, const Tensor& p) const {
     const AttentionContext& context = pass.batch.decoder;
-    const bool continues = context.cache != nullptr;
-    const Tensor rows = continues ? after_recent(pass, context.cache->layers[layer_].recent, p) : p;
-    const Tensor offsets = continues ? pass.device.upload(std::vector{0, static_cast<int32_t>(rows.rows())}, 2)
-                                     : context.sequences.query_offsets;
+    const GenerationCache* cache = context.cache;
+    const Tensor rows = cache != nullptr ? after_recent(pass, *cache, cache->layers[layer_].recent, p) : p;
+    const Tensor& offsets = cache != nullptr ? cache->joined_offsets : context.sequences.query_offsets;
     const Tensor qkv = pass.device.empty_like(rows);
     pass.run(ConvForward{qkv, rows, mine(conv_.weight()), offsets});
-    return qkv.slice_rows(rows.rows() - p.rows(), p.rows());
+    return cache != nullptr ? gather_rows(pass, qkv, cache->new_at) : qkv;
 }
 
 Tensor DeltaNet::unit_heads(const Pass& pass, const Tensor& qkv) const {

@@ -55,27 +55,40 @@ Block::Inputs Head::backward(const Pass& pass, const std::any& saved, Tensor /*d
     return {dx};
 }
 
-// Even without labels there is one chunk, so that every rank has a gradient to reduce.
+// In training, returns the gradient of `my_normed`.
 Tensor Head::score(Pass pass, const Tensor& my_normed) const {
     pass.put_off = nullptr;  // that would keep every chunk's logits
     const MicroBatch& batch = pass.batch;
     const Tensor normed = pass.await(batch.tp_labels.all_gather(my_normed));
-    const Tensor scores = batch.cp_labels.my_rows(batch.scores);
+    Tensor weights;
+    if (batch.weigh_labels) {
+        const Labelled repeated(pass.device, {name(), Label::recompute, pass.device.label.micro_batch});
+        run_chunks(pass, normed, {}, {});
+        weights = batch.cp_labels.my_rows(batch.weigh_labels(batch.scores));
+    }
     const Tensor dnormed = pass.training ? batch.tp_labels.empty(pass.dtype, normed.columns()) : Tensor();
+    run_chunks(pass, normed, dnormed, weights);
+    return pass.training ? pass.await(batch.tp_labels.reduce_scatter(dnormed)) : Tensor();
+}
+
+// Even without labels there is one chunk, so that every rank has a gradient to reduce.
+void Head::run_chunks(const Pass& pass, const Tensor& normed, const Tensor& dnormed, const Tensor& weights) const {
+    const MicroBatch& batch = pass.batch;
+    const Tensor scores = batch.cp_labels.my_rows(batch.scores);
     const auto count =
         static_cast<int>(std::max<int64_t>(1, divide_up(normed.rows(), most_chunk_rows(pass.device.backend()))));
     const Cuts chunks = Cuts::even(normed.rows(), count);
     for (int chunk = 0; chunk < count; chunk++) {
         const auto part = [&](const Tensor& tensor) {
-            return tensor.slice_rows(chunks[chunk].first, chunks[chunk].count);
+            return tensor ? tensor.slice_rows(chunks[chunk].first, chunks[chunk].count) : tensor;
         };
         const Tensor logits = output_.forward(pass, part(normed));  // (rows, V / tp), and then their gradient
-        cross_entropy(pass, {part(scores), logits, part(batch.targets), pass.training ? batch.gradient_scale : 0});
-        if (pass.training)
+        cross_entropy(pass,
+                      {part(scores), logits, part(batch.targets), dnormed ? batch.gradient_scale : 0, part(weights)});
+        if (dnormed)
             output_.add_gradients(pass, part(normed), logits, output_.input_gradient(pass, part(dnormed), logits));
     }
-    batch.cp_labels.fill_in(batch.scores);  // whether a sample is exact depends on all its labels
-    return pass.training ? pass.await(batch.tp_labels.reduce_scatter(dnormed)) : Tensor();
+    batch.cp_labels.fill_in(batch.scores);  // a sample's score depends on all its labels
 }
 
 // Where the vocabulary is split, the ranks exchange four numbers for each row, and never the logits.
@@ -86,7 +99,7 @@ void Head::cross_entropy(const Pass& pass, const CrossEntropy& op) const {
     pass.run(SummarizeLogits{summary, op.logits, op.targets, first_id_});
     Tensor summaries;
     tp.all_gather(summaries, summary).wait();
-    pass.run(SplitCrossEntropy{op.scores, op.logits, summaries, op.targets, first_id_, op.gradient_scale});
+    pass.run(SplitCrossEntropy{op.scores, op.logits, summaries, op.targets, first_id_, op.gradient_scale, op.weights});
 }
 
 }  // namespace titanite

@@ -1,13 +1,15 @@
-// The final norm, the logits and the loss, for the supervised rows only.
+// The final norm, the logits and each label's cross-entropy, for the supervised rows only. What the run's loss makes of
+// those is in model/loss.h: here it is only a weight for each label.
 //
 //     normed = norm(x[rows])                   dx[rows] = norm'(dnormed), and 0 in the other rows
 //     logits = normed wᵀ                       dnormed = dlogits w
-//     loss = cross_entropy(logits, targets)    dlogits = (softmax(logits) - onehot(targets)) / the step's labels
+//     scores = cross_entropy(logits, targets)  dlogits = (softmax(logits) - onehot(targets)) * weights
 //
 // The right column is the backward pass, read from the bottom up. It starts here, so it is given no dy.
 //
 // Logits are by far the widest activation, so they exist for one chunk of rows at a time. A chunk's backward follows
-// its forward at once, which in training moves all that work into backward().
+// its forward at once, which in training moves all that work into backward(). If the weights depend on the
+// scores, as DPO's do, the logits are made twice; no layer before them is.
 #pragma once
 
 #include "kernels/cross_entropy.h"
@@ -26,8 +28,9 @@ public:
     Inputs backward(const Pass& pass, const std::any& saved, Tensor dy) const override;
 
 private:
-    // Fills the micro-batch's scores. In training, also returns the gradient of `my_normed`.
     Tensor score(Pass pass, const Tensor& my_normed) const;
+    // Fills the micro-batch's scores, and `dnormed` if that is present.
+    void run_chunks(const Pass& pass, const Tensor& normed, const Tensor& dnormed, const Tensor& weights) const;
     void cross_entropy(const Pass& pass, const CrossEntropy& op) const;
 
     Scope scope_;

@@ -1,6 +1,7 @@
 #include "model/layers/vision.h"
 
 #include "kernels/patches.h"
+#include "model/layers/gather.h"
 #include "model/micro_batch.h"
 
 namespace titanite {
@@ -14,6 +15,17 @@ struct MergerSaved {
 
 // A view of the same numbers, so its backward is the view back.
 Tensor with_width(const Tensor& x, int64_t width) { return x.reshape(x.size() / width, width); }
+
+// Both sides of a pair get the same features, so the gradient is the sum of the two sides'.
+Tensor with_repeats(const Pass& pass, const Tensor& y) {
+    return pass.batch.sent_rows ? gather_rows(pass, y, pass.batch.sent_rows) : y;
+}
+Tensor sum_repeats(const Pass& pass, const Tensor& dy) {
+    if (!pass.batch.sent_rows) return dy;
+    Tensor sum = gather_rows(pass, dy, pass.batch.sent_at[0]);
+    pass.run(Add{sum, sum, gather_rows(pass, dy, pass.batch.sent_at[1])});
+    return sum;
+}
 
 Linear patch_projection(const Scope& scope, const VisionConfig& config) {
     const Param& kernel = scope.random({scope.weight({config.width, 3, config.frames, config.patch, config.patch})});
@@ -57,12 +69,12 @@ Tensor Merger::forward(const Pass& pass, std::any& saved, const Inputs& inputs) 
     auto& [x, normed, mlp] = saved.emplace<MergerSaved>();
     x = inputs[0];  // (P, D)
     normed = with_width(norm_.forward(pass, with_width(x, norm_width_)), token_width_);
-    return mlp_.forward(pass, pass.batch.merged, mlp, normed);  // (P / 4, H)
+    return with_repeats(pass, mlp_.forward(pass, pass.batch.merged, mlp, normed));  // (P / 4, H)
 }
 
 Block::Inputs Merger::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
     const auto& [x, normed, mlp] = std::any_cast<const MergerSaved&>(saved);
-    const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, dy);
+    const Tensor dnormed = mlp_.backward(pass, pass.batch.merged, mlp, normed, sum_repeats(pass, dy));
     const Tensor dx = norm_.backward(pass, with_width(x, norm_width_), with_width(dnormed, norm_width_));
     return {with_width(dx, x.columns())};
 }

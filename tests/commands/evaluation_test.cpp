@@ -184,7 +184,8 @@ TEST_CASE("curves: the events have each step's metrics once, also after a resume
 
     const std::vector<Json> steps = read_lines(out / "metrics.jsonl");
     auto events = read_events(out / "tensorboard");
-    CHECK(events.size() == 5);
+    CHECK(events.size() == 6);
+    CHECK(events[0]["eval/loss"] == steps[0]["initial_eval_loss"].get<float>());
     for (const Json& step : steps) {
         auto& scalars = events[step["step"]];
         for (const char* key : {"loss", "grad_norm", "lr", "tokens_per_s"})

@@ -1,6 +1,7 @@
-// The cases of cross_entropy.h.
+// The cases of cross_entropy.h and dpo.h.
 #include "kernels/bench/cases/common.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/dpo.h"
 
 namespace titanite::bench {
 namespace {
@@ -33,15 +34,21 @@ struct Predictions {
     Tolerance tolerance;
 };
 
+// Cases with an odd number of rows have them.
+Tensor row_weights(Operands& in, int64_t rows) {
+    return rows % 2 == 1 ? in.given(rows, 1, flat_fp32, {1, -0.75F, 0.5F}) : Tensor();
+}
+
 }  // namespace
 
 void Cases::cross_entropy(int64_t rows, int64_t ids, bool gradient, double mean) {
     const std::string sizes = shape(rows, ids) + when(!gradient, ", no gradient") + when(mean != 0, ", far from 0");
     declare("cross_entropy", sizes, [=](Operands& in) {
         const Predictions whole(in.random(), ids, mean);
-        return Call(CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, ids, {}, whole.logits),
-                                 in.given(rows, 1, indices, whole.targets), gradient ? 0.25F : 0},
-                    whole.tolerance);
+        return Call(
+            CrossEntropy{in.output(rows, 2, flat_fp32), in.given(rows, ids, {}, whole.logits),
+                         in.given(rows, 1, indices, whole.targets), gradient ? 0.25F : 0, row_weights(in, rows)},
+            whole.tolerance);
     });
 }
 
@@ -67,8 +74,20 @@ void Cases::split_cross_entropy(int64_t rows, const std::vector<int64_t>& ids, s
             parts.push_back(in.prepare(summarize(in, whole, i, summaries.slice_rows(i * rows, rows))));
         const SummarizeLogits& mine = parts[part];
         return Call(SplitCrossEntropy{in.output(rows, 2, flat_fp32), mine.logits, summaries, mine.targets,
-                                      mine.first_id, gradient ? 0.25F : 0},
+                                      mine.first_id, gradient ? 0.25F : 0, row_weights(in, rows)},
                     whole.tolerance);
+    });
+}
+
+// The reference is near the scores' sums, as in a run, so that the sigmoid is not flat.
+void Cases::dpo_weights(const std::vector<int64_t>& labels) {
+    const int64_t rows = total(labels), sides = std::ssize(labels);
+    declare("dpo_weights", fmt::format("{} sides, {} labels", sides, rows), [=](Operands& in) {
+        const Values drift = noise(in.random(), sides, 3);
+        const Values reference = tabulate(sides, [&](int64_t side) { return drift[side] - 2.0 * labels[side]; });
+        return Call(DpoWeights{in.output(rows, 1, vector_fp32), in.input(rows, 2, matrix_fp32, 0.25, 2),
+                               offsets_of(in, labels), in.given(sides / 2, 2, matrix_fp32, reference), 0.1F},
+                    Tolerance{64.0 + static_cast<double>(rows), 0, 0.1});
     });
 }
 

@@ -86,6 +86,7 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
                  {std::pair{DType::fp32, false}, {DType::bf16, false}, {DType::bf16, true}}) {
                 spec.dtype = dtype;
                 spec.tuning.fp8 = fp8;
+                spec.loss.kind = fp8 ? LossKind::dpo : LossKind::sft;
                 using enum OptimizerKind;
                 spec.tuning.optimizer = fp8 ? adagrad : dtype == DType::bf16 ? muon : adamw;
                 const bool quantizes = tp > 1 && dtype == DType::fp32;

@@ -53,7 +53,8 @@ TEST_CASE_FIXTURE(SmallRun, "overwrite: a run that is made longer replaces only 
     CHECK(read_file(config) == "keep = 1  # mine\n");
     CHECK(names_in(out / "checkpoints") == Names{"step-1", "step-3"});
     CHECK(names_in(out) == Names{".lock", ".saved", "adapter", "adapter-earlier", "checkpoints", "config.toml",
-                                 "config-as-run.toml", "metrics.jsonl", "model", "model-earlier", "tensorboard"});
+                                 "config-as-run.toml", "metrics.jsonl", "model", "model-earlier", "report.html",
+                                 "tensorboard"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "overwrite: edits to a run's own config are kept") {

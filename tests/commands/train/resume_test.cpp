@@ -161,8 +161,8 @@ TEST_CASE_FIXTURE(SmallRun, "resume: a finished run stays as it is, or is made l
     REQUIRE(steps.size() == 6);
     CHECK(steps[5]["lr"] > 0);
     CHECK((read_weights(out / "model") != before));
-    CHECK(names_in(out) ==
-          Names{".lock", ".saved", "checkpoints", "config.toml", "metrics.jsonl", "model", "tensorboard"});
+    CHECK(names_in(out) == Names{".lock", ".saved", "checkpoints", "config.toml", "metrics.jsonl", "model",
+                                 "report.html", "tensorboard"});
 }
 
 TEST_CASE_FIXTURE(SmallRun, "resume: skipped samples are listed once, and a late bad sample can be skipped") {

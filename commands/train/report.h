@@ -1,0 +1,23 @@
+// OUT/report.html: a run on one page. It has no script, and refers to no other file.
+#pragma once
+
+#include "commands/flags/settings.h"
+#include "commands/train/history.h"
+
+namespace titanite {
+
+struct Report {
+    int64_t steps = 0;  // that the run is to take
+    bool is_finished = false;
+    History history;
+    std::vector<std::pair<std::string, std::string>> settings;
+    std::string samples;  // from report_samples.h; empty if there are none
+
+    void note_settings(Settings chosen);
+    void write(const fs::path& out) const;
+};
+
+// Under another name if the user has a file of that one.
+fs::path report_path(const fs::path& out);
+
+}  // namespace titanite
