@@ -123,7 +123,7 @@ std::vector<Flag> flags_of(Settings& s) {
         {"out", &s.run.out, "DIR", "The run's folder"},
         {"steps", &s.schedule.steps, "N", "The run's length; the data repeats as needed", positive, noted},
         {"epochs", &s.schedule.epochs, "N", "The run's length in passes over the data. Default: 1", {1, 1e6}, noted},
-        {"lr", &s.schedule.lr, "X", "Peak learning rate. Default: 1e-5; LoRA, 1e-4; scratch, 0.5 / width up to 1e-3", count, noted},
+        {"lr", &s.schedule.lr, "X", "Peak learning rate. Default: 1e-5; LoRA, 1e-4; DPO, a tenth of those; scratch, 0.5 / width up to 1e-3", count, noted},
         {"lr-schedule", one_of(s.schedule.shape, {{"constant", LrShape::constant}, {"linear", LrShape::linear}, {"cosine", LrShape::cosine}, {"wsd", LrShape::wsd}}),
             "", "After the warm-up", {}, noted},
         {"min-lr", &s.schedule.min_lr, "X", "Where the decay ends", count, noted},

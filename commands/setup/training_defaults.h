@@ -13,6 +13,8 @@ namespace titanite {
 // Wider models need lower rates. From scratch this is close to what the GPT-3 paper used from 768 to 4,096.
 inline double usual_lr(const ModelSettings& model, int64_t width) {
     if (model.from_scratch) return std::min(1e-3, 0.5 / static_cast<double>(width));
+    if (model.loss.kind == LossKind::dpo)
+        return model.tuning.has_lora() ? 1e-5 : 1e-6;  // more soon spoils both answers
     return model.tuning.has_lora() ? 1e-4 : 1e-5;
 }
 
