@@ -6,6 +6,7 @@
 
 #include "commands/flags/command_line.h"
 #include "commands/setup/find_gpu.h"
+#include "commands/setup/recommender_setup.h"
 #include "commands/train/stop.h"
 #include "core/error.h"
 #include "core/text.h"
@@ -81,7 +82,7 @@ int run_program(int argc, char** argv, Train train) {
     World world;
     try {
         if (mistake) std::rethrow_exception(mistake);
-        run_command(line.settings, world, train);
+        run_command(with_recommender_defaults(line.settings), world, train);
         if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
     } catch (const std::exception& error) {
         world.fail(exit_status_for(error), with_address_limit(error.what()));

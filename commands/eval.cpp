@@ -46,10 +46,10 @@ void score_reference(ReferenceScores& scores, const Settings& settings, const Mo
     scores.score(*build_model(source, mesh, settings.seed), data.reader, data.loader);
 }
 
-// Perplexity and exact match are about tokens, and mean nothing for pairs.
-Json results_of(const Model& model, const Scores& all, const DataTally& tally) {
+// Perplexity and exact match are about tokens, and mean nothing for pairs or clicks.
+Json results_of(const Model& model, const AllScores& all, const DataTally& tally) {
     Json results;
-    for (const auto& [name, value] : model.loss().figures(all)) results[name] = value;
+    for (const auto& [name, value] : all.figures) results[name] = value;
     if (model.spec().loss.kind == LossKind::sft) {
         results["perplexity"] = std::exp(all.mean_loss());
         results["exact_match"] = static_cast<double>(all.exact_samples) / static_cast<double>(all.labelled_samples);
@@ -61,7 +61,7 @@ Json results_of(const Model& model, const Scores& all, const DataTally& tally) {
 }  // namespace
 
 void run_eval(const Settings& settings, World& world) {
-    const ModelSource source(settings.model, Command::eval);
+    ModelSource source(settings.model, Command::eval);
     Machine machine(settings.machine, settings.layout, world, source.spec);
     DataFeed data(settings, source, machine, world);
     data.warn_if_lowered(settings.batch.micro_tokens);
@@ -74,7 +74,7 @@ void run_eval(const Settings& settings, World& world) {
                           settings.data.eval_split ? "the samples held out of " : "",
                           fmt::join(settings.data.files, ", ")));
 
-    const Scores all = score_all(*model, data, reference, world);
+    const AllScores all = score_all(*model, data, reference, world);
     log::end_progress();
     data.report();
 
@@ -83,14 +83,14 @@ void run_eval(const Settings& settings, World& world) {
     if (world.rank() != 0) return;
     const Json results = results_of(*model, all, data.loader.tally());
     if (settings.json) return fmt::print("{}", json_line(results));
-    if (!has_pairs) {
+    if (source.spec.loss.kind == LossKind::sft) {
         fmt::print("loss {:.4f}, perplexity {:.4f}, exact match {:.1f}%, token accuracy {:.1f}%, ", all.mean_loss(),
                    std::exp(all.mean_loss()), 100 * results["exact_match"].get<double>(),
                    100 * results["token_accuracy"].get<double>());
     } else {
-        for (const auto& [name, value] : model->loss().figures(all))
-            fmt::print("{} {}, ", title_of(name), format_figure(name, value));
+        for (const auto& [name, value] : all.figures) fmt::print("{} {}, ", title_of(name), format_figure(name, value));
     }
+    if (source.spec.config.recommender) return fmt::print("on {}\n", count_of(all.samples, "sample"));
     fmt::print("on {} with {}\n", count_of(all.samples, has_pairs ? "pair" : "sample"),
                count_of(all.labels, "supervised token"));
 }

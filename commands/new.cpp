@@ -11,6 +11,7 @@
 #include "model/config/config.h"
 #include "model/config/presets.h"
 #include "model/io/folder.h"
+#include "model/recommender/presets.h"
 
 namespace titanite {
 namespace {
@@ -24,6 +25,10 @@ void copy_tokenizer(const fs::path& from, const fs::path& to) {
 }
 
 void write_folder(const NewSettings& settings, const fs::path& folder) {
+    if (is_recommender_preset(settings.preset)) {
+        if (!settings.tokenizer.empty()) throw InputError("--tokenizer does not apply to a recommender");
+        return write_preset(settings.preset, Tokenizer(), folder);
+    }
     if (settings.tokenizer.empty()) {
         write_byte_tokenizer(folder);
     } else {

@@ -81,6 +81,13 @@ void print_layouts(const std::vector<Candidate>& layouts, const LayoutSettings& 
     }
 }
 
+std::vector<int> ranks_to_check(const Planner& planner, const Cluster& cluster) {
+    if (cluster.ranks > most_ranks_checked) return planner.one_of_each_role();
+    std::vector<int> all(cluster.ranks);
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+}
+
 // All of them, unless that is too slow.
 std::vector<int> choose_ranks(bool every_rank, const DryRuns& of_each_role, const std::vector<int>& watched) {
     int64_t effort = 0;
@@ -103,6 +110,22 @@ void warn_of_surprises(const BatchSettings& batch, const Planner& planner) {
                                  planner.layout().data_ranks(),
                                  count_of(std::ssize(planner.batch().samples), "sample")));
     }
+}
+
+// Whether a recommender's tables should have ranks of their own is the first question about its layout. So its plan
+// ends with the other answer, in short.
+void print_other_placement(const Settings& settings, const Workload& workload, const Cluster& cluster, int threads) {
+    constexpr int ranks_served = 4;
+    if (settings.layout.place.empty() && cluster.ranks < ranks_served) return;
+    LayoutSettings other;
+    if (settings.layout.place.empty()) other.place = {fmt::format("sparse=0-{}:{}", cluster.ranks - 1, ranks_served)};
+    Planner planner(other, workload, cluster, threads);
+    const std::vector<int> checked = ranks_to_check(planner, cluster);
+    planner.check_memory(checked);
+    const DryRuns runs = planner.dry_run(checked);
+    fmt::print("\nFor comparison, with {}:\n{}",
+               other.place.empty() ? "no layout flags" : "only --place " + other.place[0],
+               PlanReport{settings.plan, workload, cluster, planner, runs, std::nullopt, {}}.brief());
 }
 
 }  // namespace
@@ -133,9 +156,7 @@ void run_plan(const Settings& settings, const World& world) {
     if (!settings.watch.graph.empty()) files.emplace(settings.watch.graph);
 
     const std::vector<int>& few = planner.one_of_each_role();
-    std::vector<int> all(cluster.ranks);
-    std::iota(all.begin(), all.end(), 0);
-    planner.check_memory(cluster.ranks <= most_ranks_checked ? all : few);
+    planner.check_memory(ranks_to_check(planner, cluster));
     warn_of_surprises(settings.batch, planner);
     const DryRuns runs = planner.dry_run(choose_ranks(settings.plan.every_rank, planner.dry_run(few), watched));
     std::optional<DryRuns> skewed;
@@ -151,6 +172,8 @@ void run_plan(const Settings& settings, const World& world) {
 
     const PlanReport report{settings.plan, workload, cluster, planner, runs, skewed, layouts};
     if (settings.json || !settings.plan.search_layouts) fmt::print("{}", settings.json ? report.json() : report.text());
+    if (workload.spec.config.recommender && !settings.json && !settings.plan.search_layouts)
+        print_other_placement(settings, workload, cluster, host.threads);
 }
 
 }  // namespace titanite

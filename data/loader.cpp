@@ -158,12 +158,24 @@ std::optional<Batch> Loader::next() {
     return std::nullopt;
 }
 
+const Batch* Loader::peek() {
+    if (loading_.empty()) return nullptr;
+    const Loaded& loaded = wait_for(loading_.front());
+    const bool is_left_out = loaded.batch.plan.labels == 0 && options_.need_labels;
+    return loaded.failures.empty() && loaded.excess == 0 && !is_left_out ? &loaded.batch : nullptr;
+}
+
+Loader::Loaded& Loader::wait_for(Loading& loading) {
+    if (!loading.agreed) agree_on(loading.agreed.emplace(loading.loaded.get()));
+    return *loading.agreed;
+}
+
 // Waits for the next batch. Nothing if it has to be planned again. All that the user hears of the data is said here,
 // and not as far ahead as the loader happens to be.
 std::optional<Batch> Loader::finish_loading() {
     Loading& loading = loading_.front();
-    Loaded loaded = loading.loaded.get();
-    agree_on(loaded);
+    Loaded loaded = std::move(wait_for(loading));
+    loading.agreed.reset();
     const auto end = queue_.begin() + loading.span;
     for (auto report = queue_.begin(); report != end; ++report) {
         if (is_skipped(*report) && !bad_.contains(report->index)) reject(*report);

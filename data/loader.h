@@ -88,6 +88,10 @@ public:
     // Nothing at the end. Every rank must call it.
     std::optional<Batch> next();
 
+    // The batch that next() will give, which stays here until then. Null if there is none, or it is not certain yet.
+    // Every rank must call it.
+    const Batch* peek();
+
     bool is_at_end() const { return loading_.empty(); }  // after a call of next()
 
     // After the end, for another pass. What has been counted or warned of is not again.
@@ -126,6 +130,7 @@ private:
         int64_t span = 0;  // of the queue, with the samples that are skipped
         int way = 0;       // among PackingRules::ways_for(samples)
         std::future<Loaded> loaded;
+        std::optional<Loaded> agreed;  // once all ranks have that
     };
 
     std::vector<SampleReport> opening_samples();
@@ -139,6 +144,7 @@ private:
     void drop_loading();
     Loaded load(const std::vector<SampleReport>& samples, int way);
     std::vector<SampleReport> decode(const std::vector<Decoding>& list, int64_t due);
+    Loaded& wait_for(Loading& loading);
     std::optional<Batch> finish_loading();
     void agree_on(Loaded& loaded) const;
     void take_note(const SampleReport& report);

@@ -76,6 +76,18 @@ void append_labels(PackedSamples& packed, const Sample& sample) {
     }
 }
 
+void append_features(Features& packed, const Features& sample, const SampleParts& parts) {
+    const auto append = [](auto& list, const auto& more) { list.insert(list.end(), more.begin(), more.end()); };
+    if (parts.tokens) {
+        append(packed.labels, sample.labels);
+        append(packed.dense, sample.dense);
+    }
+    if (parts.lookups) {
+        append(packed.lengths, sample.lengths);
+        append(packed.ids, sample.ids);
+    }
+}
+
 }  // namespace
 
 void PackedSamples::append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,
@@ -89,6 +101,10 @@ void PackedSamples::append(const Sample& sample, const ImageProcessor* processor
 std::vector<PixelJob> PackedSamples::lay_out(const Sample& sample, const ImageProcessor* processor,
                                              const SampleParts& parts) {
     EXPECT(processor != nullptr || sample.images.empty());
+    if (!sample.features.empty()) {
+        append_features(features, sample.features, parts);
+        return {};
+    }
     for (const Sample& side : sample.sides()) {
         if (parts.lookups) {
             const auto first = lookup_ids.insert(lookup_ids.end(), side.input_ids.begin(), side.input_ids.end());

@@ -46,6 +46,9 @@ struct PackedSamples {
     // Like `ids`, but of the samples whose rows of the embedding this rank looks up for others.
     std::vector<int32_t> lookup_ids;
 
+    // For samples that have no tokens. Their bags go by SampleParts::lookups, and the rest by SampleParts::tokens.
+    Features features;
+
     // Decodes the sample's images, and adds what it reads to `bytes_read`. After an InputError the arrays are not
     // whole. `processor` may be null if the sample has no image.
     void append(const Sample& sample, const ImageProcessor* processor, int64_t& bytes_read,

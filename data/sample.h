@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/batch_plan.h"
+#include "data/features.h"
 #include "data/media/image.h"
 
 namespace titanite {
@@ -34,8 +35,10 @@ struct Sample {
     int64_t bytes_read = 0;             // from data and media files, to make this
     std::vector<std::string> warnings;  // what was left out of it, in words that do not depend on the sample
     PairShape pair;
+    Features features;  // instead of all the tokens; their ids count as those
 
     SampleShape shape() const {
+        if (!features.empty()) return {std::ssize(features.ids), 1};
         SampleShape shape{
             std::ssize(input_ids), std::ssize(labels) - std::count(labels.begin(), labels.end(), no_label), {}, pair};
         for (const SampleImage& image : images)

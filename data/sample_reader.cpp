@@ -56,6 +56,11 @@ bool can_travel(const Sample& sample) {
 void put_sample(std::string& bytes, const Sample& sample) {
     Packet::put_list(bytes, sample.input_ids);
     Packet::put_list(bytes, sample.labels);
+    const auto& [labels, dense, lengths, ids] = sample.features;
+    Packet::put_list(bytes, labels);
+    Packet::put_list(bytes, dense);
+    Packet::put_list(bytes, lengths);
+    Packet::put_list(bytes, ids);
     for (const SampleImage& image : sample.images) {
         Packet::put_list(bytes, image.source.path.native());
         Packet::put(bytes, image.size);
@@ -66,6 +71,8 @@ Sample take_sample(Packet& packet, const SampleShape& shape) {
     Sample sample = Sample::blank(shape);
     sample.input_ids = packet.take_list<std::vector<int32_t>>();
     sample.labels = packet.take_list<std::vector<int32_t>>();
+    sample.features = {packet.take_list<std::vector<float>>(), packet.take_list<std::vector<float>>(),
+                       packet.take_list<std::vector<int32_t>>(), packet.take_list<std::vector<int64_t>>()};
     for (SampleImage& image : sample.images) {
         image.source = fs::path(packet.take_list<std::string>());
         image.size = packet.take<ImageSize>();
@@ -151,6 +158,8 @@ void SampleReader::check_fits(const Sample& sample, const SampleShape& shape) co
     if (limits_.empty() || std::ranges::any_of(limits_, admits)) return;
 
     const MemoryLimit& limit = limits_.rbegin()->second;
+    if (!sample.features.empty())
+        throw InputError("its {} ids cannot fit in memory, which has room for {}", shape.tokens, limit.tokens);
     const int64_t in_images = image_tokens(shape);
     const int64_t sides = shape.pair.rejected_tokens > 0 ? 2 : 1;  // the flags apply to each
     std::string advice = fmt::format("--max-tokens {}", limit.tokens / sides);

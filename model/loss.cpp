@@ -1,6 +1,7 @@
 #include "model/loss.h"
 
 #include "model/dpo.h"
+#include "model/recommender/click_loss.h"
 
 namespace titanite {
 namespace {
@@ -24,6 +25,7 @@ public:
 
 std::unique_ptr<Loss> make_loss(const LossSettings& settings) {
     if (settings.kind == LossKind::dpo) return std::make_unique<DpoLoss>(settings.dpo_beta);
+    if (settings.kind == LossKind::click) return std::make_unique<ClickLoss>();
     return std::make_unique<NextTokenLoss>();
 }
 

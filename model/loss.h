@@ -10,11 +10,12 @@
 #include <string>
 
 #include "core/batch_plan.h"
+#include "data/packing.h"
 #include "kernels/device.h"
 
 namespace titanite {
 
-enum class LossKind { sft, dpo };
+enum class LossKind { sft, dpo, click };
 
 struct LossSettings {
     LossKind kind = LossKind::sft;
@@ -65,6 +66,12 @@ public:
     // For the metrics, on the host.
     virtual Scores score(std::span<const LabelScore> labels, const BatchPlan& plan, int sample) const = 0;
     virtual Figures figures(const Scores& scores) const = 0;
+
+    // For an evaluation's figures that are no sums, such as the AUC: what a rank keeps of each batch, and what to make
+    // of all that the ranks have kept.
+    virtual void keep(std::string& /*kept*/, std::span<const LabelScore> /*labels*/,
+                      std::span<const PackedSamples> /*micro_batches*/) const {}
+    virtual Figures figures_of_kept(const std::vector<std::string>& /*kept*/) const { return {}; }
 };
 
 std::unique_ptr<Loss> make_loss(const LossSettings& settings);

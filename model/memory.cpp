@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "model/recommender/recommender.h"
 #include "model/step.h"
 
 namespace titanite {
@@ -75,6 +76,7 @@ MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int r
     };
     // The arena's gaps differ a little from one batch to the next.
     const int64_t room = memory_bytes - memory_bytes / 32;
+    if (spec.config.recommender) return find_recommender_limit(spec, layout, rank, imitation, room, batch_size);
     const auto fits = [&](const SampleShape& sample) { return peak(sample) <= room; };
     MemoryCheck check{{0}, peak({fewest_tokens, fewest_tokens})};
     if (check.least_bytes > room) return check;

@@ -226,7 +226,7 @@ std::vector<std::pair<int, SampleParts>> samples_needed(const ModelConfig& confi
             encoded.emplace(image.sample, image.number);
     }
     std::set<int> served;
-    if (layout.is_placed(Tower::embedding)) {
+    if (layout.exchanges_lookups()) {
         const std::vector<int> source_ranks = layout.source_ranks(Tower::embedding);
         for (int place = 0; place < layout.stage_ranks(); place++) {
             if (layout.rank_at(Tower::embedding, source_ranks[place]) == rank)

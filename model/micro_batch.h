@@ -5,6 +5,8 @@
 // each, and only what its blocks need.
 #pragma once
 
+#include <any>
+
 #include "data/packing.h"
 #include "kernels/attention.h"
 #include "model/config/config.h"
@@ -73,6 +75,8 @@ struct MicroBatch {
     Tensor sample_offsets;           // among this rank's tokens
     Tensor router_tally;      // (layers, E + 1), added to: how often each expert was chosen, then the balancing losses
     float balance_scale = 0;  // of each token's balancing loss in each layer
+
+    std::any other_inputs;  // for a Network that reads no tokens
 };
 
 // What a rank must load for a micro-batch, by the samples' places in the plan.

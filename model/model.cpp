@@ -59,7 +59,6 @@ std::pair<const Block*, const Param*> add_embedding(Builder& model, const ModelC
     return with_table(model.add<ShardedEmbedding>(site, name, config.decoder));
 }
 
-// Every rank describes the whole model. The runner gives memory only to the blocks that are on this one.
 std::vector<PlacedBlock> make_blocks(Parameters& parameters, const ModelSpec& spec) {
     const ModelConfig& config = spec.config;
     const DecoderConfig& decoder = config.decoder;
@@ -85,12 +84,25 @@ std::vector<PlacedBlock> make_blocks(Parameters& parameters, const ModelSpec& sp
     return std::move(model.blocks);
 }
 
+struct Transformer final : Network {
+    MicroBatch upload(const Model& model, const BatchPlan& plan, int index,
+                      const PackedSamples& samples) const override {
+        return upload_micro_batch(model, plan, index, samples);
+    }
+};
+
 }  // namespace
+
+std::unique_ptr<Network> make_transformer(Parameters& parameters, const ModelSpec& spec) {
+    auto network = std::make_unique<Transformer>();
+    network->blocks = make_blocks(parameters, spec);
+    return network;
+}
 
 Model::Model(ModelSpec spec, Mesh& mesh)
     : spec_(std::move(spec)),
       parameters_(mesh, spec_.dtype, spec_.trained),
-      blocks_(make_blocks(parameters_, spec_)),
-      runner_(parameters_, blocks_) {}
+      network_(make_network(parameters_, spec_)),
+      runner_(parameters_, network_->blocks) {}
 
 }  // namespace titanite

@@ -1,4 +1,5 @@
-// A model is its blocks, wired together, and their parameters. The runner in parallel/ drives them.
+// A model is its blocks, wired together, and their parameters. The runner in parallel/ drives them. These are a
+// transformer's; network.h says what another kind of model must supply.
 //
 //                                              embedding -------v
 //     patches -> ViT block -> ViT block -> ... -> merger -> image input -> layer 0 -> layer 1 -> ... -> head
@@ -14,7 +15,7 @@
 #include "model/config/config.h"
 #include "model/layers/experts.h"
 #include "model/loss.h"
-#include "parallel/runner.h"
+#include "model/network.h"
 
 namespace titanite {
 
@@ -41,13 +42,14 @@ public:
     Mesh& mesh() const { return parameters_.mesh(); }
     Device& device() const { return mesh().device(); }
     Parameters& parameters() { return parameters_; }
+    Network& network() { return *network_; }
     Runner& runner() { return runner_; }
 
 private:
     ModelSpec spec_;
     std::unique_ptr<Loss> loss_ = make_loss(spec_.loss);
     Parameters parameters_;
-    std::vector<PlacedBlock> blocks_;
+    std::unique_ptr<Network> network_;
     Runner runner_;
 };
 

@@ -74,7 +74,7 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
     const auto upload = [&](int number, int half) {
         const auto index = static_cast<int>(plan.halves[number].first + half);
         MicroBatch batch =
-            upload_micro_batch(model, plan, index, micro_batches.empty() ? nothing : micro_batches[index]);
+            model.network().upload(model, plan, index, micro_batches.empty() ? nothing : micro_batches[index]);
         batch.scores = scores.slice_rows(labels[index].first, labels[index].count);
         batch.gradient_scale = 1.0F / static_cast<float>(std::max<int64_t>(model.loss().terms(plan), 1));
         if (training && has_head) batch.weigh_labels = model.loss().weights(device, plan, mine[index]);
@@ -85,7 +85,9 @@ Issued issue_batch(Model& model, const BatchPlan& plan, std::span<const PackedSa
                 static_cast<float>(spec.balance_weight / static_cast<double>(plan.tokens * count_routers(*experts)));
         return std::make_shared<MicroBatch>(std::move(batch));
     };
+    model.network().begin_batch(plan, micro_batches, training);
     model.runner().run(outline(plan), training, upload);
+    model.network().end_batch();
     if (has_routers) mesh.all().all_reduce(tally).wait();
     return {scores, tally, tokens};
 }

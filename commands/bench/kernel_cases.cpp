@@ -92,6 +92,38 @@ public:
         linear("merger fc2", merged, width, decoder_width, true);
     }
 
+    // Its `tokens` are samples. A case's numbers must stay below 2^24.
+    void recommender(const RecommenderConfig& config) {
+        const int64_t tables = std::ssize(config.tables);
+        const int64_t mean = std::clamp<int64_t>(std::llround(config.ids_in_sample()) / tables, 1, 100);
+        const int64_t rows = std::ranges::max(config.tables, {}, &TableConfig::rows).rows;
+        part("tables").bags(std::min(tokens_ * inputs(tables), (1 << 23) / mean), mean,
+                            outputs(std::min<int64_t>(rows, 1 << 20)), config.width);
+        cases.copy(tokens_, config.pooled_width());
+        cases.sum_parts(2, tokens_, config.width);
+        const auto mlp = [&](const char* name, int64_t in, std::span<const int64_t> layers) {
+            for (const int64_t out : layers) linear(name, tokens_, std::exchange(in, out), out, true);
+            cases.relu(tokens_, layers[0]);
+            cases.add_row_sum(tokens_, layers[0]);
+        };
+        mlp("bottom mlp", config.dense_features, config.dense_layers);
+        const int64_t width = config.interaction_width();
+        if (config.interaction == Interaction::dot) {
+            part("interaction").dot_interaction(tokens_, tables, config.width);
+        } else {
+            linear("cross down", tokens_, width, config.cross_rank);
+            linear("cross up", tokens_, config.cross_rank, width, true);
+            part("interaction").cross(tokens_, width);
+            cases.add(tokens_, width, false);
+        }
+        const std::span hidden = std::span(config.over_layers).first(config.over_layers.size() - 1);
+        mlp("top mlp", width, hidden);
+        part("logit").linear(tokens_, inputs(hidden.back()), 1, false, true);
+        cases.binary_cross_entropy(tokens_, true);
+        cases.zero(tokens_ * config.width);
+        optimizer(config.width);
+    }
+
     bench::Cases cases;
 
 private:
@@ -189,6 +221,10 @@ private:
 std::vector<bench::Case> cases_of_model(const ModelConfig& config, const KernelWorkload& workload,
                                         const bench::Implementations& attention) {
     ModelCases model(workload, attention);
+    if (config.recommender) {
+        model.recommender(*config.recommender);
+        return std::move(model.cases.list);
+    }
     model.decoder(config.decoder);
     model.head(config.decoder);
     model.optimizer(config.decoder.width);

@@ -123,21 +123,21 @@ std::vector<Flag> flags_of(Settings& s) {
         {"out", &s.run.out, "DIR", "The run's folder"},
         {"steps", &s.schedule.steps, "N", "The run's length; the data repeats as needed", positive, noted},
         {"epochs", &s.schedule.epochs, "N", "The run's length in passes over the data. Default: 1", {1, 1e6}, noted},
-        {"lr", &s.schedule.lr, "X", "Peak learning rate. Default: 1e-5; LoRA, 1e-4; DPO, a tenth of those; scratch, 0.5 / width up to 1e-3", count, noted},
+        {"lr", &s.schedule.lr, "X", "Peak learning rate. Default: 1e-5; LoRA, 1e-4; DPO, a tenth of those; scratch, 0.5 / width up to 1e-3; recommender, 0.005", count, noted},
         {"lr-schedule", one_of(s.schedule.shape, {{"constant", LrShape::constant}, {"linear", LrShape::linear}, {"cosine", LrShape::cosine}, {"wsd", LrShape::wsd}}),
             "", "After the warm-up", {}, noted},
         {"min-lr", &s.schedule.min_lr, "X", "Where the decay ends", count, noted},
         {"warmup-steps", &s.schedule.warmup_steps, "N", "Default: 3% of the steps; from scratch, 5%", count, noted},
         {"decay-steps", &s.schedule.decay_steps, "N", "The length of wsd's decay. Default: 20% of the steps", count, noted},
         {"optimizer", one_of(s.model.optimizer, {{"adamw", OptimizerKind::adamw}, {"muon", OptimizerKind::muon}, {"adagrad", OptimizerKind::adagrad}}),
-            "", "Default: adamw. muon takes the decoder's matrices, and leaves the rest to AdamW", {}, must_match},
+            "", "Default: adamw; recommender, adagrad. muon takes the decoder's matrices, and leaves the rest to AdamW", {}, must_match},
         {"beta1", &s.optimizer.beta1, "X", "AdamW's first moment", beta, noted},
         {"beta2", &s.optimizer.beta2, "X", "AdamW's second moment. Default: 0.999; from scratch, 0.95", beta, noted},
         {"adam-eps", &s.optimizer.adam_eps, "X", "Added after the square root", {1e-30, 1}, noted},
         {"muon-momentum", &s.optimizer.muon_momentum, "X", "Default: 0.95", beta, noted},
         {"adagrad-eps", &s.optimizer.adagrad_eps, "X", "Added after the square root. Default: 1e-8", {1e-30, 1}, noted},
         {"weight-decay", &s.optimizer.weight_decay, "X", "Of matrices only. Default: 0; from scratch, 0.1", count, noted},
-        {"grad-clip", &s.optimizer.grad_clip, "X", "The largest gradient norm; 0 for no clipping", {0, 1e38}, noted},
+        {"grad-clip", &s.optimizer.grad_clip, "X", "The largest gradient norm; 0 for no clipping. Default: 1; recommender, 0", {0, 1e38}, noted},
         {"moe-balance-loss", &s.model.moe_balance_loss, "W", "Weight of the routers' balancing loss", {0, 1e6}, noted},
         {"recompute", one_of(s.layout.recompute, {{"auto", {}}, {"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}}),
             "", "Activations that are made again, not kept; auto is the least that fits"},
@@ -165,6 +165,13 @@ std::vector<Flag> flags_of(Settings& s) {
         {"lora-targets", &s.model.tuning.lora_targets, "NAME", "Parts, modules such as q_proj, all-linear or experts. Default: decoder", {}, must_match},
         {"unfreeze", &s.model.tuning.unfreeze, "PART", "With LoRA, train these parts in full as well", {}, must_match},
     });
+    add("Recommenders", {train}, {
+        {"table-optimizer", one_of(s.model.tables.row_wise, {{"adagrad", false}, {"rowwise-adagrad", true}}),
+            "", "For the tables. Default: rowwise-adagrad", {}, must_match},
+    });
+    add("Recommenders", {train, eval}, {
+        {"shard-table", &s.model.tables.shardings, "GLOB=HOW", "table, row, column or replicate, instead of the planner's choice"},
+    });
     add("Evaluation", {train}, {
         {"eval-data", &s.evaluation.files, "FILE", "Data on which to measure the loss during the run"},
         {"eval-split", &s.data.eval_split, "X", "Or hold out this share of --data", {1e-9, 1}, must_match},
@@ -186,7 +193,7 @@ std::vector<Flag> flags_of(Settings& s) {
         {"pp-schedule", one_of(s.layout.pp_schedule, {{"gpipe", Schedule::gpipe}, {"1f1b", Schedule::one_f_one_b}, {"interleaved", Schedule::interleaved}, {"zbv", Schedule::zero_bubble_v}}),
             "", "Their order of work"},
         {"pp-chunks", &s.layout.pp_chunks, "N", "Chunks of the model in a stage. Default: 2 for interleaved and zbv", degree},
-        {"place", &s.layout.place, "TOWER=RANKS", "Ranks for the embedding, vision or decoder, as in vision=0-15:4"},
+        {"place", &s.layout.place, "TOWER=RANKS", "Ranks for the embedding (or sparse), vision or decoder (or dense), as in vision=0-15:4"},
         {"fsdp-weights", one_of(s.layout.keep_weights, {{"regather", false}, {"keep", true}}),
             "", "Gathered for each use, or kept for the step"},
         {"replicate-below", &s.layout.replicate_below, "SIZE", "Keep smaller tensors whole, as in 4MiB. Default: vectors"},

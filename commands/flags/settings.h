@@ -52,6 +52,12 @@ struct EncodingSettings {
     std::optional<bool> nested_video_markers;
 };
 
+// Of a recommender: setup/recommender_setup.h
+struct TableSettings {
+    std::optional<bool> row_wise;        // Adagrad
+    std::vector<std::string> shardings;  // GLOB=SHARDING
+};
+
 struct ModelSettings {
     std::string name;  // a folder, a name in the hub's cache, or a preset
     bool from_scratch = false;
@@ -62,6 +68,7 @@ struct ModelSettings {
     TuningSettings tuning;
     EncodingSettings encoding;
     LossSettings loss;
+    TableSettings tables;
 };
 
 // For `eval --loss dpo`: the model that the run started from. A flag gives the name, and a run's config all of it.
@@ -109,7 +116,7 @@ struct OptimizerSettings {
     std::optional<double> muon_momentum;
     std::optional<double> adagrad_eps;
     std::optional<double> weight_decay;
-    double grad_clip = 1;
+    std::optional<double> grad_clip;
 };
 
 struct EvaluationSettings {

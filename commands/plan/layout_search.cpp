@@ -256,7 +256,7 @@ std::vector<Candidate> search_layouts(const LayoutSettings& settings, const Work
 std::vector<Candidate> search_savings(const Candidate& best, const Workload& workload, const Cluster& cluster) {
     std::vector<Candidate> found;
     const auto is_enough = [&] { return !found.empty() && found.back().host_bytes == 0; };
-    if (best.fits && best.host_bytes == 0) return found;
+    if ((best.fits && best.host_bytes == 0) || workload.spec.config.recommender) return found;
     Workload saving = workload;
     TuningSettings& asked = saving.model.tuning;
     std::string flags;

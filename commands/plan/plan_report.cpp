@@ -6,6 +6,8 @@
 #include "commands/setup/machine.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "model/recommender/recommender.h"
+#include "model/recommender/sharding.h"
 
 namespace titanite {
 namespace {
@@ -218,6 +220,8 @@ std::string PlanReport::text() const {
                              count_of(std::ssize(batch.samples), "sample"), count_of(batch.tokens, "token"),
                              batch.halves.size(), batch.halves.size() == 1 ? "" : "es", planner.micro_tokens()));
     if (batch.recompute != Recompute::none) line("recompute", name_of(batch.recompute));
+    if (workload.spec.config.recommender)
+        text += "\n" + describe_tables(*workload.spec.config.recommender, layout) + "\n";
     text += memory_table(runs, layout, planner.memory_bytes()) + traffic_table(traffic) + kernel_table(busiest(runs)) +
             "\n";
 
@@ -256,6 +260,14 @@ std::string PlanReport::text() const {
         line("calls", fmt::format("those of all {} pair up, and cannot deadlock", count_of(cluster.ranks, "rank")));
     }
     return text;
+}
+
+std::string PlanReport::brief() const {
+    const std::vector<Traffic> traffic = sum_traffic(runs);
+    return fmt::format("{}{}\nit {}, sends {} across hosts, and is estimated at {} a step\n",
+                       memory_table(runs, planner.layout(), planner.memory_bytes()), traffic_table(traffic),
+                       planner.problem(runs).empty() ? "fits" : "does not fit", format_bytes(across_hosts(traffic)),
+                       format_seconds(runs.seconds()));
 }
 
 std::string PlanReport::json() const {
@@ -298,6 +310,18 @@ std::string PlanReport::json() const {
                                      {"peak_bytes", candidate.peak_bytes},
                                      {"host_bytes", candidate.host_bytes},
                                      {"changes_results", candidate.changes_results}});
+    }
+    if (const auto& recommender = workload.spec.config.recommender) {
+        const ShardingPlan sharding(*recommender, layout.size_of(Tower::embedding));
+        for (int table = 0; table < std::ssize(recommender->tables); table++) {
+            Json ranks = Json::array();
+            for (int member = 0; member < sharding.members(); member++) {
+                if (sharding.has(table, member)) ranks.push_back(layout.rank_at(Tower::embedding, member));
+            }
+            result["tables"].push_back({{"name", recommender->tables[table].name},
+                                        {"sharding", name_of(sharding.sharding(table))},
+                                        {"ranks", ranks}});
+        }
     }
     result["traffic"] = Json::array();
     for (const Traffic& kind : traffic) {

@@ -10,6 +10,7 @@ std::string format_seconds(double seconds);  // "12.3 ms"
 struct PlanReport {
     std::string text() const;
     std::string json() const;
+    std::string brief() const;  // for setting another layout beside the one that was asked for
 
     const PlanSettings& settings;
     const Workload& workload;

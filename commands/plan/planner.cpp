@@ -8,6 +8,7 @@
 #include "commands/setup/training_defaults.h"
 #include "core/text.h"
 #include "data/workers.h"
+#include "model/recommender/recommender.h"
 #include "parallel/connections.h"
 
 namespace titanite {
@@ -79,10 +80,15 @@ SampleShape as_pair(const SampleShape& side) {
 }  // namespace
 
 Workload::Workload(const Settings& settings) : model(settings.model), batch(settings.batch) {
-    const ModelFolder folder(model, Command::plan, !settings.data.files.empty());
+    ModelFolder folder(model, Command::plan, !settings.data.files.empty());
     spec = folder.spec;
     choose_schedule(settings.schedule, model, spec.config.decoder.width, batch.size,
                     batch.size);  // for what it refuses
+    if (settings.data.files.empty() && spec.config.recommender) {
+        spec.config.recommender->batch_size = batch.size;
+        samples.assign(batch.size, typical_sample(*spec.config.recommender));
+        return;
+    }
     if (settings.data.files.empty()) {
         const std::optional<int64_t> most = model.encoding.max_tokens;
         const int64_t tokens = settings.data.seq_len.value_or(most.value_or(usual_tokens));
@@ -94,6 +100,7 @@ Workload::Workload(const Settings& settings) : model(settings.model), batch(sett
     if (settings.plan.sample.images || settings.plan.sample.labels || !settings.plan.sample.image_size.empty())
         throw InputError("--images, --image-size and --labels describe a sample where there is no --data; give either");
     Batch first = read_batch(settings, folder, settings.watch.graph_step.value_or(1));
+    spec = folder.spec;
     samples = std::move(first.plan.samples);
     target_rows.resize(samples.size());
     for (size_t index = 0; index < first.micro_batches.size(); index++) {

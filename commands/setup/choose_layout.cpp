@@ -54,6 +54,9 @@ std::string find_conflict(const Degrees& d, int ranks, const ModelConfig& config
         return fmt::format("{} needs {:.0f} ranks (dp x fsdp x cp x tp x pp), and this job has {}; {}", d.flags(),
                            needed, ranks, way);
     }
+    if (config.recommender)
+        return d.dp * d.fsdp == ranks && d.ep * d.vision_tp * d.chunks == 1 ? ""
+                                                                            : "a recommender has only --dp and --fsdp";
     const DecoderConfig& decoder = config.decoder;
     const int64_t stage = ranks / d.pp;
     if (decoder.heads % (d.tp * d.cp) != 0)
@@ -155,6 +158,9 @@ Layout choose_layout(const LayoutSettings& settings, const ModelSpec& spec, cons
     auto ranks = static_cast<int>(hosts.size());
     Layout layout = place_towers(settings.place, hosts, spec.config.vision.has_value());
     layout.with_muon = spec.trained && spec.tuning.optimizer == OptimizerKind::muon;
+    layout.with_tables = spec.config.recommender.has_value();
+    if (layout.with_tables && settings.offload != Offload::none)
+        throw InputError("--offload is not implemented for a recommender");
     const bool placed = layout.any_placed();
     if (placed) ranks = static_cast<int>(layout.list_of(Tower::decoder).size());
 

@@ -78,9 +78,10 @@ LoaderOptions for_one_pass(LoaderOptions loader) {
 
 }  // namespace
 
-Batch read_batch(const Settings& settings, const ModelFolder& model, int64_t step) {
+Batch read_batch(const Settings& settings, ModelFolder& model, int64_t step) {
     const Encoder encoder = model.make_encoder(settings.model.encoding);
     const Dataset dataset = open_dataset(settings.data, encoder);
+    model.adapt_to(dataset, settings.batch.size);
     const SampleReader reader(dataset, encoder, {});
     LoaderOptions alone = order_of_samples(settings);
     alone.needs = [](const BatchPlan& plan, int number) {
@@ -101,10 +102,11 @@ Batch read_batch(const Settings& settings, const ModelFolder& model, int64_t ste
     }
 }
 
-DataFeed::DataFeed(const Settings& settings, const ModelSource& source, const Machine& machine, const World& world)
+DataFeed::DataFeed(const Settings& settings, ModelSource& source, const Machine& machine, const World& world)
     : dataset(open_dataset(settings.data, trains(settings.command) ? DataUse::training : DataUse::scoring,
                            source.encoder, world, machine.layout.reads_data(world.rank()))),
-      memory{source.spec, machine, world, [&settings, &machine] { return what_would_fit(settings, machine); }},
+      memory{source.adapt_to(dataset, settings.batch.size), machine, world,
+             [&settings, &machine] { return what_would_fit(settings, machine); }},
       limits(memory.agree_on_limits(settings.layout.recompute, settings.batch)),
       reader(dataset, source.encoder, limits),
       loader(reader, loader_options(order_of_samples(settings), settings.batch, memory, limits)) {

@@ -8,11 +8,11 @@
 namespace titanite {
 
 // The batch of a step of `train`, for one process that decodes no images. Each sample is a micro-batch.
-Batch read_batch(const Settings& settings, const ModelFolder& model, int64_t step);
+Batch read_batch(const Settings& settings, ModelFolder& model, int64_t step);
 
 // The data set as batches that fit this model in this machine's memory. Every rank must make one.
 struct DataFeed {
-    DataFeed(const Settings& settings, const ModelSource& source, const Machine& machine, const World& world);
+    DataFeed(const Settings& settings, ModelSource& source, const Machine& machine, const World& world);
 
     // One pass over other samples, in batches like those of training.
     DataFeed(Dataset other, const ModelSource& source, const DataFeed& training);

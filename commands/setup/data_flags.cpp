@@ -17,12 +17,15 @@ std::pair<std::string, std::string> split_assignment(const std::string& word, co
 
 }  // namespace
 
-std::vector<std::pair<std::string, std::string>> parse_columns(const std::vector<std::string>& words) {
+std::vector<std::pair<std::string, std::string>> parse_columns(const std::vector<std::string>& words,
+                                                               bool of_features) {
     std::vector<std::pair<std::string, std::string>> columns;
     for (const std::string& word : words) {
         auto entry = split_assignment(word, "--columns", "instruction=question");
         const std::string& key = entry.first;
-        if (!entry.second.empty() && !is_record_key(key)) {
+        if (of_features && key != "label" && key != "dense" && key != "sparse")
+            throw InputError("--columns {}: a recommender's keys are label, dense and sparse", excerpt(word));
+        if (!of_features && !entry.second.empty() && !is_record_key(key)) {
             throw InputError(
                 "--columns {}: a record has no key {}. The key comes first, such as messages, instruction, output, "
                 "prompt, completion, text, system or images; and then your column",

@@ -5,7 +5,8 @@
 
 namespace titanite {
 
-std::vector<std::pair<std::string, std::string>> parse_columns(const std::vector<std::string>& words);
+std::vector<std::pair<std::string, std::string>> parse_columns(const std::vector<std::string>& words,
+                                                               bool of_features = false);
 Json parse_template_variables(const std::vector<std::string>& words);
 
 // One for each of --data's entries, or none.

@@ -10,6 +10,7 @@ namespace {
 
 std::string remedies(const ModelSpec& spec, const Layout& layout, Backend backend) {
     std::string text = fmt::format("Use more {} or a smaller model", backend == Backend::cuda ? "GPUs" : "hosts");
+    if (layout.with_tables) return text + ", or a smaller --batch-size, or split more tables with --shard-table";
     if (layout.dp > 1) text += ", or --fsdp instead of --dp";
     if (layout.keep_weights) text += ", or --fsdp-weights regather";
     if (layout.replication.below_bytes || !layout.replication.replicate.empty()) text += ", or replicate less";
@@ -96,7 +97,9 @@ bool starves_gpu(const MemoryLimit& limit, const BatchSettings& batch, const Lay
 
 PackingRules packing_rules(const BatchSettings& batch, const Layout& layout, Backend backend) {
     // More tokens would cost memory, and gain no speed. A GPU needs enough to hide the gathering of weights.
-    const int64_t usual_tokens = (backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks();
+    // Look-ups in tables cost so little that a rank takes all of its own at once, if they fit.
+    const int64_t usual_tokens =
+        layout.with_tables ? 1'000'000'000 : (backend == Backend::cuda ? 16384 : 2048) * layout.sharing_ranks();
     const int stages = layout.pipeline.stages;
     return {.ranks = layout.data_ranks(),
             .micro_tokens = batch.micro_tokens.value_or(usual_tokens),

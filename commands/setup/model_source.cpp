@@ -2,6 +2,7 @@
 
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/data_flags.h"
+#include "commands/setup/recommender_setup.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "model/io/folder.h"
@@ -35,6 +36,8 @@ ModelSpec read_spec(const ModelSettings& settings, Command command, const fs::pa
                    .loss = settings.loss};
     if (spec.balance_weight > 0 && !spec.config.decoder.experts)
         throw InputError("--moe-balance-loss is for a model with experts, and this one has none");
+    apply_table_flags(settings.tables, spec.config.recommender);
+    if (spec.config.recommender) spec.loss.kind = LossKind::click;
     spec.expert_layout = usual_expert_layout(spec.config);
     if (spec.config.vision)
         spec.images = read_image_processor(settings.encoding, folder, *spec.config.vision,
@@ -81,7 +84,17 @@ ModelFolder::ModelFolder(const ModelSettings& settings, Command command, bool re
     }
 }
 
-Encoder ModelFolder::make_encoder(const EncodingSettings& settings) const {
+const ModelSpec& ModelFolder::adapt_to(const Dataset& dataset, int64_t batch_size) {
+    if (std::optional<RecommenderConfig>& recommender = spec.config.recommender) {
+        recommender->batch_size = batch_size;
+        measure_bags(*recommender, dataset);
+    }
+    return spec;
+}
+
+Encoder ModelFolder::make_encoder(const EncodingSettings& settings, const fs::path& checkpoint) const {
+    if (spec.config.recommender)
+        return Encoder(feature_rules(*spec.config.recommender, checkpoint.empty() ? folder : checkpoint));
     const KeptFlags kept = KeptFlags::read(folder);
     EncoderOptions encoder{
         .chat_format =
@@ -112,8 +125,8 @@ Encoder ModelFolder::make_encoder(const EncodingSettings& settings) const {
     return made;
 }
 
-ModelSource::ModelSource(const ModelSettings& settings, Command command)
-    : ModelFolder(settings, command), encoder(make_encoder(settings.encoding)) {
+ModelSource::ModelSource(const ModelSettings& settings, Command command, const fs::path& checkpoint)
+    : ModelFolder(settings, command), encoder(make_encoder(settings.encoding, checkpoint)) {
     if (command == Command::inspect || command == Command::prepare || settings.from_scratch) return;
     std::error_code absent;
     if (fs::exists(folder / "adapter_config.json") && !fs::equivalent(folder, settings.tuning.adapter, absent)) {
@@ -126,6 +139,12 @@ ModelSource::ModelSource(const ModelSettings& settings, Command command)
     hf_weights = std::make_unique<HfWeights>(folder);
     spec.expert_layout = hf_weights->expert_layout(spec.config);
     check_tensors(spec, *hf_weights, adapter.get());
+}
+
+std::pair<std::string, std::string> ModelSource::way_to_try() const {
+    if (spec.config.recommender) return {"eval", "--data FILE"};
+    if (!encoder.takes_chats()) return {"generate", "--raw --prompt 'Once upon a time'"};
+    return {"generate", spec.config.vision ? "--prompt 'What is this?' --image PHOTO" : "--prompt 'Who are you?'"};
 }
 
 void reserve_host_memory(Mesh& mesh, const std::vector<ModelSpec>& specs) {

@@ -5,6 +5,7 @@
 
 #include "commands/flags/settings.h"
 #include "data/chat/encoder.h"
+#include "data/dataset.h"
 #include "model/config/presets.h"
 #include "model/io/hf_weights.h"
 #include "model/io/peft_adapter.h"
@@ -18,7 +19,11 @@ struct ModelFolder {
     // For `plan`, a published model need not be downloaded, unless its tokenizer is to read data.
     ModelFolder(const ModelSettings& settings, Command command, bool reads_data = true);
 
-    Encoder make_encoder(const EncodingSettings& settings) const;
+    // A `checkpoint` that is resumed has the latest numbering of Criteo's hashes.
+    Encoder make_encoder(const EncodingSettings& settings, const fs::path& checkpoint = {}) const;
+
+    // Adds to the spec what the data decides: how a recommender's tables are best sharded.
+    const ModelSpec& adapt_to(const Dataset& dataset, int64_t batch_size);
 
     std::string name;                    // as the user gave it
     std::optional<PresetFolder> preset;  // for `plan`
@@ -30,7 +35,10 @@ struct ModelFolder {
 
 // The whole folder, read and checked but for the weights' values.
 struct ModelSource : ModelFolder {
-    ModelSource(const ModelSettings& settings, Command command);
+    ModelSource(const ModelSettings& settings, Command command, const fs::path& checkpoint = {});
+
+    // A command for the trained model, and its flags after --model.
+    std::pair<std::string, std::string> way_to_try() const;
 
     Encoder encoder;
     std::unique_ptr<HfWeights> hf_weights;  // null from scratch, and for `inspect` and `prepare`

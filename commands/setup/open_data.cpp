@@ -36,9 +36,10 @@ Opened open_files(const DataSettings& settings, bool held_out, const std::vector
         ends.push_back(std::ssize(paths));
     }
     const RecordRules rules{{settings.media_roots.begin(), settings.media_roots.end()},
-                            parse_columns(settings.columns),
+                            parse_columns(settings.columns, encoder.options().features != nullptr),
                             encoder.options().images.has_value(),
-                            encoder.options().use};
+                            encoder.options().use,
+                            encoder.options().features};
     joining.seq_len = settings.seq_len.value_or(0);
     joining.encoder = &encoder;
     joining.threads = omp_get_max_threads();

@@ -62,11 +62,14 @@ void add_ranks(std::vector<int>& list, std::string text, int ranks) {
     }
 }
 
-void place_tower(Layout& layout, const std::string& place, int ranks) {
+void place_tower(Layout& layout, std::string place, int ranks) {
+    if (place.starts_with("sparse=")) place.replace(0, place.find('='), name_of(Tower::embedding));
+    if (place.starts_with("dense=")) place.replace(0, place.find('='), name_of(Tower::decoder));
     const auto* tower = std::find_if(towers.begin(), towers.end(), [&](Tower candidate) {
         return place.starts_with(name_of(candidate) + std::string("="));
     });
-    if (tower == towers.end()) throw InputError("write embedding=RANKS, vision=RANKS or decoder=RANKS");
+    if (tower == towers.end())
+        throw InputError("write embedding=RANKS, vision=RANKS or decoder=RANKS; or sparse=RANKS or dense=RANKS");
     if (layout.is_placed(*tower)) throw InputError("that tower is placed twice");
     if (*tower == Tower::vision && !layout.with_vision) throw InputError("this model has no vision tower");
     add_ranks(layout.lists[tower - towers.begin()], place.substr(place.find('=') + 1), ranks);

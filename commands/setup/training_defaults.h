@@ -41,13 +41,14 @@ inline OptimizerOptions choose_optimizer(const OptimizerSettings& asked, Optimiz
             .muon_momentum = asked.muon_momentum.value_or(usual.muon_momentum),
             .adagrad_eps = asked.adagrad_eps.value_or(usual.adagrad_eps),
             .weight_decay = asked.weight_decay.value_or(decays ? 0.1 : 0),
-            .clip = asked.grad_clip};
+            .clip = asked.grad_clip.value_or(1)};
 }
 
 // For config.toml and checkpoints.
 inline void note_optimizer(const OptimizerOptions& chosen, Settings& settings) {
     settings.model.optimizer = chosen.kind;
-    settings.optimizer.beta2 = chosen.beta2;
+    if (chosen.kind != OptimizerKind::adagrad) settings.optimizer.beta2 = chosen.beta2;
+    settings.optimizer.grad_clip = chosen.clip;
     settings.optimizer.weight_decay = chosen.weight_decay;
     if (chosen.kind == OptimizerKind::muon) settings.optimizer.muon_momentum = chosen.muon_momentum;
     if (chosen.kind == OptimizerKind::adagrad) settings.optimizer.adagrad_eps = chosen.adagrad_eps;

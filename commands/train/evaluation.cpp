@@ -14,22 +14,27 @@ Scores sum_over_ranks(const Scores& mine, const World& world) {
     return all;
 }
 
-Scores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
-                 const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch) {
+AllScores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
+                    const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch) {
     Scores mine;
+    std::string kept;
     int64_t done = 0;
     Stopwatch shown;
     while (std::optional<Batch> batch = data.loader.next()) {
         reference.attach(batch->plan);
         const BatchResult result = run_batch(model, batch->plan, batch->micro_batches, /*only_forward=*/true);
         mine += result.scores;
+        model.loss().keep(kept, result.labels, batch->micro_batches);
         if (each_batch) each_batch(batch->plan, result);
         done += std::ssize(batch->plan.samples);
         if (shown.seconds() < (log::on_terminal() ? 2 : 30)) continue;
         log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
         shown = {};
     }
-    return sum_over_ranks(mine, world);
+    AllScores all{sum_over_ranks(mine, world)};
+    all.figures = model.loss().figures(all);
+    std::ranges::move(model.loss().figures_of_kept(world.all_gather(kept)), std::back_inserter(all.figures));
+    return all;
 }
 
 // A folder that has no split to hold out stands for its training files.
@@ -59,7 +64,8 @@ Evaluation::Evaluation(const EvaluationSettings& settings, DataSettings data, co
     }
     if (!data_) return;
     while (data_->loader.next()) continue;
-    samples_.emplace(data_->reader, data_->loader.tally(), source.encoder, world_);
+    if (!source.encoder.options().features)  // which have no text to show
+        samples_.emplace(data_->reader, data_->loader.tally(), source.encoder, world_);
 }
 
 EvaluationResult Evaluation::after(int64_t step, bool is_last, Model& model, const ReferenceScores& reference) {
@@ -67,16 +73,17 @@ EvaluationResult Evaluation::after(int64_t step, bool is_last, Model& model, con
     EvaluationResult result;
     try {
         data_->loader.rewind();
-        const Scores scores =
-            score_all(model, *data_, reference, world_, std::bind_front(&ReportSamples::note, &*samples_));
-        result.figures = model.loss().figures(scores);
+        const AllScores scores = score_all(model, *data_, reference, world_, [&](const auto& plan, const auto& batch) {
+            if (samples_) samples_->note(plan, batch);
+        });
+        result.figures = scores.figures;
         if (!std::isfinite(scores.mean_loss()))
             log::warning(fmt::format("step {}: the eval loss is not finite; try a lower --lr", step));
     } catch (const InputError& error) {  // a file has changed, which is no reason to lose the run
         log::warning(fmt::format("step {} has no eval loss: {}", step, error.what()));
         data_.emplace(Dataset(data_->dataset), source_, training_);  // it may be back by the next time
     }
-    result.samples = samples_->take_html();
+    if (samples_) result.samples = samples_->take_html();
     // None of this belongs to the next step.
     model.device().take_matmul_flops();
     model.mesh().take_wait_seconds();

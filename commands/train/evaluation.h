@@ -8,10 +8,14 @@
 
 namespace titanite {
 
+struct AllScores : Scores {
+    Figures figures;  // the loss's, with those that only a whole pass gives
+};
+
 // Every rank must call these, and gets the sum over all of them. `each_batch` sees this rank's own results.
 Scores sum_over_ranks(const Scores& mine, const World& world);
-Scores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
-                 const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch = {});
+AllScores score_all(Model& model, DataFeed& data, const ReferenceScores& reference, const World& world,
+                    const std::function<void(const BatchPlan&, const BatchResult&)>& each_batch = {});
 
 // Both are empty if there was no evaluation.
 struct EvaluationResult {

@@ -128,7 +128,7 @@ std::string locate_best_weights(const fs::path& out, const History& history) {
     return losses.empty() ? text : text + "; the best that remain are " + place_of(lowest_of(losses).step);
 }
 
-std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat) {
+std::string summarize_run(const fs::path& out, bool has_lora, const std::pair<std::string, std::string>& way_to_try) {
     const History history = History::read(out / metrics_file);
     const Curve& training = history.curve("loss");
     const double tokens = history.sum("tokens"), waited = history.sum("data_seconds");
@@ -147,11 +147,9 @@ std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, b
     if (has_lora)
         text += fmt::format("the adapter is in {}, and is merged into the model\n", (out / "adapter").string());
     text += fmt::format("report: {}\n", report_path(out).string());
-    return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite generate --model {} {}",
-                              for_shell(out / "tensorboard"), for_shell(out / "model"),
-                              !has_chat    ? "--raw --prompt 'Once upon a time'"
-                              : has_vision ? "--prompt 'What is this?' --image PHOTO"
-                                           : "--prompt 'Who are you?'");
+    return text + fmt::format("curves: tensorboard --logdir {}\ntry it: titanite {} --model {} {}",
+                              for_shell(out / "tensorboard"), way_to_try.first, for_shell(out / "model"),
+                              way_to_try.second);
 }
 
 }  // namespace titanite

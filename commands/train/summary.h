@@ -16,6 +16,6 @@ std::map<int64_t, double> read_eval_losses(const fs::path& out);
 std::string locate_best_weights(const fs::path& out, const History& history);
 
 // From the run's metrics.jsonl, so that it covers the steps before a resume too.
-std::string summarize_run(const fs::path& out, bool has_lora, bool has_vision, bool has_chat);
+std::string summarize_run(const fs::path& out, bool has_lora, const std::pair<std::string, std::string>& way_to_try);
 
 }  // namespace titanite

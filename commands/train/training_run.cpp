@@ -35,7 +35,7 @@ TrainingRun::TrainingRun(const Settings& settings, World& world)
       world_(world),
       folder_(settings.run, files_of(settings.model, settings.data, settings.evaluation), world),
       resumed_(folder_.find_checkpoint()),
-      source_(choose_dtype(), Command::train),
+      source_(choose_dtype(), Command::train, resumed_ ? resumed_->folder : fs::path()),
       machine_(settings.machine, settings.layout, world, source_.spec),
       watch_(settings.watch, machine_, world),
       data_(chosen_, source_, machine_, world),
@@ -96,6 +96,7 @@ void TrainingRun::introduce() const {
                           count_of(model_->parameters().count(), "parameter"),
                           asked_.model.from_scratch ? "from scratch" : "from " + asked_.model.name));
     if (world_.size() > 1) log::note("layout: " + describe(machine_.layout, source_.spec.config));
+    if (const std::string parts = model_->network().describe(); !parts.empty()) log::note(parts);
     if (const std::string tuning = describe_tuning(source_.spec); !tuning.empty()) log::note("training: " + tuning);
     log::note(fmt::format("run: {} in batches of {} from {}, lr {} ({}, {} of warm-up)",
                           count_of(schedule_.steps, "step"), asked_.batch.size,
@@ -104,7 +105,8 @@ void TrainingRun::introduce() const {
     log::note(fmt::format("{}; arithmetic in {}", describe(optimizer_options_), name_of(source_.spec.dtype)));
     if (asked_.optimizer.muon_momentum && optimizer_options_.kind != OptimizerKind::muon)
         log::warning("--muon-momentum has no effect without --optimizer muon");
-    if (asked_.optimizer.adagrad_eps && optimizer_options_.kind != OptimizerKind::adagrad)
+    if (asked_.optimizer.adagrad_eps && optimizer_options_.kind != OptimizerKind::adagrad &&
+        !machine_.layout.with_tables)
         log::warning("--adagrad-eps has no effect without --optimizer adagrad");
     if (source_.spec.loss.kind == LossKind::dpo)
         log::note(fmt::format("loss: DPO with beta {}, against the starting model", source_.spec.loss.dpo_beta));
@@ -165,6 +167,9 @@ std::optional<Batch> TrainingRun::load_batch() {
     try {
         std::optional<Batch> batch = data_.loader.next();
         if (batch) reference_.attach(batch->plan);
+        Network& network = model_->network();
+        if (const Batch* next = batch && network.looks_ahead() ? data_.loader.peek() : nullptr)
+            network.expect(next->plan, next->micro_batches);
         return batch;
     } catch (const InputError& error) {
         throw SharedError(2, error.what());
@@ -230,9 +235,7 @@ void TrainingRun::finish(int64_t last_step) {
                             [&] { folder = saver_.save(*model_, trained, ""); });
     if (log_) log_->mark_finished();
     log::note(fmt::format("trained in {}; the model is in {}", format_duration(run_clock_.seconds()), folder.string()));
-    if (log_)
-        log::note(summarize_run(asked_.run.out, asked_.model.tuning.has_lora(), source_.spec.config.vision.has_value(),
-                                source_.encoder.takes_chats()));
+    if (log_) log::note(summarize_run(asked_.run.out, asked_.model.tuning.has_lora(), source_.way_to_try()));
     folder_.mark_finished();
     watch_.finish_run(source_.spec.dtype);
 }

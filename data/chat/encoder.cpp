@@ -119,6 +119,7 @@ std::vector<int32_t> Encoder::stop_tokens() const {
 // --- Encoding
 
 Sample Encoder::encode(const Record& record) const {
+    if (options_.features) return {.bytes_read = record.bytes_read, .features = record.features};
     if (options_.use != RecordUse::preference) return encode_sequence(record);
     if (!record.rejected)
         throw InputError(R"(--loss dpo takes pairs, such as "prompt", "chosen" and "rejected", and this record has no )"

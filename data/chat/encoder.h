@@ -33,6 +33,7 @@ struct EncoderOptions {
     int32_t vision_end_token = -1;
 
     RecordUse use = RecordUse::tokens;
+    std::shared_ptr<FeatureRules> features;  // see RecordRules
 };
 
 // Threads can share one.
@@ -48,6 +49,9 @@ public:
     };
 
     Encoder(const fs::path& model_folder, EncoderOptions options);
+
+    // For a model without a tokenizer, whose records are samples already. Only encode() and options() may be used.
+    explicit Encoder(std::shared_ptr<FeatureRules> features) : options_{.features = std::move(features)} {}
 
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const EncoderOptions& options() const { return options_; }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "data/features.h"
 #include "data/media/media.h"
 
 namespace titanite {
@@ -56,6 +57,9 @@ struct Record {
     // A pair of preferences is a chat or a completion, with the same again for its rejected answer.
     std::shared_ptr<const Record> rejected;
 
+    // A recommender's sample.
+    Features features;
+
     int64_t bytes_read = 0;
 };
 
@@ -64,12 +68,15 @@ const char* role_name(Role role);
 // To learn its tokens, to learn its preference, or to answer it. A question may come with an answer, or with a pair.
 enum class RecordUse { tokens, preference, question };
 
+struct FeatureRules;
+
 // What the flags and the model say of how records are read.
 struct RecordRules {
     std::vector<fs::path> media_roots;
     std::vector<std::pair<std::string, std::string>> columns;  // each key, and the column that it is read from
     bool sees_images = false;                                  // to other models, <img> is only text
     RecordUse use = RecordUse::tokens;
+    std::shared_ptr<FeatureRules> features;  // for a recommender, whose records have nothing else
 };
 
 // Gives the record's columns their keys' names.

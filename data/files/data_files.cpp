@@ -7,6 +7,7 @@
 
 #include "core/checksum.h"
 #include "core/json.h"
+#include "data/files/feature_records.h"
 #include "data/files/folders.h"
 #include "data/files/json_text.h"
 #include "data/files/table.h"
@@ -47,7 +48,7 @@ RecordIndex index_utf8_pieces(const TextFile& file) {
 }
 
 RecordIndex index_of(const TextFile& file, Encoding encoding, FileKind kind, bool text_in_pieces) {
-    if (kind == FileKind::json_lines) return index_lines(file);
+    if (kind == FileKind::json_lines || kind == FileKind::criteo) return index_lines(file);
     if (kind == FileKind::json_values) return index_values(file);
     if (!text_in_pieces) return {{{0, file.size()}}};
     return encoding.unit_bytes == 1 ? index_utf8_pieces(file) : index_pieces(file);
@@ -75,6 +76,18 @@ std::vector<uint32_t> checksums_of(const TextFile& file, Encoding encoding, cons
     return checksums;
 }
 
+void check_suits_features(const fs::path& path, FileKind kind, const FeatureRules& rules) {
+    if (kind == FileKind::token_shard || kind == FileKind::tar)
+        throw InputError("{}: a recommender's data is JSON, Parquet, Arrow or Criteo's TSV", path.string());
+    if (kind != FileKind::criteo || (rules.dense_features == CriteoNumbering::integer_columns &&
+                                     std::ssize(rules.table_rows) == CriteoNumbering::hash_columns))
+        return;
+    throw InputError(
+        "{}: it is not JSON, so it is read as Criteo's TSV, which needs a model of 13 dense features and 26 tables. "
+        "This one has {} and {}",
+        path.string(), rules.dense_features, rules.table_rows.size());
+}
+
 }  // namespace
 
 std::string Place::text() const {
@@ -92,7 +105,9 @@ Json Place::json() const {
 void DataFiles::Source::identify() {
     const auto examine = [&] {
         const auto file = [&] { return unpacked ? open() : File::open(path); };
-        const std::optional<FileKind> found = kind_of(file(), unpacked.has_value());
+        std::optional<FileKind> found = kind_of(file(), unpacked.has_value());
+        if (rules.features && (!found || found == FileKind::csv || found == FileKind::plain_text))
+            found = FileKind::criteo;
         check_readable(file(), found);
         return *found;
     };
@@ -125,6 +140,7 @@ void DataFiles::Source::make_index(bool text_in_pieces) {
         index = index_of(text, encoding, kind, text_in_pieces);
     }
     checksums = checksums_of(text, encoding, index);
+    if (kind == FileKind::criteo) rules.features->criteo.learn(text, index);
     end = first + std::ssize(index.spans);
 }
 
@@ -133,6 +149,7 @@ DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const Recor
         Source source{.path = path, .rules = rules, .first = sources_.empty() ? 0 : size()};
         if (rules.media_roots.empty()) source.rules.media_roots = {path.parent_path()};
         source.identify();
+        if (rules.features) check_suits_features(path, source.kind, *rules.features);
         source.make_index(text_in_pieces);
         // Filtering a dataset can leave one of its tables without a row.
         if (source.end == source.first && source.kind != FileKind::table)
@@ -140,6 +157,7 @@ DataFiles::DataFiles(const std::vector<fs::path>& files_and_folders, const Recor
         sources_.push_back(std::move(source));
     }
     EXPECT(!sources_.empty());
+    if (rules.features) rules.features->criteo.finish_data_set();
     if (size() == 0) throw InputError("{}: the table has no row", sources_[0].path.string());
 }
 
@@ -228,13 +246,29 @@ Json DataFiles::Source::parse_span(int64_t number) const {
     return csv ? csv->parse(content) : parse_json(content, index.spans[number].line);
 }
 
+Features DataFiles::Source::features_in_span(int64_t number) const {
+    if (kind == FileKind::criteo)
+        return rules.features->criteo.features_of(read_span(number), rules.features->table_rows);
+    std::optional<Features> sample;
+    if (kind == FileKind::json_lines && rules.columns.empty()) sample = read_plain_features(read_span(number));
+    if (!sample) {
+        Json object = parse_span(number);
+        rename_columns(object, rules);
+        sample = read_features(object);
+    }
+    check_features(*sample, *rules.features);
+    return std::move(*sample);
+}
+
 Record DataFiles::read(int64_t entry) const {
     const Source& source = source_of(entry);
     EXPECT(!source.shard);
     const int64_t number = entry - source.first;
     const RecordIndex::Span& span = source.index.spans[number];
     Record record;
-    if (source.kind == FileKind::plain_text) {
+    if (source.rules.features) {
+        record.features = source.features_in_span(number);
+    } else if (source.kind == FileKind::plain_text) {
         record = {.text = plain_text(source.read_span(number), span.line),
                   .starts_document = entry == source.first,
                   .ends_document = entry + 1 == source.end};
@@ -255,7 +289,8 @@ void DataFiles::check_columns() const {
         if (!column.empty()) missing.insert(column);
     }
     for (const Source& source : sources_) {
-        const int64_t count = source.kind == FileKind::plain_text ? 0 : std::ssize(source.index.spans);
+        const int64_t count =
+            source.kind == FileKind::plain_text || source.kind == FileKind::criteo ? 0 : std::ssize(source.index.spans);
         for (int64_t number = 0; number < std::min(count, records_searched) && !missing.empty(); number++) {
             try {
                 const Json object = source.parse_span(number);

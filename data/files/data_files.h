@@ -68,6 +68,7 @@ private:
         File open() const;
         std::string read_span(int64_t number) const;
         Json parse_span(int64_t number) const;
+        Features features_in_span(int64_t number) const;
     };
 
     const Source& source_of(int64_t entry) const;

@@ -19,6 +19,8 @@ struct TokenizerParts;
 // Threads can share one.
 class Tokenizer {
 public:
+    Tokenizer() = default;  // none, for a model that reads no text
+
     // Reads tokenizer.json and tokenizer_config.json.
     explicit Tokenizer(const fs::path& model_folder);
 

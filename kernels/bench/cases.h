@@ -108,6 +108,13 @@ public:
     void delta_gates(int64_t rows, int64_t heads, double deviation = 2);
     void delta_rule(const std::vector<int64_t>& lengths, DeltaHeads heads, bool carried = false);
 
+    // recommender_cases.cpp. So many bags, each of `mean` look-ups on average.
+    void bags(int64_t count, int64_t mean, int64_t table_rows, int64_t width);
+    void dot_interaction(int64_t rows, int64_t tables, int64_t width);
+    void cross(int64_t rows, int64_t width);
+    void relu(int64_t rows, int64_t width);
+    void binary_cross_entropy(int64_t rows, bool gradient, double deviation = 3);
+
 private:
     void declare(std::string kernel, std::string sizes, std::function<Call(Operands&)> make) {
         list.push_back({std::move(kernel), std::move(sizes), std::move(make), treatment});

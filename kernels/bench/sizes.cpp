@@ -56,6 +56,9 @@ void add_misaligned_cases(Cases& cases, const Implementations& attention) {
     cases.linear(8, 16, 24, true);
     cases.grouped_linear({3, 5}, 16, 24);
     cases.dequantize(2, 64);
+    cases.dot_interaction(2, 2, 16);
+    cases.cross(2, 16);
+    cases.relu(2, 16);
     cases.newton_schulz(2, 8, 8);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
@@ -78,6 +81,27 @@ void add_awkward_delta_net(Cases& cases) {
     cases.delta_gates(9, 16, 60);  // exponentials overflow
     add_awkward_delta_rule(cases);
     cases.delta_rule({1, 66}, {1, 2, 16, 24}, true);
+}
+
+void add_awkward_recommender(Cases& cases) {
+    cases.bags(0, 2, 5, 16);
+    cases.bags(3, 0, 0, 8);  // a rank's part of a table may have no rows, or no columns
+    cases.bags(9, 2, 7, 0);
+    cases.bags(7, 3, 1, 1);
+    cases.bags(20, 4, 300, 7);
+    cases.bags(5, 3, 40, 136);
+    cases.bags(150, 8, 70000, 4);  // three passes of the sort, two of its tiles, and rows that fill windows
+    cases.bags(100, 5, 2, 8);
+    cases.dot_interaction(0, 2, 16);
+    cases.dot_interaction(3, 1, 1);
+    cases.dot_interaction(2, 26, 16);
+    cases.dot_interaction(5, 4, 7);
+    cases.dot_interaction(1, 33, 372);  // more pairs than threads, and more columns than shared memory holds
+    for (const auto& [rows, width] : {std::pair{0, 16}, {1, 1}, {5, 36}, {3, 129}, {33, 64}}) {
+        cases.cross(rows, width);
+        cases.relu(rows, width);
+        cases.binary_cross_entropy(rows * width, rows != 5, rows == 3 ? 60 : 3);
+    }
 }
 
 // Heads of 256, and windows narrower and wider than a tile. cuDNN takes the first on only some GPUs, and the second
@@ -173,6 +197,7 @@ void add_awkward_cases(Cases& cases, const Implementations& attention) {
         for (const int64_t unturned : {192, 250, 256}) cases.rope(3, {2, 1, 256}, with_norm, unturned, 1);
     }
     add_awkward_delta_net(cases);
+    add_awkward_recommender(cases);
 
     cases.positions({}, 4, 16);
     cases.positions({{1, 1}}, 1, 7);
@@ -287,6 +312,8 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.fp8_swiglu(4099, 3080);
     cases.grouped_low_rank(uneven(128, 300), 16, 264);
     cases.dequantize(2051, 512, 64, 1536);
+    cases.bags(70001, 3, 100003, 128);
+    cases.dot_interaction(2051, 26, 128);
     for (const auto& implementation : attention) {
         cases.treatment.attention = implementation;
         cases.attention({{2051}, {1}, {700}, {1024}}, {4, 2, 128}, true);
@@ -312,6 +339,7 @@ void add_large_cases(Cases& cases, const Implementations& attention) {
     cases.rope(3, {24, 8, 128}, true);
     cases.embedding(20, 9, width);
     cases.add_to_rows(3, 9, width);
+    cases.bags(7, 3, 9, width);
     cases.linear(3, 16, width);
     cases.grouped_linear({2, 3}, 16, width);
     cases.treatment = {.rows_before = divide_up(far, 151936)};

@@ -161,10 +161,15 @@ ModelConfig ModelConfig::load(const fs::path& model_folder, bool training) {
     const JsonConfig top(model_folder / "config.json");
     ModelConfig config;
     config.type = top.get<std::string>("model_type");
+    if (config.type == RecommenderConfig::model_type) {
+        config.recommender = RecommenderConfig::read(top);
+        return config;
+    }
     const Family* family = find_family(config.type);
     if (family == nullptr) {
         std::vector<std::string_view> types;
         for (const Family& known : families) types.push_back(known.type);
+        types.emplace_back(RecommenderConfig::model_type);
         throw InputError("{} is \"{:.80}\", an unknown architecture; titanite has {}", top.place("model_type"),
                          config.type, fmt::join(types, ", "));
     }

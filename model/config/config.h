@@ -10,6 +10,7 @@
 #include "core/files.h"
 #include "model/config/mixer_config.h"
 #include "model/config/rope_config.h"
+#include "model/recommender/config.h"
 
 namespace titanite {
 
@@ -72,6 +73,7 @@ struct ModelConfig {
     bool has_mtp = false;             // the checkpoint may hold tensors for multi-token prediction
     DecoderConfig decoder;
     std::optional<VisionConfig> vision;
+    std::optional<RecommenderConfig> recommender;  // instead of both
 
     // Refuses any option that would change the arithmetic and is not implemented.
     static ModelConfig load(const fs::path& model_folder, bool training);

@@ -9,6 +9,7 @@
 #include "data/media/image_processor.h"
 #include "data/tokenizer/byte_tokenizer.h"
 #include "data/tokenizer/tokenizer.h"
+#include "model/recommender/presets.h"
 
 namespace titanite {
 namespace {
@@ -186,6 +187,7 @@ Json vision_token_ids(const Tokenizer& tokenizer) {
 std::vector<std::string> preset_names() {
     std::vector<std::string> names;
     for (const Preset& preset : presets()) names.push_back(preset.name);
+    names.insert(names.end(), recommender_presets.begin(), recommender_presets.end());
     return names;
 }
 
@@ -196,6 +198,7 @@ bool is_preset(const std::string& name) {
 
 void write_preset(const std::string& name, const Tokenizer& tokenizer, const fs::path& folder) {
     EXPECT(is_preset(name));
+    if (is_recommender_preset(name)) return write_json(folder / "config.json", recommender_preset(name));
     const Preset& preset =
         *std::find_if(presets().begin(), presets().end(), [&](const Preset& known) { return known.name == name; });
     Json config{{"architectures", Json::array({preset.architecture})},

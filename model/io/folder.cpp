@@ -5,6 +5,7 @@
 
 #include "core/hub.h"
 #include "core/json.h"
+#include "data/files/criteo.h"
 #include "model/config/presets.h"
 
 namespace titanite {
@@ -48,7 +49,8 @@ ModelFiles read_model_files(const fs::path& folder) {
         for (const fs::directory_entry& entry : fs::directory_iterator(folder / subfolder, absent)) {
             const fs::path name = entry.path().filename();
             if (!entry.is_regular_file() || holds_weights(name.string())) continue;
-            if (entry.file_size() <= largest_side_file) files[subfolder / name] = read_file(entry.path());
+            if (entry.file_size() <= largest_side_file || name == CriteoNumbering::file_name)
+                files[subfolder / name] = read_file(entry.path());
         }
     }
     return files;

@@ -1,6 +1,7 @@
 #include "model/io/serving_files.h"
 
 #include "core/json.h"
+#include "data/files/feature_records.h"
 #include "model/config/families.h"
 
 namespace titanite {
@@ -62,6 +63,10 @@ void agree_on_tying(ModelFiles& files, bool tied) {
 ModelFiles files_for_serving(const fs::path& folder, const ModelConfig& config, const Encoder& encoder) {
     const EncoderOptions& options = encoder.options();
     ModelFiles files = read_model_files(folder);
+    if (options.features) {
+        if (auto numbering = options.features->criteo.text()) files[CriteoNumbering::file_name] = std::move(*numbering);
+        return files;
+    }
     if (encoder.replaced_template()) replace_chat_template(files, *encoder.replaced_template());
     add_stop_tokens(files, config.end_tokens, encoder.stop_tokens());
     agree_on_tying(files, config.decoder.tied);
@@ -75,7 +80,8 @@ ModelFiles files_for_serving(const fs::path& folder, const ModelConfig& config, 
 int64_t context_length(const std::string& config_file) {
     Json config = Json::parse(config_file);
     if (const Json& stated = text_part(config)[context_key]; stated.is_number()) return stated.get<int64_t>();
-    return find_family(config["model_type"].get<std::string>())->defaults.context;
+    const Family* family = find_family(config["model_type"].get<std::string>());
+    return family != nullptr ? family->defaults.context : INT64_MAX;  // a recommender has no such limit
 }
 
 // No kind of RoPE that titanite trains depends on this length, so raising it changes no result.

@@ -36,6 +36,13 @@ Tensor part_of(const Tensor& shard, const Chunk& chunk, Extent part) {
     return shard.slice_rows(chunk.in_buffer - chunk.buffer.shard().first + part.first, part.count);
 }
 
+// For a state with one number for each row of a sparse buffer's slice: that as a tensor, and its part of the `values`.
+std::pair<TensorSlice, Tensor> by_row_of(const Chunk& share, const NamedState& state) {
+    const TensorSlice& table = share.slice;
+    return {TensorSlice(table.name + "." + state.name, {table.shape[0], 1}).only_rows(table.rows),
+            state.values.slice_rows(share.in_buffer / table.columns.count, table.rows.count)};
+}
+
 std::map<const ParamBuffer*, const ShardState*> by_buffer(std::span<const ShardState> states) {
     std::map<const ParamBuffer*, const ShardState*> found;
     for (const ShardState& state : states) found[state.buffer] = &state;
@@ -74,10 +81,19 @@ StateWriter::StateWriter(Model& model, std::span<const ShardState> states) : dev
             for (const NamedState& plane : state.named) entry.planes.push_back(part_of(plane.values, share, part));
             elements_ += std::ssize(state.named) * part.count;
         });
+        has_tables_ |= share.buffer.kind().sparse.has_value();
+        if (share.slice.columns.first > 0) return;  // all who share the columns have the same numbers
+        for (const NamedState& plane : state.by_row) {
+            const auto [slice, values] = by_row_of(share, plane);
+            entries_[fmt::format("{}@{},0:{}", slice.name, slice.rows.first, plane.name)] = {{1, values.size(), 1},
+                                                                                             {values}};
+            elements_ += values.size();
+        }
     });
 }
 
 bool StateWriter::take_snapshot() {
+    if (has_tables_) return false;
     const int64_t room = round_up(bytes(), huge_page);
     snapshot_.reset(static_cast<float*>(std::aligned_alloc(huge_page, room)));
     if (!snapshot_) return false;
@@ -215,6 +231,18 @@ void load_shards(Model& model, std::span<const ShardState> states, const Manifes
             } else {
                 model.device().upload(part_of(shard, chunk, {0, chunk.extent.count}), values.data(),
                                       4 * chunk.extent.count);
+            }
+        }
+    });
+    for_each_share(model, [&](const Chunk& share) {
+        if (!state_of.contains(&share.buffer)) return;
+        for (const NamedState& state : state_of.at(&share.buffer)->by_row) {
+            const auto [slice, on_device] = by_row_of(share, state);
+            for (Extent part; part.end() < slice.size();) {
+                part = {part.end(), std::min(write_elements, slice.size() - part.end())};
+                values.resize(part.count);
+                shards.read({share.buffer, share.param, slice, part}, state.name, values);
+                model.device().upload(on_device.slice_rows(part.first, part.count), values.data(), 4 * part.count);
             }
         }
     });

@@ -3,6 +3,7 @@
 // An entry is a rectangle of one trained tensor, named "TENSOR@ROW,COLUMN" after its first element, with the shape
 // (planes, rows, columns). The planes are the master weights and Adam's two moments, unless the name goes on to list
 // others, as in "TENSOR@0,0:master:momentum". Nothing in it tells of the layout that wrote it.
+// A state that has one number for each row is a tensor of one column, "TENSOR.STATE", with that state as its one plane.
 #pragma once
 
 #include <cstdlib>
@@ -22,7 +23,7 @@ public:
     int64_t bytes() const { return 4 * elements_; }
 
     // After this the model may change, and any thread may write. Without it, write() reads from the device.
-    bool take_snapshot();  // false if the host has no memory for it
+    bool take_snapshot();  // false if the host has no memory for it, or should not be asked to
     FileRecord write(const fs::path& path, const std::stop_token& stop) const;
 
 private:
@@ -34,6 +35,7 @@ private:
     Device& device_;
     std::map<std::string, Entry> entries_;  // in the file's order
     int64_t elements_ = 0;
+    bool has_tables_ = false;  // which are made as large as memory allows
     std::unique_ptr<float, void (*)(void*)> snapshot_{nullptr, std::free};
 };
 

@@ -21,10 +21,14 @@ OptimizerKind rule_for(const ParamBuffer& buffer, OptimizerKind kind) {
 }  // namespace
 
 Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
-    : parameters_(parameters), clip_(options.clip) {
+    : parameters_(parameters), clip_(options.clip), adagrad_eps_(options.adagrad_eps) {
     states_.reserve(parameters.buffers().size());  // the rules point into it
     for (ParamBuffer& buffer : parameters.buffers()) {
         if (!buffer.kind().trained) continue;
+        if (buffer.kind().sparse) {
+            states_.push_back(SparseUpdate::make_state(buffer));
+            continue;
+        }
         const OptimizerKind kind = rule_for(buffer, options.kind);
         auto& [rule, shards] = rules_[kind];
         if (!rule) rule = make_rule(kind, options);
@@ -33,14 +37,18 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
 }
 
 // A sum for each of the model's buffers, then one for the losses. Each element of the gradient counts once, however
-// many ranks have a copy of its shard.
-Tensor Optimizer::sum_squares(const Tensor& losses) {
+// many ranks have a copy of its shard. For a sparse buffer this is the first half of its update.
+Tensor Optimizer::sum_squares(const Tensor& losses, std::vector<SparseUpdate>& sparse) {
     Device& device = parameters_.mesh().device();
     Tensor mine = device.zeros(DType::fp32, std::ssize(parameters_.buffer_names()) + 1);
     device.run(SumSquares{mine.slice_rows(mine.rows() - 1, 1), losses.reshape(losses.size(), 1)});
     std::vector<ParamBuffer*> counted;
     for (const ShardState& state : states_) {
-        if (state.buffer->is_first_copy()) counted.push_back(state.buffer);
+        if (state.buffer->kind().sparse) {
+            sparse.emplace_back(state, mine.slice_rows(state.buffer->number(), 1));
+        } else if (state.buffer->is_first_copy()) {
+            counted.push_back(state.buffer);
+        }
     }
     for (size_t i = 0; i < counted.size(); i++) {
         ParamBuffer& buffer = *counted[i];
@@ -68,7 +76,8 @@ GradientNorm Optimizer::norm_from(std::span<const float> squares) const {
 Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
     Device& device = parameters_.mesh().device();
     const Labelled labelled(device, Label{.pass = "optimizer"});
-    Tensor squares = sum_squares(losses);
+    std::vector<SparseUpdate> sparse;
+    Tensor squares = sum_squares(losses, sparse);
     const Tensor clip = device.empty(DType::fp32, 1);
     device.run(ClipFactor{clip, squares, clip_});
 
@@ -77,6 +86,7 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
     const Update update{device, conveyor, step, lr, clip};
     for (const auto& [kind, assigned] : rules_) assigned.rule->apply(update, assigned.shards);
     conveyor.finish();
+    for (SparseUpdate& rows : sparse) rows.apply(lr, adagrad_eps_, clip);
     parameters_.gather_replicated(false);
     return squares;
 }

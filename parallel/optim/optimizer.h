@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "parallel/optim/rule.h"
+#include "parallel/optim/sparse_update.h"
 
 namespace titanite {
 
@@ -30,7 +31,7 @@ public:
     std::span<const ShardState> states() const { return states_; }  // of each buffer that this rank updates
 
 private:
-    Tensor sum_squares(const Tensor& losses);
+    Tensor sum_squares(const Tensor& losses, std::vector<SparseUpdate>& sparse);
     int64_t window() const;
 
     struct Assignment {
@@ -40,6 +41,7 @@ private:
 
     Parameters& parameters_;
     double clip_;
+    double adagrad_eps_;
     std::vector<ShardState> states_;
     std::map<OptimizerKind, Assignment> rules_;
     int64_t latest_step_ = 0;

@@ -12,6 +12,7 @@ inline const std::string first_moment = "first_moment";
 inline const std::string second_moment = "second_moment";
 inline const std::string momentum_buffer = "momentum";
 inline const std::string sum_of_squares = "sum_of_squares";
+inline const std::string row_sum_of_squares = "row_sum_of_squares";
 
 struct NamedState {
     std::string name;
@@ -34,6 +35,7 @@ struct ShardState {
 
     ParamBuffer* buffer;
     std::vector<NamedState> named;
+    std::vector<NamedState> by_row;  // only for a sparse buffer: these have one number for each of its rows
 };
 
 }  // namespace titanite

@@ -106,6 +106,21 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
                          spec.config, {.tokens = 8, .longest = 8, .fp8_too = true, .muon_too = true}, {std::nullopt})));
         run_by_any.merge(run);
     }
+    for (const char* name : {"dlrm", "dlrm-cross"}) {
+        ModelSpec spec{.config = ModelConfig::load(fixture(name) / "model", true), .dtype = DType::bf16};
+        spec.config.recommender->tables[0].sharding = Sharding::replicate;
+        const auto device = Device::null();
+        Names run;
+        Observer observer(*device, [&](const OpInfo& info) { run.insert(info.name); });
+        Mesh mesh(*device, {.fsdp = 2, .with_tables = true}, 0);
+        Model model(spec, mesh);
+        Optimizer optimizer(model.parameters(), {OptimizerKind::adagrad});
+        train_on_batch(model, optimizer, plan_batch({{9, 1}, {9, 1}}, 2, 64), {}, 1, 0);
+        for (const char* transfer : {"all_gather", "reduce_scatter", "all_reduce", "all_to_all", "download"})
+            run.erase(transfer);
+        CHECK(std::ranges::includes(kernels_of(cases_of_model(spec.config, {.tokens = 8}, {})), run));
+        run_by_any.merge(run);
+    }
     CHECK(run_by_any == all_kernels());
 }
 
