@@ -1,4 +1,4 @@
-// The innermost matmul, whose sums stay in registers. Large products (gemm.h) and attention are loops round it.
+// The innermost matmul, whose sums stay in registers. Large ones (gemm.h) and attention are loops round it.
 #pragma once
 
 #include "kernels/cpu/vector.h"

@@ -57,6 +57,15 @@ Vector multiply_add(Vector sum, float a, Vector b) {
     return sum + a * b;
 }
 
+// Results that are to be operands in their turn. The first makes words of the same lanes of consecutive rows.
+inline Vector words_down(const Vector (&rows)[1]) { return rows[0]; }
+
+// The second pairs neighbours within a row of words, in which x's first lane is number `first`.
+template <class T>
+void store_words_along(float* row, int64_t first, Vector x) {
+    store(row + first, x);
+}
+
 #ifdef __AVX512BF16__
 template <>
 inline constexpr int per_word<Bf16> = 2;
@@ -66,6 +75,18 @@ template <>
 inline Vector multiply_add<Bf16>(Vector sum, float a, Vector b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(a)), "v"(b));
     return sum;
+}
+
+inline Vector words_down(const Vector (&rows)[2]) {
+    const __m512i taking_turns = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7,
+                                                  22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+    const auto halves = reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(rows[1], rows[0]));
+    return reinterpret_cast<Vector>(_mm512_permutexvar_epi16(taking_turns, halves));
+}
+
+template <>
+inline void store_words_along<Bf16>(float* row, int64_t first, Vector x) {
+    store(row + first / 2, _mm512_cvtneps_pbh(x));
 }
 #endif
 
