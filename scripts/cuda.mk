@@ -10,10 +10,11 @@ CUDA_PACKAGES := $(if $(wildcard $(FRONTEND_HEADER)),,pip)
 
 KERNEL_SOURCES := $(filter kernels/%.cu,$(ALL_CODE))
 FRONTEND_SOURCE := $(wildcard kernels/cuda/cudnn_graph.cpp)
-CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE),$(filter kernels/cuda/%.cpp parallel/comm/nccl.cpp,$(ALL_CODE)))
-SOURCES += $(CUDA_HOST_SOURCES)
+CUBLAS_LOADER := kernels/cuda/cublas_loader.cpp
+CUDA_HOST_SOURCES := $(filter-out $(FRONTEND_SOURCE) $(CUBLAS_LOADER),$(filter kernels/cuda/%.cpp parallel/comm/nccl.cpp,$(ALL_CODE)))
+SOURCES += $(CUDA_HOST_SOURCES) $(CUBLAS_LOADER)
 
-$(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOURCE))
+$(PROGRAM): $(call objects,$(CUDA_HOST_SOURCES) $(KERNEL_SOURCES) $(FRONTEND_SOURCE) $(CUBLAS_LOADER))
 
 # One PTX for sm_80 serves all GPUs. It is kept too, for a driver to compile for any other. Files named *_sm90.cu have
 # empty kernels in that PTX, and their real ones only for sm_90a, whose instructions no other GPU has.
