@@ -123,7 +123,7 @@ void MuonRound::add(const MatrixRun& run, Owner owner) {
     const auto part_size = [&](int tp_rank) { return run.count * run.height * run.widths[tp_rank].count; };
     const Extent shard = run.state->buffer->shard();
     const Extent part{run.offset, part_size(tp_ != nullptr ? tp_->index() : 0)}, mine = part.within(shard);
-    if (mine.count > 0) pieces_.push_back({run.state, run.param, std::max(run.rows, run.columns), mine, elements()});
+    if (mine.count > 0) segments_.push_back({run.state, run.param, std::max(run.rows, run.columns), mine, elements()});
     for (int later = owner.replica + 1; later <= by_replica_.size(); later++) by_replica_.bounds[later] += mine.count;
 
     if (owner.replica != groups_.replicas.index()) return;

@@ -33,8 +33,8 @@ public:
     // All have the same shard groups, and TP cuts all of them or none.
     explicit MuonRound(std::vector<MatrixRun> runs);
 
-    // What this rank's shards have of the round lies in one flat tensor, in these pieces.
-    struct Piece {
+    // What this rank's shards have of the round lies in one flat tensor, in these segments.
+    struct Segment {
         const ShardState* state;
         const Param* param;
         int64_t longer_side;  // of its matrices
@@ -44,7 +44,7 @@ public:
         Tensor of_shard(const Tensor& x) const { return x ? x.slice_rows(in_shard.first, in_shard.count) : x; }
         Tensor of_round(const Tensor& x) const { return x.slice_rows(first, in_shard.count); }
     };
-    const std::vector<Piece>& pieces() const { return pieces_; }
+    const std::vector<Segment>& segments() const { return segments_; }
     int64_t elements() const { return by_replica_.total(); }
     const ParamBuffer& first_buffer() const { return *first_buffer_; }
 
@@ -76,7 +76,7 @@ private:
     const ParamBuffer* first_buffer_;
     ShardGroups groups_;
     Group* tp_;  // null if the matrices are not cut by it
-    std::vector<Piece> pieces_;
+    std::vector<Segment> segments_;
     Cuts by_replica_;  // the elements whose matrices each replica owns
     Route among_shards_;
     Route among_tp_;
