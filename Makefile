@@ -18,6 +18,7 @@
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
 # make bench-lora     sets the memory and step of LoRA beside those of full training
+# make bench-muon     sets the time in which Muon reaches a loss beside AdamW's
 # make bench-plan   sets plan's estimates beside measurements, and makes the tables and pictures of its pages
 # make test-chakra  reads a graph's traces with the mlc-chakra package (needs the network)
 # make test-cute    holds the emulator's rules for Hopper to CUTLASS's (needs the network)

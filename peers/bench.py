@@ -17,7 +17,7 @@ from statistics import mean, median
 from peers.bench_run import OUT, WORK, Run, timed_run, tokens_per_second
 from peers.program import Flags, Json, read_json, run, train_command
 
-WORKLOADS = ("dense", "moe", "wide", "hybrid")
+WORKLOADS = ("dense", "moe", "wide", "long", "hybrid")
 FLAGS = {
     "batch-size": 4,
     "lr": 1e-4,

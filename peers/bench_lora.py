@@ -13,6 +13,7 @@ from typing import NamedTuple
 from peers.program import Flags, exchange, read_json, read_lines, run, train_command, write_lines
 
 MOST_BYTES = 3  # for each frozen parameter
+MOST_TIME = 0.75  # of a full step
 GIB = 1 << 30
 MOST_QLORA_GIB = 3.5  # resident, for Qwen3-VL-2B
 STEPS = 4  # the first is not timed
@@ -60,8 +61,9 @@ def compare(binary: Path, work: Path) -> None:
     for name, each in (("full", full), ("LoRA of rank 16", lora)):
         sizes = (f"{size / full.parameters:.2f}" for size in (each.tensor_bytes, each.resident_bytes))
         print(f"| {name} | {each.seconds:.2f} | {' | '.join(sizes)} |")
-    if lora.tensor_bytes >= MOST_BYTES * full.parameters or lora.seconds >= full.seconds:
-        sys.exit(f"LoRA must take under {MOST_BYTES} bytes a parameter, and less time than full training")
+    print(f"\nLoRA's step takes {lora.seconds / full.seconds:.0%} of the time")
+    if lora.tensor_bytes >= MOST_BYTES * full.parameters or lora.seconds > MOST_TIME * full.seconds:
+        sys.exit(f"LoRA must take under {MOST_BYTES} bytes a parameter, and at most {MOST_TIME:.0%} of the time")
 
 
 def try_photos(binary: Path, work: Path, photos: list[Path], model: Path | None) -> None:

@@ -49,6 +49,17 @@ WIDE_DECODER = {
     "head_dim": 128,
     "rope_parameters": rope(rope_theta=1e6),
 }
+# So narrow that on its long chats attention is most of the work.
+LONG_DECODER = {
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "rope_parameters": rope(rope_theta=1e6),
+}
 # Four layers of Qwen3.5-0.8B's 24, three of them delta nets, with a sixth of its vocabulary to match.
 HYBRID_DECODER = {
     "vocab_size": 41472,
@@ -70,6 +81,7 @@ WORKLOADS = {
     "dense": Recipe("qwen3_vl", DECODER, TOWER, tied=True),
     "moe": Recipe("qwen3_vl_moe", DECODER | EXPERTS, TOWER),
     "wide": Recipe("qwen3", WIDE_DECODER, tied=True),
+    "long": Recipe("qwen3", LONG_DECODER, tied=True),
     "hybrid": Recipe("qwen3_5_text", HYBRID_DECODER, tied=True),
     "delta": Recipe("qwen3_5_text", DELTA_NET, tied=True),
 }
@@ -98,17 +110,17 @@ class ChatWriter:
         picture(np.random.default_rng(number), IMAGE_SIDE, IMAGE_SIDE).save(self.folder / f"{number}.jpg", quality=90)
         return self.chat(tokens, 8, [f"{number}.jpg"])
 
-    def text_chat(self) -> Json:
+    def text_chat(self, least: int, most: int) -> Json:
         """Four fifths of it are supervised. The headers take about 10 tokens of the rest."""
-        tokens = self.random.randint(100, 700)
+        tokens = self.random.randint(least, most)
         return self.chat(tokens, tokens // 5 - 10, [])
 
 
 def training_flops(recipe: Recipe, sample: Sample) -> int:
-    """Of the products in a forward and a backward pass, with causal attention halved and the head on supervised rows.
+    """Of the matmuls in a forward and a backward pass, with causal attention halved and the head on supervised rows.
 
     A weight costs 6 for each row that meets it: a multiplication and an addition in each of y, dx and dw. Attention has
-    two products forwards and four backwards, and the delta rule counts as its three products with the state.
+    two matmuls forwards and four backwards, and the delta rule counts as its three matmuls with the state.
     """
     text, tokens = recipe.text, len(sample.labels)
     width, heads_width = text["hidden_size"], text["num_attention_heads"] * text["head_dim"]
@@ -146,7 +158,8 @@ def main() -> None:
     torch.manual_seed(0)
     save_model(new_model(recipe), recipe, options.folder / "model", most_image_tokens=IMAGE_CHAT_TOKENS)
     writer = ChatWriter(options.folder)
-    chats = [writer.image_chat(number) if recipe.vision else writer.text_chat() for number in range(SAMPLES)]
+    lengths = (3500, 4000) if options.workload == "long" else (100, 700)
+    chats = [writer.image_chat(number) if recipe.vision else writer.text_chat(*lengths) for number in range(SAMPLES)]
     write_lines(options.folder / "data.jsonl", chats)
     flops = [training_flops(recipe, sample) for sample in writer.encoder.read(options.folder / "data.jsonl")]
     (options.folder / "flops.json").write_text(json.dumps({"samples": flops}))

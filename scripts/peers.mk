@@ -1,6 +1,6 @@
 # The comparisons and measurements in peers/, and the Python environments that they and their linters run in.
 
-.PHONY: test-chakra parity parity-tuning parity-adapters parity-templates bench bench-data bench-memory bench-checkpoint bench-lora bench-plan
+.PHONY: test-chakra parity parity-tuning parity-adapters parity-templates bench bench-data bench-memory bench-checkpoint bench-lora bench-muon bench-plan
 test-chakra:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) build/chakra-venv/installed
@@ -19,8 +19,8 @@ bench:
 $(BUILD)/onednn_limit: $(call objects,peers/onednn_limit.cpp)
 	$(call link)
 
-bench-memory bench-checkpoint bench-lora bench-plan:
-	@scripts/packages build python $(CUDA_PACKAGES)
+bench-memory bench-checkpoint bench-lora bench-muon bench-plan:
+	@scripts/packages build python $(if $(filter bench-muon,$@),text) $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
 	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
