@@ -46,15 +46,19 @@ Footprint DryRun::step(const BatchPlan& plan, std::span<const PackedSamples> mic
     const auto on_device = [&](const Tensor& tensor) {
         return tensor && !device_->host().holds(tensor) ? tensor.allocation().bytes : 0;
     };
+    const int64_t between_steps = arena.used();
+    parameters().hold_gradients();
     int64_t own_weights = 0;
     for (const ParamBuffer& buffer : parameters().buffers()) {
         own_weights += on_device(buffer.own().weights);
         footprint.gradients += on_device(buffer.own().gradient);
     }
     const int64_t state = arena.used();
-    footprint.weights = own_weights + state - arena.held();  // the only workspace so far is the replicated weights
+    footprint.weights =
+        own_weights + between_steps - arena.held();  // the only workspace so far is the replicated weights
     footprint.optimizer = state - footprint.weights - footprint.gradients;
     const int64_t held = arena.held();
+    if (state > between_steps) parameters().release_gradients();
 
     train_on_batch(model_, *optimizer_, plan, micro_batches, 1, 0);
 
@@ -72,7 +76,9 @@ MemoryCheck find_memory_limit(const ModelSpec& spec, const Layout& layout, int r
         std::vector samples(in_flight * layout.data_ranks(), sample);
         if (layout.interleaves() && batch_size > layout.data_ranks()) samples.resize(2 * samples.size(), {1, 1});
         const BatchPlan plan = plan_batch(std::move(samples), layout.data_ranks(), sample.tokens + 1, in_flight);
-        return DryRun(spec, layout, rank, imitation).step(split_in_halves(plan)).peak;
+        DryRun run(spec, layout, rank, imitation);
+        run.parameters().hold_gradients();  // as a step of several such micro-batches would
+        return run.step(split_in_halves(plan)).peak;
     };
     // The arena's gaps differ a little from one batch to the next.
     const int64_t room = memory_bytes - memory_bytes / 32;

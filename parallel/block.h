@@ -12,6 +12,7 @@
 #include <any>
 #include <array>
 #include <functional>
+#include <map>
 
 #include "parallel/interleaving.h"
 #include "parallel/param.h"
@@ -24,6 +25,7 @@ struct MicroBatch;  // the model defines it; the runner only hands it on
 // One trip of a micro-batch, or of half of one, through the blocks.
 struct Pass {
     using Jobs = std::vector<std::function<void()>>;
+    using Kept = std::map<const Param*, Tensor>;
 
     Device& device;
     DType dtype;    // of activations
@@ -32,6 +34,10 @@ struct Pass {
     const MicroBatch& batch;
     Interleaving& interleaving;
     Jobs* put_off = nullptr;  // a zero-bubble schedule collects the weights' gradients here
+
+    Kept* kept =
+        nullptr;  // small tensors that go from forward to backward beside `saved`, by the parameter that made them
+    bool skips_dx = false;  // nothing below learns, so a backward may return no gradient for its input
 
     // Starts the gathering of the next block's weights, if the runner has held that back for this block's all-to-alls.
     std::function<void()> prefetch = [] {};
@@ -65,7 +71,9 @@ public:
     using Inputs = std::array<Tensor, 2>;
     using Sources = std::array<const Block*, 2>;
 
-    Block(std::string name, Sources sources) : name_(std::move(name)), sources_(sources) {}
+    Block(std::string name, Sources sources) : name_(std::move(name)), sources_(sources) {
+        for (const Block* source : sources) follows_learning_ |= source != nullptr && source->has_backward();
+    }
     virtual ~Block() = default;
 
     // Neither may change a tensor that it is given. What forward puts in `saved`, backward gets back.
@@ -85,6 +93,10 @@ public:
     const std::string& name() const { return name_; }
     const Sources& sources() const { return sources_; }
     const std::vector<ParamBuffer*>& buffers() const { return buffers_; }
+    bool follows_learning() const { return follows_learning_; }  // something before it learns
+    bool has_backward() const {
+        return follows_learning_ || std::ranges::any_of(buffers_, [](auto* buffer) { return buffer->kind().learns(); });
+    }
     bool uses(const ParamBuffer* buffer) const {
         return std::find(buffers_.begin(), buffers_.end(), buffer) != buffers_.end();
     }
@@ -98,6 +110,7 @@ public:
 private:
     std::string name_;
     Sources sources_;
+    bool follows_learning_ = false;
     std::vector<ParamBuffer*> buffers_;
 };
 

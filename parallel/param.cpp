@@ -115,10 +115,22 @@ void ParamBuffer::allocate() {
     }
     own_.weights = weights_shard_.home();
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : make_state();
-    if (!kind_.learns() || kind_.sparse) return;
+    if (!kind_.learns() || kind_.sparse || lends_gradient()) return;
     // With room to be cut into equal parts among the replicas.
     gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, groups_.replicas.size())};
     own_.gradient = gradient_.home().slice_rows(0, shard_size_);
+}
+
+void ParamBuffer::hold_gradient() {
+    if (!kind_.learns() || kind_.sparse || own_.gradient) return;
+    own_.gradient = mesh_.device().workspace(DType::fp32, shard_size_);
+    gradient_ = Offloadable(own_.gradient);
+}
+
+void ParamBuffer::release_gradient() {
+    if (!lends_gradient()) return;
+    own_.gradient = {};
+    gradient_ = {};
 }
 
 Tensor ParamBuffer::make_state() const {
@@ -172,6 +184,7 @@ void ParamBuffer::prefetch_gradient() {
 }
 
 Tensor ParamBuffer::gradient_on_device() {
+    hold_gradient();
     return (has_gradient_ ? gradient_.load() : gradient_.to_overwrite()).slice_rows(0, shard_size_);
 }
 
@@ -320,7 +333,16 @@ void Parameters::allocate() {
     }
 }
 
+void Parameters::hold_gradients() {
+    for (ParamBuffer& buffer : buffers_) buffer.hold_gradient();
+}
+
+void Parameters::release_gradients() {
+    for (ParamBuffer& buffer : buffers_) buffer.release_gradient();
+}
+
 void Parameters::gather_replicated(bool frozen_too) {
+    release_gradients();  // they were of the old weights
     if (tie_) tie_->refresh_copy();
     for (ParamBuffer& buffer : buffers_) {
         const Labelled labelled(mesh_.device(), buffer.name());

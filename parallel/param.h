@@ -178,6 +178,10 @@ public:
     void prefetch_gradient();
     void finish_store() { gradient_.finish_store(); }
 
+    // See Parameters. Where the gradient always has memory, these do nothing.
+    void hold_gradient();
+    void release_gradient();
+
     // Once a step, after its last reduce. Then all copies of a shard have the same gradient to the bit.
     void start_replica_sum();
     void finish_replica_sum();
@@ -204,6 +208,7 @@ private:
     friend Param;
 
     bool is_alone() const { return groups_.shards.size() == 1; }
+    bool lends_gradient() const { return mesh_.device().backend() == Backend::cpu && mesh_.layout().ranks() == 1; }
     bool is_adding() const { return gradients_ || (is_alone() && has_gradient_); }
     Tensor gradient_on_device();
     const Tensor& open_gradients();
@@ -250,6 +255,11 @@ public:
     // An empty one, for the caller to add this rank's slices to. They must have the same columns.
     ParamBuffer& add_sparse(const std::string& block, Tower tower, SparseKind kind);
     void allocate();
+
+    // A lone process on a CPU has no memory for gradients between steps. A step of one micro-batch makes each at its
+    // first use, where the backward pass has just freed activations. A step of several must hold them all throughout.
+    void hold_gradients();
+    void release_gradients();
 
     // Whenever the weights have changed. An update leaves the frozen ones as they are, and those of a
     // tower that had no input wait until it has some.

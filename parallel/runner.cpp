@@ -11,12 +11,11 @@ Runner::Runner(Parameters& parameters, const std::vector<PlacedBlock>& blocks)
     : parameters_(parameters), mesh_(parameters.mesh()), interleaving_(mesh_.device()) {
     for (const auto& [block, tower, chunk] : blocks) {
         Node node{block.get(), tower, chunk};
-        for (const ParamBuffer* buffer : block->buffers()) node.has_backward |= buffer->kind().learns();
+        node.has_backward = block->has_backward();
         for (int earlier = 0; earlier < std::ssize(nodes_); earlier++) {
             for (size_t input = 0; input < node.sources.size(); input++) {
                 if (block->sources()[input] != nodes_[earlier].block) continue;
                 node.sources[input] = earlier;
-                node.has_backward |= nodes_[earlier].has_backward;
                 nodes_[earlier].last_reader = static_cast<int>(nodes_.size());
             }
         }
@@ -88,6 +87,7 @@ Label Runner::label_of(const Task& task) const {
 }
 
 void Runner::run(std::span<const Outline> micro_batches, bool training, const Feed& feed) {
+    if (training && micro_batches.size() > 1) parameters_.hold_gradients();
     std::vector<Task> tasks = my_tasks(micro_batches, training);
     std::vector<const Task*> last_task(micro_batches.size());
     for (const Task& task : tasks) last_task[task.action.micro_batch] = &task;
@@ -143,6 +143,7 @@ void Runner::compute(Pass pass, Task& task, Flight& flight, int halves) {
 
     if (layout.pipeline.schedule == Schedule::zero_bubble_v && action.tower == Tower::decoder)
         pass.put_off = &progress.weight_gradients;
+    if (pass.training) pass.kept = &progress.kept;
     if (action.work == Work::forward) forward(pass, task.block, flight);
     if (action.work == Work::backward) backward(pass, task.block, flight);
     if (action.work == Work::weights) {
@@ -183,7 +184,9 @@ void Runner::forward(const Pass& pass, int index, Flight& flight) {
     const bool can_repeat = node.sources[0] >= 0;  // otherwise the backward has no weights
     if (pass.training && pass.recompute == Recompute::full && progress.saved.has_value() && can_repeat)
         progress.inputs = inputs;
-    if (!pass.training || progress.inputs) progress.saved.reset();
+    if (pass.training && !progress.inputs) return;
+    progress.saved.reset();
+    progress.kept.clear();
 }
 
 void Runner::backward(const Pass& pass, int index, Flight& flight) {

@@ -63,7 +63,8 @@ private:
         Tensor doutput;    // summed over the blocks that read the output
         Pending arriving;  // either of those
         std::any saved;
-        std::optional<Block::Inputs> inputs;  // instead of that, if the forward is to be run again
+        Pass::Kept kept;
+        std::optional<Block::Inputs> inputs;  // instead of those, if the forward is to be run again
         Pass::Jobs weight_gradients;
     };
 

@@ -25,6 +25,7 @@ public:
         if (!std::ranges::all_of(config.mixers, &MixerConfig::delta_net)) decoder_attention(config, offset);
         if (config.delta_net) delta_net(*config.delta_net, config.width);
         part("nf4").dequantize(outputs(config.width), inputs(config.width));
+        part("lora").low_rank(tokens_, 16, outputs(config.width));
 
         if (config.experts) experts(*config.experts, config.width);
         if (!config.experts || std::ranges::count(config.experts->in_layer, false) > 0)

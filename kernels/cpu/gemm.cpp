@@ -10,6 +10,9 @@
 
 #include <unistd.h>
 
+#include <array>
+#include <optional>
+
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/pack.h"
@@ -24,6 +27,7 @@ constexpr int64_t slab_words = 512;
 thread_local Scratch a_scratch;
 thread_local Scratch b_scratch;
 thread_local Scratch sums_scratch;
+thread_local std::array<Scratch, 2> thin_scratch;
 
 // A band fills half of the second-level cache.
 int64_t band_columns(int64_t words) {
@@ -37,18 +41,22 @@ void finish(const GemmOutput<Out>& c, int64_t row, int64_t column, const float* 
     Out* out = c.data + row * c.stride + column;
     const Out* addend = c.accumulate ? out : c.bias != nullptr ? c.bias + column : nullptr;
     const float scale = c.scale;
-    if (addend == nullptr && scale == 1) return convert(out, sums, count);
+    if (addend == nullptr) {
 #pragma omp simd
-    for (int64_t i = 0; i < count; i++) out[i] = narrow<Out>(scale * sums[i] + (addend ? widen(addend[i]) : 0));
+        for (int64_t i = 0; i < count; i++) out[i] = narrow<Out>(scale * sums[i]);
+        return;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) out[i] = narrow<Out>(scale * sums[i] + widen(addend[i]));
 }
 
 // A slab of a, as rows of words. It is packed only if it is not that already.
 template <class T>
-AnyLayout words_of(Operand<T> a, int64_t m, int64_t depth) {
+AnyLayout words_of(Operand<T> a, int64_t m, int64_t depth, Scratch& scratch) {
     const bool whole_words = sizeof(T) * per_word<T> == sizeof(float) && (depth | a.stride) % per_word<T> == 0;
     if (whole_words && !a.transposed) return {reinterpret_cast<const float*>(a.data), a.stride / per_word<T>, 1};
     const int64_t stride = cache_friendly_stride(words_for<T>(depth));
-    const Rows packed{a_scratch.get(round_up(m, vector_lanes) * stride), stride};
+    const Rows packed{scratch.get(round_up(m, vector_lanes) * stride), stride};
     pack_left(packed, a, m, depth);
     return plain(packed);
 }
@@ -57,9 +65,9 @@ AnyLayout words_of(Operand<T> a, int64_t m, int64_t depth) {
 class Band {
 public:
     template <class T>
-    Band(Operand<T> b, int64_t depth, int64_t columns)
+    Band(Operand<T> b, int64_t depth, int64_t columns, Scratch& scratch)
         : panel_rows_(round_up(words_for<T>(depth), vector_lanes) + 1),  // odd, to spread panels over the cache
-          data_(b_scratch.get(panel_rows_ * round_up(columns, block_columns))) {
+          data_(scratch.get(panel_rows_ * round_up(columns, block_columns))) {
         const int64_t step = b.transposed ? depth : vector_lanes * per_word<T>;  // to read along the stored rows
         for (int64_t k = 0; k < depth; k += step) {
             for (int64_t j = 0; j < columns; j += block_columns) {
@@ -74,6 +82,37 @@ public:
 private:
     int64_t panel_rows_;
     float* data_;
+};
+
+// Adds a ThinMatmul to sums that are still in the cache.
+template <class T>
+class ThinTerm {
+public:
+    ThinTerm(const ThinMatmul<T>& thin, int64_t m, int64_t n)
+        : thin_(thin),
+          left_(words_of(thin.a, m, thin.k, thin_scratch[0])),
+          right_(thin.b, thin.k, n, thin_scratch[1]) {}
+
+    // `sums` are a strip's, from (row, column) on, where a panel starts.
+    void add_to(Rows sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+        alignas(64) float part[block_rows * block_columns];
+        for (int64_t j = 0; j < columns; j += block_columns) {
+            const int64_t width = std::min<int64_t>(block_columns, round_up(columns - j, vector_lanes));
+            tile_matmul<T>({part, block_columns}, left_.from_row(row), right_.panel_at(column + j), rows, width,
+                           words_for<T>(thin_.k), false);
+            for (int64_t i = 0; i < rows; i++) {
+                for (int64_t lane = 0; lane < width; lane += vector_lanes) {
+                    float* sum = sums[i] + j + lane;
+                    store(sum, load(sum) + thin_.scale * load(part + i * block_columns + lane));
+                }
+            }
+        }
+    }
+
+private:
+    const ThinMatmul<T>& thin_;
+    AnyLayout left_;
+    Band right_;
 };
 
 // sums (+)= strip * band. The processor does not foresee the jump to the next strip, so the panels ask for its rows, a
@@ -102,7 +141,8 @@ float* as_sums(const GemmOutput<Out>& c, int64_t n, int64_t unit) {
 }
 
 template <class In, class Out>
-void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k) {
+void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k,
+              const ThinTerm<In>* thin) {
     const int64_t slabs = divide_up(words_for<In>(k), slab_words);
     const int64_t slab = round_up(divide_up(k, slabs), 32);  // whole cache lines
     const int64_t band_width = band_columns(words_for<In>(slab));
@@ -119,15 +159,16 @@ void own_gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_
     for (int64_t first = 0; first < k; first += slab) {
         const int64_t depth = std::min(slab, k - first);
         const bool finishes = !in_place && first + depth == k;
-        const AnyLayout left = words_of(a.at(0, first), m, depth);
+        const AnyLayout left = words_of(a.at(0, first), m, depth, a_scratch);
         for (int64_t j = 0; j < n; j += band_width) {
             const int64_t columns = std::min(band_width, n - j);
-            const Band band(b.at(first, j), depth, columns);
+            const Band band(b.at(first, j), depth, columns, b_scratch);
             for (int64_t i = 0; i < m; i += block_rows) {
                 const int64_t rows = std::min<int64_t>(block_rows, m - i);
                 const Rows strip_sums = one_strip ? sums : sums.at(i, j);
                 strip_matmul<In>(strip_sums, left.from_row(i), band, rows, columns, words_for<In>(depth),
                                  first > 0 || (in_place && c.accumulate));
+                if (thin != nullptr && first + depth == k) thin->add_to(strip_sums, i, rows, j, columns);
                 for (int64_t row = 0; finishes && row < rows; row++) finish(c, i + row, j, strip_sums[row], columns);
             }
         }
@@ -145,17 +186,24 @@ bool onednn_is_faster() {
 }  // namespace
 
 template <class In, class Out>
-void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k) {
-    if (!onednn_is_faster<In>()) return own_gemm(c, a, b, m, n, k);
-    if (float* out = as_sums(c, n, 1)) return onednn_gemm({out, c.stride, c.accumulate}, a, b, m, n, k);
+void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k,
+          const ThinMatmul<In>& thin) {
+    std::optional<ThinTerm<In>> term;
+    if (thin.k > 0) term.emplace(thin, m, n);
+    if (!onednn_is_faster<In>()) return own_gemm(c, a, b, m, n, k, term ? &*term : nullptr);
+    if (float* out = as_sums(c, n, 1); out != nullptr && !term)
+        return onednn_gemm({out, c.stride, c.accumulate}, a, b, m, n, k);
     const Rows sums{sums_scratch.get(m * cache_friendly_stride(n)), cache_friendly_stride(n)};
     onednn_gemm({sums.data, sums.stride, false}, a, b, m, n, k);
+    for (int64_t row = 0; term && row < m; row += block_rows)
+        term->add_to(sums.at(row, 0), row, std::min<int64_t>(block_rows, m - row), 0, n);
     for (int64_t row = 0; row < m; row++) finish(c, row, 0, sums[row], n);
 }
 
-template void gemm(GemmOutput<float>, Operand<float>, Operand<float>, int64_t, int64_t, int64_t);
-template void gemm(GemmOutput<float>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t);
-template void gemm(GemmOutput<Bf16>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t);
+template void gemm(GemmOutput<float>, Operand<float>, Operand<float>, int64_t, int64_t, int64_t,
+                   const ThinMatmul<float>&);
+template void gemm(GemmOutput<float>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t, const ThinMatmul<Bf16>&);
+template void gemm(GemmOutput<Bf16>, Operand<Bf16>, Operand<Bf16>, int64_t, int64_t, int64_t, const ThinMatmul<Bf16>&);
 
 bool has_bf16_instructions() { return per_word<Bf16> == 2 || onednn_abilities().bf16; }
 

@@ -15,9 +15,18 @@ struct GemmOutput {
     const T* bias = nullptr;  // (n); not with `accumulate`
 };
 
-// a is (m, k) and b is (k, n). No size may be 0. Out is In or float.
+// scale * a b, for a depth so small that it is not worth a pass of its own over c.
+template <class T>
+struct ThinMatmul {
+    Operand<T> a, b;
+    int64_t k = 0;  // 0 for none
+    float scale = 1;
+};
+
+// a is (m, k) and b is (k, n). No size may be 0. Out is In or float. `thin` is added to a b.
 template <class In, class Out = float>
-void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k);
+void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k,
+          const ThinMatmul<In>& thin = {});
 
 // Without bf16 instructions, bf16 operands are widened first, so they save memory but no time.
 bool has_bf16_instructions();

@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/lora_matmul.h"
 
 namespace titanite {
 namespace {
@@ -17,8 +18,13 @@ constexpr int64_t largest_tile = 1 << 20;  // elements
 constexpr int64_t least_work = 1 << 19;    // multiply-adds that are worth a thread
 constexpr int64_t band = 256;              // columns enough to pay for reading a once more
 
+// A matmul, and perhaps a thin one that adds to the same numbers.
+struct Job : Matmul {
+    Matmul thin;
+};
+
 struct Tile {
-    const Matmul* op;
+    const Job* op;
     int64_t row, rows;
     int64_t column, columns;
 
@@ -47,26 +53,33 @@ void cut(const Tile& tile, int64_t parts, std::vector<Tile>& tiles) {
     cut(second, parts - parts / 2, tiles);
 }
 
-template <class In, class Out>
-void compute(const Tile& tile) {
-    const Matmul& op = *tile.op;
+template <class In>
+std::pair<cpu::Operand<In>, cpu::Operand<In>> operands_of(const Matmul& op, const Tile& tile) {
     const cpu::Operand<In> a{op.a.data<In>(), op.a.stride(), op.form == MatmulForm::at_b};
     const cpu::Operand<In> b{op.b.data<In>(), op.b.stride(), op.form == MatmulForm::a_bt};
-    const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.add, op.scale,
-                                 op.bias ? op.bias.data<Out>() + tile.column : nullptr};
-    cpu::gemm(c, a.at(tile.row, 0), b.at(0, tile.column), tile.rows, tile.columns, op.depth());
+    return {a.at(tile.row, 0), b.at(0, tile.column)};
 }
 
-void compute_all(std::span<const Matmul> ops) {
+template <class In, class Out>
+void compute(const Tile& tile) {
+    const Job& op = *tile.op;
+    const auto [a, b] = operands_of<In>(op, tile);
+    const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.add, op.scale,
+                                 op.bias ? op.bias.data<Out>() + tile.column : nullptr};
+    cpu::ThinMatmul<In> thin{.k = op.thin.depth(), .scale = op.thin.scale};
+    if (thin.k > 0) std::tie(thin.a, thin.b) = operands_of<In>(op.thin, tile);
+    cpu::gemm(c, a, b, tile.rows, tile.columns, op.depth(), thin);
+}
+
+void compute_all(std::span<const Job> ops, int64_t tiles_a_thread = 1) {
     int64_t work = 0;
     for (const Matmul& op : ops) work += op.out.size() * op.depth();
-    // Experts differ in size, so there each thread's share is made of several tiles.
-    const int64_t share = divide_up(work, omp_get_max_threads() * (ops.size() > 1 ? 4 : 1));
+    const int64_t share = divide_up(work, omp_get_max_threads() * tiles_a_thread);
 
     thread_local std::vector<Tile> list;
     std::vector<Tile>& tiles = list;  // the other threads must see this thread's list
     tiles.clear();
-    for (const Matmul& op : ops) {
+    for (const Job& op : ops) {
         if (op.depth() == 0 && !op.add) {  // a rank's share of a narrow layer can be nothing
             EXPECT(!op.bias);
             for (int64_t row = 0; row < op.out.rows(); row++)
@@ -89,14 +102,37 @@ void compute_all(std::span<const Matmul> ops) {
 
 }  // namespace
 
-void Matmul::cpu() const { compute_all({this, 1}); }
+void Matmul::cpu() const { compute_all(std::array{Job{*this}}); }
 
 void GroupedMatmul::cpu() const {
-    thread_local std::vector<Matmul> parts;
+    thread_local std::vector<Job> parts;
     const int32_t* starts = offsets.data<int32_t>();
-    for (int64_t e = 0; e < experts(); e++) parts.push_back(part(e, starts[e], starts[e + 1] - starts[e]));
-    compute_all(parts);
+    for (int64_t e = 0; e < experts(); e++) parts.push_back({part(e, starts[e], starts[e + 1] - starts[e])});
+    compute_all(parts, 4);  // experts differ in size
     parts.clear();
+}
+
+// The columns are cut where the terms start and end.
+void LoraMatmul::cpu() const {
+    std::vector<Job> jobs;
+    int64_t done = 0;
+    const auto go_up_to = [&](int64_t end, const Matmul& thin) {
+        const int64_t first = std::exchange(done, end), count = end - first;
+        Job& job = jobs.emplace_back(Job{frozen, thin});
+        job.out = frozen.out.slice_columns(first, count);
+        job.b =
+            frozen.form == MatmulForm::a_bt ? frozen.b.slice_rows(first, count) : frozen.b.slice_columns(first, count);
+        if (frozen.bias) job.bias = frozen.bias.slice_rows(first, count);
+    };
+    for (const LoraTerms::Term& term : terms.list) {
+        go_up_to(term.outputs.first, {});
+        go_up_to(term.outputs.end(), terms.matmul(term, frozen.out, frozen.form));
+    }
+    go_up_to(frozen.out.columns(), {});
+    compute_all(jobs);
+    for (const Job& job : jobs) {
+        if (job.depth() == 0 && job.thin.out) job.thin.cpu();  // there were no sums to add it to
+    }
 }
 
 }  // namespace titanite

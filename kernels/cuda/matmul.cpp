@@ -10,6 +10,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/elementwise.h"
 #include "kernels/fp8.h"
+#include "kernels/lora_matmul.h"
 
 namespace titanite {
 namespace {
@@ -175,6 +176,14 @@ void multiply(Gpu& gpu, const Problem& op) {
 }  // namespace
 
 void Matmul::cuda(Gpu& gpu) const { multiply(gpu, {*this}); }
+
+void LoraMatmul::cuda(Gpu& gpu) const {
+    const bool terms_first = terms_fill_out();
+    if (!terms_first) frozen.cuda(gpu);
+    for (const LoraTerms::Term& term : terms.list) terms.matmul(term, frozen.out, frozen.form, !terms_first).cuda(gpu);
+    if (terms_first)
+        Matmul{.out = frozen.out, .a = frozen.a, .b = frozen.b, .form = frozen.form, .add = true}.cuda(gpu);
+}
 
 void Fp8Matmul::cuda(Gpu& gpu) const {
     const auto multiply_into = [&](const Tensor& result, const Tensor& its_bias) {

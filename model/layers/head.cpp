@@ -77,7 +77,7 @@ void Head::run_chunks(const Pass& pass, const Tensor& normed, const Tensor& dnor
     const Tensor scores = batch.cp_labels.my_rows(batch.scores);
     const auto count =
         static_cast<int>(std::max<int64_t>(1, divide_up(normed.rows(), most_chunk_rows(pass.device.backend()))));
-    const Cuts chunks = Cuts::even(normed.rows(), count);
+    const Cuts chunks = Cuts::chunks(normed.rows(), count);  // the first is the largest, so all fit where it was
     for (int chunk = 0; chunk < count; chunk++) {
         const auto part = [&](const Tensor& tensor) {
             return tensor ? tensor.slice_rows(chunks[chunk].first, chunks[chunk].count) : tensor;

@@ -51,12 +51,13 @@ public:
 
     // With a bias whose gradient is the caller's business.
     Tensor forward_into(const Pass& pass, Tensor y, const Tensor& x, const Param* bias) const {
+        const LoraTerms adapters = lora_.forward(pass, x);
         if (fp8_) {
             fp8::forward(pass.device, y, fp8::values_of(pass.device, x), weight_.weight(), weight_of(bias));
+            add_apart(pass, y, adapters, MatmulForm::a_bt);
         } else {
-            pass.run(Matmul{y, x, weight_.weight(), MatmulForm::a_bt, weight_of(bias)});
+            run(pass, Matmul{y, x, weight_.weight(), MatmulForm::a_bt, weight_of(bias)}, adapters);
         }
-        lora_.forward(pass, y, x);
         return y;
     }
 
@@ -66,16 +67,19 @@ public:
         return dx;
     }
 
-    // dx = dy w, or with `add` dx += that.
+    // dx = dy w, or with `add` dx += that. If dx is absent, only the leftovers are made.
     Leftovers input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy, bool add = false) const {
-        Fp8Matrix dy_t;
-        if (fp8_) {
-            dy_t = fp8::input_gradient(pass.device, dx, fp8::gradient_for(weight_, pass.device, dy), weight_.weight(),
-                                       add);
-        } else {
-            pass.run(Matmul{.out = dx, .a = dy, .b = weight_.weight(), .form = MatmulForm::a_b, .add = add});
+        const LoraTerms adapters = lora_.backward(pass, dy);
+        if (!fp8_) {
+            if (dx)
+                run(pass, {.out = dx, .a = dy, .b = weight_.weight(), .form = MatmulForm::a_b, .add = add}, adapters);
+            return {adapters.thin};
         }
-        return {lora_.add_input_gradient(pass, dx, dy), dy_t};
+        const Tensor out = dx ? dx : pass.empty(dy.rows(), weight_.columns);
+        const Fp8Matrix dy_t = fp8::input_gradient(pass.device, out, fp8::gradient_for(weight_, pass.device, dy),
+                                                   weight_.weight(), add && dx);
+        add_apart(pass, out, adapters, MatmulForm::a_b);
+        return {adapters.thin, dy_t};
     }
 
     // dw += dyᵀ x, and db += the sum of dy's rows
@@ -94,6 +98,14 @@ public:
     }
 
 private:
+    static void run(const Pass& pass, const Matmul& matmul, const LoraTerms& adapters) {
+        adapters.list.empty() ? pass.run(matmul) : pass.run(LoraMatmul{matmul, adapters});
+    }
+
+    static void add_apart(const Pass& pass, const Tensor& out, const LoraTerms& adapters, MatmulForm form) {
+        for (const LoraTerms::Term& term : adapters.list) pass.run(adapters.matmul(term, out, form));
+    }
+
     const Param& weight_;
     const Param* bias_;
     Lora lora_;

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "kernels/matmul.h"
-
 namespace titanite {
 namespace {
 
@@ -40,26 +38,16 @@ Lora::Lora(const Scope& scope, const Param& weight, SplitBy split) {
     a_ = &holder(SplitBy::inputs).uniform(a, 1 / std::sqrt(static_cast<float>(a[0].shape[1])));
 }
 
-Tensor Lora::project(const Pass& pass, const Tensor& x) const {
-    Tensor u = pass.empty(x.rows(), a_->rows);
-    pass.run(Matmul{.out = u, .a = x, .b = a_->weight(), .form = MatmulForm::a_bt});
-    return u;
+LoraTerms Lora::forward(const Pass& pass, const Tensor& x) const {
+    if (a_ == nullptr) return {};
+    LoraTerms terms{pass.empty(x.rows(), a_->rows)};
+    pass.run(Matmul{.out = terms.thin, .a = x, .b = a_->weight(), .form = MatmulForm::a_bt});
+    if (pass.kept != nullptr) (*pass.kept)[a_] = terms.thin;
+    for (const auto& [b, outputs, inner, scale] : modules_) terms.list.push_back({b.weight(), outputs, inner, scale});
+    return terms;
 }
 
-void Lora::forward(const Pass& pass, const Tensor& y, const Tensor& x) const {
-    if (a_ == nullptr) return;
-    const Tensor u = project(pass, x);
-    for (const auto& [b, outputs, inner, scale] : modules_) {
-        pass.run(Matmul{.out = columns(y, outputs),
-                        .a = columns(u, inner),
-                        .b = b.weight(),
-                        .form = MatmulForm::a_bt,
-                        .scale = scale,
-                        .add = true});
-    }
-}
-
-Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor& dy) const {
+LoraTerms Lora::backward(const Pass& pass, const Tensor& dy) const {
     if (a_ == nullptr) return {};
     Tensor du = pass.empty(dy.rows(), a_->rows);
     for (const auto& [b, outputs, inner, scale] : modules_) {
@@ -69,8 +57,7 @@ Tensor Lora::add_input_gradient(const Pass& pass, const Tensor& dx, const Tensor
                         .form = MatmulForm::a_b,
                         .scale = scale});
     }
-    pass.run(Matmul{.out = dx, .a = du, .b = a_->weight(), .form = MatmulForm::a_b, .add = true});
-    return du;
+    return {du, {{a_->weight(), {0, a_->columns}, {0, a_->rows}, 1}}};
 }
 
 // These are too small to fill a pipeline's bubbles, so they are never put off.
@@ -80,7 +67,7 @@ void Lora::add_gradients(const Pass& pass, const Tensor& x, const Tensor& dy, co
         pass.run(Matmul{
             .out = matrix.gradient(), .a = doutput, .b = input, .form = MatmulForm::at_b, .scale = scale, .add = true});
     };
-    const Tensor u = project(pass, x);
+    const Tensor u = std::exchange(pass.kept->at(a_), {});
     for (const auto& [b, outputs, inner, scale] : modules_)
         add_gradient(b, columns(dy, outputs), columns(u, inner), scale);
     add_gradient(*a_, du, x, 1);

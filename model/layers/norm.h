@@ -22,6 +22,8 @@ public:
         return {scope.ones(width), &scope.zeros({scope.bias(width)}), 1e-6F, 0};
     }
 
+    bool learns() const { return weight_.learns(); }
+
     Tensor forward(const Pass& pass, const Tensor& x) const { return add_and_forward(pass, x, {}); }
 
     // x += residual, and then the norm of that.

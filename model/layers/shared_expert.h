@@ -36,7 +36,8 @@ public:
         const Tensor dungated = pass.device.empty_like(dy), dgate = pass.device.empty_like(saved.gate);
         pass.run(GateBackward{dungated, dgate, dy, saved.ungated, saved.gate});
         gate_.add_gradients(pass, x, dgate, gate_.input_gradient(pass, dx, dgate, /*add=*/true));
-        pass.run(Add{dx, dx, shared_.backward(pass, tp, saved.shared, x, dungated)});
+        if (const Tensor dshared = shared_.backward(pass, tp, saved.shared, x, dungated))
+            pass.run(Add{dx, dx, dshared});
         return dx;
     }
 

@@ -46,11 +46,11 @@ public:
     // To save memory, x is gathered again. The caller starts that early, and dx is summed while dw is worked out.
     Tensor backward(const Pass& pass, const Split& tp, Arriving x, const Tensor& dy) const {
         yield_between_matmuls(pass, tp);
-        Tensor term = tp.empty(pass.dtype, x.tensor.columns());
+        Tensor term = pass.skips_dx ? Tensor() : tp.empty(pass.dtype, x.tensor.columns());
         std::vector<Leftovers> left;
         for (const Part& part : parts_)
             left.push_back(part.linear.input_gradient(pass, term, part.columns_of(dy), /*add=*/!left.empty()));
-        Arriving dx = tp.reduce_scatter(std::exchange(term, {}));
+        Arriving dx = term ? tp.reduce_scatter(std::exchange(term, {})) : Arriving();
 
         Tensor all_x = x.wait();
         for (size_t i = 0; i < parts_.size(); i++)

@@ -77,17 +77,29 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
     return y;
 }
 
-Block::Inputs TransformerLayer::backward(const Pass& pass, const std::any& saved, Tensor dy) const {
+Block::Inputs TransformerLayer::backward(const Pass& whole, const std::any& saved, Tensor dy) const {
     const auto& [x, normed1, mixer, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
+    Pass pass = whole;  // which stops at the lowest trained tensor
     const Split& tp = (pass.batch.*context_).tp;
 
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();
+    pass.skips_dx = !learns_below_mlp();
     Tensor dnormed2 = mlp_->backward(pass, tp, mlp, normed2 ? normed2 : norm2_.forward(pass, middle), dy);
+    if (pass.skips_dx) return {};
     const Tensor dmiddle = norm2_.backward(pass, middle, dnormed2, /*dskip=*/dy);
     dnormed2 = {};  // frees it
+    pass.skips_dx = !follows_learning() && !norm1_.learns();
     const Tensor dnormed1 = mixer_->backward(pass, mixer, normed1 ? normed1 : norm1_.forward(pass, x), dmiddle);
+    if (pass.skips_dx) return {};
     const Tensor dx = norm1_.backward(pass, x, dnormed1, /*dskip=*/dmiddle);
     return {dx, dfeatures};
+}
+
+bool TransformerLayer::learns_below_mlp() const {
+    const auto is_below = [](const Param& param) { return param.slices[0].name.find(".mlp.") == std::string::npos; };
+    return follows_learning() || std::ranges::any_of(buffers(), [&](const ParamBuffer* buffer) {
+               return buffer->kind().learns() && std::ranges::any_of(buffer->params(), is_below);
+           });
 }
 
 }  // namespace titanite

@@ -31,6 +31,8 @@ public:
     Crossing crossing(const MicroBatch& batch) const override { return {batch.tokens(), width_}; }
 
 private:
+    bool learns_below_mlp() const;
+
     AttentionContext MicroBatch::*context_;  // the decoder's or the ViT's
     int64_t width_;
     Scope scope_;

@@ -14,6 +14,7 @@ class Offloadable {
 public:
     Offloadable() = default;
     Offloadable(Device& device, bool on_host, DType dtype, int64_t rows, int64_t columns = 1);  // of zeros
+    explicit Offloadable(Tensor on_device) : home_(std::move(on_device)) {}
 
     const Tensor& home() const { return home_; }
     bool is_offloaded() const { return device_ != nullptr; }

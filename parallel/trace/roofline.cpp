@@ -7,6 +7,7 @@
 
 #include "kernels/expert_gate_up.h"
 #include "kernels/fp8.h"
+#include "kernels/lora_matmul.h"
 #include "parallel/trace/hardware.h"
 
 namespace titanite {
@@ -78,8 +79,7 @@ const Op& operation_of(const OpInfo& info) {
 double arithmetic_seconds(const Hardware& hardware, const OpInfo& info) {
     const std::string_view name = info.name;
     const auto at_share = [&](double share) { return static_cast<double>(info.flops) / (hardware.flops * share); };
-    if (name != "matmul" && name != "fp8_matmul" && name != "grouped_matmul" && name != "expert_gate_up")
-        return at_share(hardware.efficiency().attention);
+    if (!name.ends_with("matmul") && name != "expert_gate_up") return at_share(hardware.efficiency().attention);
     if (hardware.backend == Backend::cpu)
         return at_share(name == "grouped_matmul" ? cpu_experts_share : cpu_efficiency.matmuls);
     if (name == "grouped_matmul") return grouped_seconds(hardware, operation_of<GroupedMatmul>(info));
@@ -91,12 +91,19 @@ double arithmetic_seconds(const Hardware& hardware, const OpInfo& info) {
         const auto& op = operation_of<Fp8Matmul>(info);
         return dense_seconds(hardware, op.out, static_cast<double>(op.a.columns) / 2);
     }
-    const auto& op = operation_of<Matmul>(info);
+    const Matmul& op = name == "lora_matmul" ? operation_of<LoraMatmul>(info).frozen : operation_of<Matmul>(info);
     return dense_seconds(hardware, op.out, static_cast<double>(op.depth()));
 }
 
-// Where that operation is not one kernel, its gather and its SwiGLU are passes of their own.
+// On a GPU, LoRA's terms are passes of their own. So are the experts' gather and SwiGLU, unless they are fused.
 int64_t bytes_in_other_passes(const Hardware& hardware, const OpInfo& info) {
+    if (std::string_view(info.name) == "lora_matmul" && hardware.backend == Backend::cuda) {
+        const auto& op = operation_of<LoraMatmul>(info);
+        int64_t written = 0;
+        for (const LoraTerms::Term& term : op.terms.list)
+            written += op.terms.matmul(term, op.frozen.out, op.frozen.form).out.bytes();
+        return op.terms_fill_out() ? written : 2 * written;
+    }
     if (std::string_view(info.name) != "expert_gate_up") return 0;
     const auto& op = operation_of<ExpertGateUp>(info);
     if (hardware.architecture == 90 && op.can_fuse()) return 0;

@@ -14,25 +14,30 @@ void check_case(const std::string& name, int ranks, const std::string& flags) {
 
 // A step of vl-moe on the null device.
 struct DryStep final : Watcher {
-    explicit DryStep(const TuningSettings& settings) {
+    explicit DryStep(const TuningSettings& settings, Backend backend = Backend::cpu) {
         spec.tuning = choose_tuning({.tuning = settings}, spec);
-        const auto device = Device::null();
+        const auto device = Device::null(backend);
         Mesh mesh(*device);
         Model model(spec, mesh);
         model.parameters().gather_replicated();
         Optimizer optimizer(model.parameters(), {});
+        model.parameters().hold_gradients();
         kept_bytes = device->arena().peak();
         parameters = model.parameters().count();
         device->watchers.push_back(this);
         run_batch(model, plan_batch({SampleShape{20, 5, {{{4, 6}}}}}, 1, 1), {});
     }
 
-    void before_kernel(const OpInfo& info) override { kernels[info.name]++; }
+    void before_kernel(const OpInfo& info) override {
+        kernels[info.name]++;
+        if (std::string_view(info.name).ends_with("matmul")) matmul_launches += info.gpu_launches;
+    }
 
     ModelSpec spec{.config = ModelConfig::load(fixture("vl-moe/model"), true),
                    .images = ImageProcessor::load(fixture("vl-moe/model"), {}),
                    .dtype = DType::bf16};
     std::map<std::string, int64_t> kernels;
+    int64_t matmul_launches = 0;
     int64_t kept_bytes = 0;
     int64_t parameters = 0;
 };
@@ -81,9 +86,25 @@ TEST_CASE("tuning: the backward pass stops where nothing earlier is trained") {
     CHECK(last.kernels["embedding_backward"] == 0);
     CHECK(last.kernels["grouped_matmul"] == 2 * layers + 2);  // none for the experts' gradients
 
+    CHECK(last.kernels["lora_matmul"] == 1);  // nor for the input of q, k and v
+    DryStep experts({.lora_rank = 2, .lora_targets = {fmt::format("layers.{}.*.experts", layers - 1)}});
+    CHECK(experts.kernels["attention_backward"] == 0);
+    CHECK(experts.kernels["norm_backward"] == 1);  // the head's
+
     // A frozen tensor has its bf16 weights, and nothing else.
     CHECK(full.kept_bytes > 18 * full.parameters);
     CHECK(last.kept_bytes < 3 * last.parameters);
+}
+
+// A matmul has one each for u, da and the term of dx, and a module one each for its term of y, du and db.
+TEST_CASE("tuning: on a GPU, a matmul's adapters add three launches, and three for each module") {
+    const auto launches = [](const std::vector<std::string>& targets) {
+        std::vector<std::string> all{"layers.0.*.o_proj"};  // so that the backward pass goes as far in every case
+        all.insert(all.end(), targets.begin(), targets.end());
+        return DryStep({.lora_rank = 2, .lora_targets = all}, Backend::cuda).matmul_launches;
+    };
+    CHECK(launches({"layers.1.*.o_proj"}) - launches({}) == 3 + 3);
+    CHECK(launches({"layers.1.*.q_proj", "layers.1.*.k_proj", "layers.1.*.v_proj"}) - launches({}) == 3 + 3 * 3);
 }
 
 TEST_CASE("tuning: routers that have no backward are still counted") {

@@ -107,7 +107,9 @@ TEST_CASE("memory: each axis divides what it should, and recomputation saves act
     const auto peak = [&](const Layout& layout, int64_t tokens) {
         const BatchPlan plan = plan_batch({{tokens, tokens}}, layout.data_ranks(), 1);
         const int rank = layout.pipeline.stages / 2 * layout.stage_ranks();
-        return static_cast<double>(DryRun(spec, layout, rank).step(plan).peak);
+        DryRun run(spec, layout, rank);
+        run.parameters().hold_gradients();  // as several ranks do
+        return static_cast<double>(run.step(plan).peak);
     };
     const double weights = peak({}, 64);
     for (const Layout& layout : {Layout{.fsdp = 8}, {.tp = 8}, {.dp = 8, .ep = 8}, {.pipeline = {8}}})
@@ -121,7 +123,9 @@ TEST_CASE("memory: each axis divides what it should, and recomputation saves act
     // Experts never keep their activation's output or their results, so selective recomputation frees only the two
     // norms' outputs. The peak falls by less, since it counts the arena's gaps too.
     const auto held = [&](Recompute recompute) {
-        return DryRun(spec, {.recompute = recompute}, 0).step(plan_batch({{65536, 65536}}, 1, 1)).activations;
+        DryRun run(spec, {.recompute = recompute}, 0);
+        run.parameters().hold_gradients();
+        return run.step(plan_batch({{65536, 65536}}, 1, 1)).activations;
     };
     CHECK(alone < 65536 * 48 * 75e3);
     CHECK(held(Recompute::none) - held(Recompute::selective) >= int64_t{65536} * 47 * 2 * 2048 * 2);

@@ -1,6 +1,6 @@
-// The cases of matmul.h.
+// The cases of matmul.h and lora_matmul.h.
 #include "kernels/bench/cases/common.h"
-#include "kernels/matmul.h"
+#include "kernels/lora_matmul.h"
 
 namespace titanite::bench {
 namespace {
@@ -61,6 +61,33 @@ void Cases::low_rank(int64_t rows, int64_t rank, int64_t width) {
                            true},
                     tolerance);
     });
+    // As deep as one of the three modules is wide.
+    const int64_t depth = divide_up(width, 3);
+    const auto two_matmuls = [=](const Operands& in) {
+        Tolerance tolerance = matmul_tolerance(in, depth + rank);
+        tolerance.bf16_roundings = 4;  // on a GPU, the first is rounded before the second is added
+        return tolerance;
+    };
+    for (const bool all : {true, false}) {
+        declare("lora_matmul", "y: " + sizes + when(!all, ", some outputs, bias"), [=](Operands& in) {
+            LoraMatmul op{{in.output(rows, width), in.input(rows, depth), in.input(width, depth, matrix),
+                           MatmulForm::a_bt, all ? Tensor() : in.input(width, 1, vector)},
+                          {in.input(rows, 3 * rank)}};
+            for (int module = 0; module < 3; module += all ? 1 : 2) {
+                const Extent outputs = Cuts::even(width, 3)[module];
+                op.terms.list.push_back(
+                    {in.input(outputs.count, rank, matrix), outputs, {module * rank, rank}, 0.5F + 0.25F * module});
+            }
+            return Call(op, two_matmuls(in));
+        });
+        declare("lora_matmul", (all ? "dx: " : "dx +=: ") + sizes, [=](Operands& in) {
+            const Tensor dx = all ? in.output(rows, width) : in.input(rows, width);
+            const Matmul frozen{dx,  in.input(rows, depth), in.input(depth, width, matrix), MatmulForm::a_b, {}, 1,
+                                !all};
+            const LoraTerms terms{in.input(rows, rank), {{in.input(rank, width, matrix), {0, width}, {0, rank}, 1}}};
+            return Call(LoraMatmul{frozen, terms}, two_matmuls(in));
+        });
+    }
 }
 
 void Cases::grouped_linear(const std::vector<int64_t>& counts, int64_t inputs, int64_t outputs) {

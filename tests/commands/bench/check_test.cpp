@@ -92,6 +92,10 @@ TEST_CASE("check: every operation of a training step has a case, in the full che
                 const bool quantizes = tp > 1 && dtype == DType::fp32;
                 spec.tuning.frozen[static_cast<int>(ModelPart::decoder)] = quantizes;
                 spec.tuning.quantize = quantizes ? Quantize::nf4 : Quantize::none;
+                const std::string layer = spec.config.decoder_prefix() + ".layers.0.";
+                spec.tuning.usual = {2, 4};
+                spec.tuning.adapted =
+                    quantizes ? Names{layer + "self_attn.o_proj", layer + "linear_attn.out_proj"} : Names{};
                 Mesh mesh(*device, {.fsdp = 2, .tp = tp}, 0);
                 Model model(spec, mesh);
                 Optimizer optimizer(model.parameters(), {spec.tuning.optimizer});
