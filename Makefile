@@ -1,5 +1,6 @@
 # make          builds ./titanite, with the CUDA back end if there is a CUDA Toolkit (see scripts/cuda.mk)
 # make demo     trains a small Qwen3-VL from scratch on Fashion-MNIST
+# make demo-recommender   trains a small DLRM-DCNv2 on MovieLens
 # make test     builds and runs the tests; TESTS='*tokenizer*' picks some by name, and JOBS says how many run at once
 # make quick    runs those that cover most for their time, in under a minute
 # make install  copies the program and its manual under PREFIX, by default /usr/local; `make uninstall` removes them
@@ -17,6 +18,7 @@
 # make bench    times training beside PyTorch and oneDNN, on two ranks, and on long samples (needs the network)
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
+# make bench-recommender, make parity-recommender   set DLRM's speed and AUC beside TorchRec's (need the network)
 # make bench-lora     sets the memory and step of LoRA beside those of full training
 # make bench-muon     sets the time in which Muon reaches a loss beside AdamW's
 # make bench-plan   sets plan's estimates beside measurements, and makes the tables and pictures of its pages
@@ -41,7 +43,7 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:  # goals take turns; the work inside each is parallel
 endif
 
-.PHONY: all demo test quick microbench ladder clean
+.PHONY: all demo demo-recommender test quick microbench ladder clean
 all:
 	@scripts/packages build $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
@@ -57,6 +59,11 @@ demo:
 	@scripts/packages build demo $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/fashion_mnist
 	@scripts/demo $(PROGRAM) $(BUILD)
+
+demo-recommender:
+	@scripts/packages build movielens $(CUDA_PACKAGES)
+	@$(MAKE) --silent $(PROGRAM)
+	@scripts/demo_recommender $(PROGRAM) $(BUILD)
 
 test:
 	@scripts/packages build test $(if $(filter slow%,$(TESTS)),demo) $(CUDA_PACKAGES) $(SIMT_PACKAGES)

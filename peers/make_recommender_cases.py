@@ -1,4 +1,4 @@
-"""Writes the recommender's reference cases into tests/fixtures: a tiny model, its data, and what TorchRec makes of them.
+"""Writes the recommender's reference cases into tests/fixtures: tiny models, their data, and TorchRec's results.
 
 python -m peers.make_recommender_cases
 """

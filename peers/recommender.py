@@ -1,5 +1,6 @@
 """TorchRec's DLRM and DLRM-DCNv2, from titanite's config.json and records."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 from torchrec.optim import RowWiseAdagrad
 
 from peers.program import Json, read_json
+
+logging.getLogger("torchrec").setLevel(logging.ERROR)  # its planner warns of things that concern large clusters
 
 TABLE_OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "rowwise-adagrad": RowWiseAdagrad}
 
@@ -94,7 +97,7 @@ def score(model: Any, batch: Batch) -> Json:  # noqa: ANN401
 
 
 class FusedTrainer:
-    """TorchRec as it is meant to run: DistributedModelParallel, FBGEMM's kernels, and the tables' update in backward."""
+    """TorchRec at its fastest: DistributedModelParallel, with the update fused into the backward of the tables."""
 
     def __init__(self, config: Json, lr: float, eps: float = 1e-8, weights: Json | None = None) -> None:
         if not torch.distributed.is_initialized():

@@ -24,6 +24,16 @@ bench-memory bench-checkpoint bench-lora bench-muon bench-plan:
 	@$(MAKE) --silent $(PROGRAM)
 	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
 
+.PHONY: bench-recommender parity-recommender
+parity-recommender: demo-recommender
+bench-recommender parity-recommender:
+	@scripts/packages build python
+	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/torchrec-installed
+	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
+$(PEERS_VENV)/torchrec-installed: peers/requirements-torchrec.txt $(PEERS_VENV)/installed
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
 $(PEERS_VENV)/installed: peers/requirements.txt
 build/lint-venv/installed: peers/requirements-lint.txt
 build/chakra-venv/installed: peers/requirements-chakra.txt

@@ -37,6 +37,7 @@ bool suits_recommender(const Flag& flag, OptimizerKind optimizer) {
         "timeout",    "dtype",       "seed",         "profile",      "no-check",   "json",          "auto",
         "every-rank"};
     constexpr std::array adamw_names{"beta1", "beta2", "adam-eps"};
+    if (flag.name == "reference") return true;  // any run's config sets it, and only --loss dpo lets a user
     return std::ranges::any_of(groups, [&](const char* group) { return flag.group.starts_with(group); }) ||
            std::ranges::count(names, flag.name) > 0 ||
            (optimizer == OptimizerKind::adamw && std::ranges::count(adamw_names, flag.name) > 0);

@@ -69,10 +69,12 @@ void sort_by_digit(Lookups to, Lookups from, int64_t size, int shift, int bits) 
     });
 }
 
-// Calls use(range, first look-up, row, g[row]) for each row, and expect(row) some time before. A row belongs to the
-// range that has its first look-up.
-template <class Expect, class Use>
-void for_each_row_gradient(const RowGradients& g, const Expect& expect, const Use& use) {
+// Calls use(range, first look-up, row, g[row]) for each row, which belongs to the range that has its first look-up.
+// That row of `table` and of `sums`, where they are present, is in the cache by then.
+template <class Use>
+void for_each_row_gradient(const RowGradients& g, const Tensor& table, const Tensor& sums, const Use& use) {
+    const RowsOf<float> weights(table), state(sums);
+    const int64_t table_width = table.columns(), state_width = sums.columns();
     const int64_t* rows = row_numbers(g.sorted);
     const int32_t* bags = g.bags.data<int32_t>();
     const int64_t size = g.size();
@@ -90,7 +92,8 @@ void for_each_row_gradient(const RowGradients& g, const Expect& expect, const Us
                 add_up_rows(sum, width, first, end, [&](int64_t i) {
                     const int64_t later = std::min(i + lookups_ahead, size - 1);
                     cpu::prefetch(dy[bags[later]], width);
-                    expect(rows[later]);
+                    cpu::prefetch(weights[rows[later]], table_width);
+                    cpu::prefetch(state[rows[later]], state_width);
                     return dy[bags[i]];
                 });
                 use(range, first, rows[first], sum);
@@ -154,11 +157,9 @@ void SquareRowGradients::cpu() const {
         double value = 0;
     };
     std::array<Total, cpu::Ranges::most> totals;
-    for_each_row_gradient(
-        g, [](int64_t /*row*/) {},
-        [&](int64_t range, int64_t first, int64_t /*row*/, const float* sum) {
-            totals[range].value += of_row[first] = cpu::dot(sum, sum, width);
-        });
+    for_each_row_gradient(g, {}, {}, [&](int64_t range, int64_t first, int64_t /*row*/, const float* sum) {
+        totals[range].value += of_row[first] = cpu::dot(sum, sum, width);
+    });
     double all = 0;
     for (const Total& part : totals) all += part.value;
     *total.data<float>() = static_cast<float>(all);
@@ -166,11 +167,9 @@ void SquareRowGradients::cpu() const {
 
 void AddRowGradients::cpu() const {
     const RowsOf<float> out(dtable);
-    for_each_row_gradient(
-        g, [](int64_t /*row*/) {},
-        [&](int64_t /*range*/, int64_t /*first*/, int64_t row, const float* sum) {
-            cpu::add_scaled(out[row], sum, 1, dtable.columns());
-        });
+    for_each_row_gradient(g, dtable, {}, [&](int64_t /*range*/, int64_t /*first*/, int64_t row, const float* sum) {
+        cpu::add_scaled(out[row], sum, 1, dtable.columns());
+    });
 }
 
 void SparseAdagrad::cpu() const {
@@ -180,13 +179,8 @@ void SparseAdagrad::cpu() const {
     const RowsOf<float> state(sums);
     const float* row_squares = squares.data<float>();
     const int64_t width = table.columns();
-    const int64_t state_width = sums.columns();
     const bool is_row_wise = static_cast<bool>(squares);
-    const auto expect = [=](int64_t row) {
-        cpu::prefetch(weights[row], width);
-        cpu::prefetch(state[row], state_width);
-    };
-    for_each_row_gradient(g, expect, [&](int64_t /*range*/, int64_t first, int64_t row, const float* sum) {
+    for_each_row_gradient(g, table, sums, [&](int64_t /*range*/, int64_t first, int64_t row, const float* sum) {
         float* weight = weights[row];
         float* square = state[row];
         if (is_row_wise) {

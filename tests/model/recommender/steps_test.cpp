@@ -70,8 +70,7 @@ TEST_CASE("recommender: evaluating between steps disturbs none, though the next 
                 Words{"--eval-data", reference.folder / "data.jsonl", "--eval-every", "1"},
             2);
     reference.check_run(scratch / "run", false);
-    const Json scores =
-        scores_of({"eval", "--model", scratch / "run/model", "--data", reference.folder / "data.jsonl"});
+    const Json scores = scores_of({"eval", "--config", scratch / "run/config.toml"});
     CHECK(read_lines(scratch / "run/metrics.jsonl").back()["eval_auc"] == scores["auc"]);
 }
 
