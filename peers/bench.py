@@ -130,7 +130,7 @@ def beside_peers(options: argparse.Namespace) -> Iterator[Row]:
             "tokens/s": f"{our_speed:,.0f}",
             "PyTorch's": f"{their_speed:,.0f}",
             "ratio": f"{our_speed / their_speed:.2f}",
-            "peak GB": f"{our_peak:.1f}",
+            "peak GB": f"{our_peak:.2f}",
             "PyTorch's GB": f"{their_peak:.1f}",
             "of PyTorch's": f"{our_peak / their_peak:.0%}",
             "start-up s": f"{median(each.start_up_seconds() for each in ours):.1f}",

@@ -65,20 +65,20 @@ def seconds_a_step(binary: Path) -> dict[str, float]:
 def draw(curves: dict[str, list[Curve]], path: Path) -> None:
     """The mean of the seeds, and a band from the lowest to the highest."""
     goal = mean(curve[-1][1] for curve in curves["adamw"])
-    longest, low = max(each[0][-1][0] for each in curves.values()), round(goal - 0.25, 1)
+    longest, low = max(each[0][-1][0] for each in curves.values()), round(goal - 0.15, 1)
 
     def x(seconds: float) -> float:
         return round(60 + 520 * seconds / longest, 1)
 
     def y(loss: float) -> float:
-        return round(270 - 250 * (loss - low) / 1.2, 1)
+        return round(270 - 250 * (loss - low) / 1.4, 1)
 
     def label(left: float, top: float, text: str, more: str = 'text-anchor="middle"') -> str:
         return f'<text x="{left}" y="{top}" {more}>{text}</text>'
 
     parts = ['<rect width="620" height="320" fill="white"/>', '<path d="M60 20V270H580" fill="none" stroke="black"/>']
     parts += [label(x(second), 287, str(second)) for second in range(0, int(longest) + 1, 5)]
-    parts += [label(42, y(low + tick / 5) + 4, f"{low + tick / 5:.1f}") for tick in range(7)]
+    parts += [label(42, y(low + tick / 5) + 4, f"{low + tick / 5:.1f}") for tick in range(8)]
     parts.append(label(320, 310, "seconds of training on one core"))
     parts.append(label(-145, 16, "held-out loss, nats a byte", 'text-anchor="middle" transform="rotate(-90)"'))
     parts.append(f'<path d="M60 {y(goal)}H580" stroke="gray" stroke-dasharray="4"/>')
