@@ -1,4 +1,5 @@
 // Flash attention, forward and backward, on the tiles of attention_tiles.h. Multiply-adds are the limit.
+#include "kernels/cpu/attention_one_query.h"
 #include "kernels/cpu/attention_tiles.h"
 
 namespace titanite::cpu::attention {
@@ -225,7 +226,8 @@ using namespace cpu::attention;
 void AttentionForward::cpu() const {
     in_order(Task::count(*this, forward_tiles), [&](int64_t number) {
         const Task task(*this, forward_tiles, number);
-        if (task.tiles() > 0) with_float_type(q.dtype(), [&]<class T>(T) { forward<T>(*this, task); });
+        if (task.tiles() == 0 || cpu::attend_one_query(*this, number % Task::in_each_part(*this))) return;
+        with_float_type(q.dtype(), [&]<class T>(T) { forward<T>(*this, task); });
     });
 }
 
