@@ -124,8 +124,10 @@ Sample Encoder::encode(const Record& record) const {
     if (!record.rejected)
         throw InputError(R"(--loss dpo takes pairs, such as "prompt", "chosen" and "rejected", and this record has no )"
                          "rejected answer; chats and texts are for --loss sft");
-    check_answers(record);
-    return join_sides(encode_sequence(record), encode_sequence(*record.rejected));
+    const std::vector<std::string> warnings = check_answers(record);
+    Sample pair = join_sides(encode_sequence(record), encode_sequence(*record.rejected));
+    pair.warnings.insert(pair.warnings.end(), warnings.begin(), warnings.end());
+    return pair;
 }
 
 Sample Encoder::encode_sequence(const Record& record) const {

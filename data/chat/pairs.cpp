@@ -45,9 +45,18 @@ uint64_t hash_list(uint64_t before, const std::vector<T>& list) {
 
 }  // namespace
 
-void check_answers(const Record& pair) {
+std::vector<std::string> check_answers(const Record& pair) {
     check_answer(pair, "chosen");
     check_answer(*pair.rejected, "rejected");
+    const auto is_same = [](const Turn& a, const Turn& b) {
+        return a.role == b.role && a.fields == b.fields &&
+               std::ranges::equal(a.parts, b.parts, {}, &Part::text, &Part::text);
+    };
+    const auto prompt_of = [](const Record& side) {
+        return std::span(side.turns).first(std::max<size_t>(side.turns.size(), 1) - 1);
+    };
+    if (std::ranges::equal(prompt_of(pair), prompt_of(*pair.rejected), is_same)) return {};
+    return {"the pair's sides differ before their last answers, and only those are scored"};
 }
 
 Sample join_sides(Sample chosen, Sample rejected) {

@@ -6,8 +6,8 @@
 
 namespace titanite {
 
-// An InputError if either side's answer is missing or empty.
-void check_answers(const Record& pair);
+// An InputError if either side's answer is missing or empty. Returns what to warn of.
+std::vector<std::string> check_answers(const Record& pair);
 
 // The images that both sides open with are listed once. An InputError if the sides are equal.
 Sample join_sides(Sample chosen, Sample rejected);

@@ -321,8 +321,10 @@ Record read_pair(const Json& object, const char* key, const RecordRules& rules) 
             "--columns, as in --columns messages=chosen rejected=",
             key);
     }
-    const auto [chosen, rejected] = split_pair(object);
+    std::vector<std::string> warnings;
+    const auto [chosen, rejected] = split_pair(object, warnings);
     Record record = read_any_form(chosen, rules);
+    std::ranges::move(warnings, std::back_inserter(record.warnings));
     record.rejected = std::make_shared<const Record>(read_any_form(rejected, rules));
     return record;
 }

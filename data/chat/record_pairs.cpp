@@ -1,5 +1,6 @@
 #include "data/chat/record_pairs.h"
 
+#include "data/chat/record.h"
 #include "data/chat/record_fields.h"
 
 namespace titanite {
@@ -13,6 +14,11 @@ bool is_answer_message(const Json& message) {
     const Json* role = any_field(message, {"role", "from"});
     return role != nullptr &&
            (*role == "assistant" || *role == "gpt" || *role == "function_call" || *role == "tool_call");
+}
+
+bool is_question_message(const Json& message) {
+    const Json* role = any_field(message, {"role", "from"});
+    return role != nullptr && (*role == "user" || *role == "human");
 }
 
 // A spreadsheet has its turns as JSON in a string. Any other string is an answer, even one that looks like a list.
@@ -53,7 +59,9 @@ Json with_answer(Json object, const Json& side) {
         if (messages.back().contains("assistant")) {  // ms-swift's entry with both a question and its answer
             messages.back()["assistant"] = side;
         } else {
-            while (!messages.empty() && is_answer_message(messages.back())) messages.erase(messages.size() - 1);
+            const bool has_answer = is_answer_message(messages.back());  // which goes, with its calls and their results
+            while (has_answer && !messages.empty() && !is_question_message(messages.back()))
+                messages.erase(messages.size() - 1);
             for (Json& turn : turns_of_side(side)) messages.push_back(std::move(turn));
         }
     } else if (prompt != nullptr) {
@@ -74,7 +82,7 @@ Json with_answer(Json object, const Json& side) {
 }
 
 // Two whole texts: as in TRL, the prompt is what they start with, but for a last space.
-void take_out_prompt(Json& object, Json& chosen, Json& rejected) {
+void take_out_prompt(Json& object, Json& chosen, Json& rejected, std::vector<std::string>& warnings) {
     constexpr const char* advice =
         R"(the pair has no prompt: no "prompt", "messages" or "instruction", and no start that its sides share. To )"
         "read it from another key, pass --columns, as in --columns instruction=problem";
@@ -84,6 +92,12 @@ void take_out_prompt(Json& object, Json& chosen, Json& rejected) {
     while (end > 0 && (first[end] & 0xc0) == 0x80) end--;  // inside a character
     if (end > 0 && first[end - 1] == ' ') end--;
     if (end == 0) throw InputError("{}", advice);
+    for (const auto& [key, value] : object.items()) {
+        if (is_record_key(key) || !(value.is_string() || value.is_array())) continue;
+        warnings.push_back(fmt::format(
+            "the pair's prompt is what its sides start with, and {} is not read; if that is the prompt, pass --columns",
+            excerpt(key)));
+    }
     object["prompt"] = first.substr(0, end);
     chosen = first.substr(end);
     rejected = second.substr(end);
@@ -98,7 +112,7 @@ const char* find_pair_key(const Json& object) {
     return nullptr;
 }
 
-std::array<Json, 2> split_pair(Json object) {
+std::array<Json, 2> split_pair(Json object, std::vector<std::string>& warnings) {
     for (const char* key : {"prompt", "chosen", "rejected", "rejected_response", "rejected_messages"})
         unwrap_turns(object, key);
     const auto side = [&](Keys spellings) {
@@ -122,7 +136,14 @@ std::array<Json, 2> split_pair(Json object) {
     };
     if (!has_prompt() && has("question")) object["instruction"] = Json(object["question"]);
     if (!has_prompt() && !(is_whole_chat(chosen, nullptr) && is_whole_chat(rejected, nullptr)))
-        take_out_prompt(object, chosen, rejected);
+        take_out_prompt(object, chosen, rejected, warnings);
+    if (chosen.is_null() && has("prompt") && has("response")) chosen = object["response"];
+    // Both sides are chats, or neither is. A column for the system makes chats even of the rows that leave it empty.
+    if (has("prompt") && !chosen.is_null() &&
+        (!chosen.is_string() || !rejected.is_string() || field(object, "system") != nullptr)) {
+        chosen = turns_of_side(chosen);
+        rejected = turns_of_side(rejected);
+    }
 
     std::array<Json, 2> sides{with_answer(object, chosen), with_answer(object, rejected)};
     if (!rejected_images.is_null()) {

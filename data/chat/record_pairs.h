@@ -13,6 +13,6 @@ constexpr std::array pair_keys{"rejected", "rejected_response", "rejected_messag
 const char* find_pair_key(const Json& object);
 
 // The record with its chosen answer, and the record with its rejected one.
-std::array<Json, 2> split_pair(Json object);
+std::array<Json, 2> split_pair(Json object, std::vector<std::string>& warnings);
 
 }  // namespace titanite

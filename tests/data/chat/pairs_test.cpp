@@ -63,6 +63,8 @@ TEST_CASE("pairs: the spellings of TRL, LLaMA-Factory and ms-swift give the same
          R"({"instruction": "Which?", "input": "", "chosen": "this one", "rejected": "that"})",
          R"({"system": "", "question": "Which?", "chosen": "this one", "rejected": "that"})",
          R"({"messages": [$Q, $GOOD], "rejected_response": "that"})",
+         R"({"prompt": "Which?", "chosen": "this one", "rejected": $BAD})",
+         R"({"system": "", "prompt": "Which?", "response": "this one", "rejected_response": "that"})",
          R"({"messages": [$Q, $GOOD], "rejected_response": [$BAD]})",
          R"({"messages": [$Q, $GOOD], "rejected_messages": [$Q, $BAD]})",
          R"({"conversation": [{"human": "Which?", "assistant": "this one"}], "rejected_response": "that"})",
@@ -73,6 +75,12 @@ TEST_CASE("pairs: the spellings of TRL, LLaMA-Factory and ms-swift give the same
          R"({"chosen": [$Q, $BAD, $Q, $GOOD], "rejected": [$Q, $BAD, $Q, $BAD]})",
          R"({"query": "Which?", "history": [["Which?", "that"]], "response": "this one", "rejected_response": "that"})"},
         R"({"messages": [$Q, $BAD, $Q, $GOOD]})", R"({"messages": [$Q, $BAD, $Q, $BAD]})");
+    const std::string with_tool = R"("messages": [$Q, $GOOD, {"role": "tool", "content": "4"}, $GOOD])";
+    CHECK(file.read({"{" + with_tool + R"(, "rejected_response": "that"})"})[0]["rejected"]["labels"] ==
+          file.read({R"({"messages": [$Q, $BAD]})"}, "")[0]["labels"]);
+    check_mentions(
+        file.read({R"({"problem": "2+2", "chosen": "It is 4", "rejected": "It is 5"})"})[0]["warnings"].at(0),
+        {"problem"});
     file.check_all_are({R"({"prompt": "The sky is", "chosen": " é blue", "rejected": " è green"})",
                         R"({"chosen": "The sky is é blue", "rejected": "The sky is è green"})"},
                        R"({"prompt": "The sky is", "completion": " é blue"})",
@@ -88,6 +96,9 @@ TEST_CASE("pairs: inspect shows both sides, and --max-tokens cuts each") {
     const Words line{R"({"prompt": [$Q], "chosen": [$GOOD], "rejected": [$BAD]})"};
     check_mentions(succeed(file.inspect(line)).out,
                    {"--- chosen", "⟦this one<|im_end|>⟧", "--- rejected", "⟦that<|im_end|>⟧"});
+    check_mentions(
+        file.read({R"({"chosen": [$Q, $GOOD, $Q, $GOOD], "rejected": [$Q, $BAD, $Q, $GOOD]})"})[0]["warnings"].at(0),
+        {"differ before"});
     const size_t most = file.read(line)[0]["rejected"]["input_ids"].size() - 1;
     const Json cut = file.read(line, fmt::format("--loss dpo --max-tokens {}", most))[0];
     CHECK((cut["cut"] == true && cut["chosen"]["labels"].size() == most && cut["rejected"]["labels"].size() == most));
