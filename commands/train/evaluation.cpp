@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "commands/setup/open_data.h"
+#include "core/checksum.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 
@@ -63,14 +64,17 @@ Evaluation::Evaluation(const EvaluationSettings& settings, DataSettings data, co
         warn_if_trained_on(data_->dataset, training.dataset);
     }
     if (!data_) return;
-    while (data_->loader.next()) continue;
+    while (const std::optional<Batch> batch = data_->loader.next()) {
+        for (const SampleShape& sample : batch->plan.samples)
+            checksum_ = crc32c(fmt::format("{} {},", sample.tokens, sample.labels), checksum_);
+    }
     if (!source.encoder.options().features)  // which have no text to show
         samples_.emplace(data_->reader, data_->loader.tally(), source.encoder, world_);
 }
 
 EvaluationResult Evaluation::after(int64_t step, bool is_last, Model& model, const ReferenceScores& reference) {
     if (!data_ || (step % every_ != 0 && !is_last)) return {};
-    EvaluationResult result;
+    EvaluationResult result{.checksum = checksum_};
     try {
         data_->loader.rewind();
         const AllScores scores = score_all(model, *data_, reference, world_, [&](const auto& plan, const auto& batch) {

@@ -20,7 +20,8 @@ AllScores score_all(Model& model, DataFeed& data, const ReferenceScores& referen
 // Both are empty if there was no evaluation.
 struct EvaluationResult {
     Figures figures;
-    std::string samples;  // as HTML, for the report
+    std::string samples;    // as HTML, for the report
+    uint32_t checksum = 0;  // of the samples' lengths, to tell whether two evaluations had the same data
 };
 
 // Every rank must make one, and make the same calls.
@@ -40,6 +41,7 @@ public:
 
 private:
     int64_t every_;
+    uint32_t checksum_ = 0;
     const ModelSource& source_;
     const DataFeed& training_;
     const World& world_;

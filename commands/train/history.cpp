@@ -22,6 +22,9 @@ History History::read(const fs::path& metrics) {
 }
 
 void History::add(const Json& line) {
+    if (const Curve& before = curve(held_out_key);
+        !before.empty() && line.value(held_out_key, before.back().value) != before.back().value)
+        std::erase_if(curves_, [](const auto& entry) { return entry.first.starts_with(eval_prefix); });
     for (const auto& [key, value] : line.items()) {
         if (key == "step" || !value.is_number() || !std::isfinite(value.get<double>())) continue;
         if (key.starts_with(initial_prefix)) {

@@ -14,6 +14,9 @@ namespace titanite {
 inline const std::string initial_prefix = "initial_";
 inline const std::string eval_prefix = "eval_";
 
+// A resumed run may evaluate on other data. Then this key changes, and the earlier evaluations are forgotten.
+inline const std::string held_out_key = "held_out_checksum";
+
 struct Point {
     int64_t step;
     double value;

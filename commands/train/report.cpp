@@ -94,6 +94,10 @@ std::string comparison_of(const History& history) {
         html += "<tr><th>" + escape_html(title_of(name));
         for (const int64_t step : steps) {
             const auto point = std::ranges::find(curve, step, &Point::step);
+            if (step == 0 && name == "reward_accuracy") {
+                html += "<td>all tied";
+                continue;
+            }
             html += "<td>" + (point == curve.end() ? "" : format_figure(name, point->value));
         }
     }
@@ -139,6 +143,14 @@ void Report::note_settings(Settings chosen) {
         if (flag.belongs_to(chosen.command) && !value.empty() && !(flag.is_switch() && value == "false"))
             settings.emplace_back(flag.name, value);
     }
+}
+
+void Report::recover_samples(const fs::path& out) {
+    constexpr std::string_view start = "<h2>Held-out samples</h2>\n";
+    std::string page;
+    std::getline(std::ifstream(report_path(out)), page, '\0');
+    const size_t first = page.find(start), end = page.rfind("\n<h2>Settings");
+    if (first < end && end != page.npos) samples = page.substr(0, end).substr(first + start.size());
 }
 
 void Report::write(const fs::path& out) const {

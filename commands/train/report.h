@@ -14,6 +14,7 @@ struct Report {
     std::string samples;  // from report_samples.h; empty if there are none
 
     void note_settings(Settings chosen);
+    void recover_samples(const fs::path& out);  // from the page that is there, until a resumed run evaluates
     void write(const fs::path& out) const;
 };
 

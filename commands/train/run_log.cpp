@@ -27,7 +27,7 @@ Json mfu(std::span<const RankMetrics> ranks, double seconds) {
     return flops / (peak * seconds);
 }
 
-Json to_json(const StepMetrics& step, const Figures& initial, bool balances_routers) {
+Json to_json(const StepMetrics& step, const Figures& initial, uint32_t held_out, bool balances_routers) {
     Json ranks = Json::array();
     double data_seconds = 0;
     for (const RankMetrics& rank : step.ranks) {
@@ -62,6 +62,7 @@ Json to_json(const StepMetrics& step, const Figures& initial, bool balances_rout
     }
     for (const auto& [name, value] : initial) line[fmt::format("{}{}{}", initial_prefix, eval_prefix, name)] = value;
     for (const auto& [name, value] : step.evaluation.figures) line[eval_prefix + name] = value;
+    if (!initial.empty() || !step.evaluation.figures.empty()) line[held_out_key] = held_out;
     line["ranks"] = ranks;
     return line;
 }
@@ -70,7 +71,7 @@ Json to_json(const StepMetrics& step, const Figures& initial, bool balances_rout
 Figures scalars_of(const Json& line) {
     Figures scalars;
     for (const auto& [key, value] : line.items()) {
-        if (!value.is_number() || key == "step" || key.starts_with(initial_prefix)) continue;
+        if (!value.is_number() || key == "step" || key == held_out_key || key.starts_with(initial_prefix)) continue;
         scalars.emplace_back(key.starts_with(eval_prefix) ? "eval/" + key.substr(eval_prefix.size()) : "train/" + key,
                              value);
     }
@@ -121,6 +122,7 @@ RunLog::RunLog(const fs::path& out, int64_t steps_done, int64_t steps, bool bala
       report_{.steps = steps, .history = History::read(folder_ / metrics_file)},
       balances_routers_(balances_routers) {
     if (skips_samples) skipped_ = File::create(folder_ / "skipped.jsonl");
+    if (steps_done > 0) report_.recover_samples(folder_);
 }
 
 RunLog::~RunLog() {
@@ -140,15 +142,17 @@ void RunLog::write_config(const Settings& settings) {
 
 void RunLog::add_initial(const EvaluationResult& evaluation) {
     if (evaluation.figures.empty()) return;
-    initial_ = evaluation.figures;
+    initial_ = evaluation;
     Json line;
-    for (const auto& [name, value] : initial_) line[eval_prefix + name] = value;
+    for (const auto& [name, value] : evaluation.figures) line[eval_prefix + name] = value;
     write_if_possible([&] { events_.add(0, scalars_of(line)); });
     add_evaluation(0, evaluation);
 }
 
 void RunLog::add(const StepMetrics& metrics, const DataTally& tally, const DataTally* evaluation) {
-    const Json line = to_json(metrics, std::exchange(initial_, {}), balances_routers_);
+    const EvaluationResult initial = std::exchange(initial_, {});
+    const uint32_t held_out = (initial.figures.empty() ? metrics.evaluation : initial).checksum;
+    const Json line = to_json(metrics, initial.figures, held_out, balances_routers_);
     unwritten_ += json_line(line);
     write_if_possible([&] {
         if (evaluation != nullptr) list_skipped(*evaluation, listed_of_evaluation_);

@@ -75,7 +75,7 @@ private:
     std::string unwritten_;
     bool has_failed_ = false;
     EventFile events_;
-    Figures initial_;  // until step 1's line takes them
+    EvaluationResult initial_;  // until step 1's line takes them
     Report report_;
     Stopwatch since_report_;
     double report_interval_ = 0;

@@ -82,6 +82,7 @@ std::string for_shell(const std::string& word) {
 
 std::string before_and_after(const std::string& key, const Curve& curve) {
     std::string text = fmt::format("{} at step {}", format_figure(key, curve.back().value), curve.back().step);
+    if (key.ends_with("reward_accuracy")) return text + ", where 50% is chance";  // before step 1 all pairs tie
     if (curve.size() > 1 && curve.front().step == 0)
         text += fmt::format(", from {} before step 1", format_figure(key, curve.front().value));
     return text;

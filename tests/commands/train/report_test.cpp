@@ -41,6 +41,12 @@ TEST_CASE("report: the evaluation before step 1 is eval's, on step 1's line, and
     check_mentions(outcome.errors,
                    {"from " + first + " before step 1", "the best weights are in " + (run.out / "model").string()});
     check_mentions(read_file(run.out / "report.html"), {"Finished after step 4 of 4", "<td>" + first});
+
+    succeed(run.words("--steps 4 --resume") + held_out);
+    check_mentions(read_file(run.out / "report.html"), {"Held-out samples", "data.jsonl:1"});
+    const fs::path other = run.scratch.write("other.jsonl", R"({"text": "other data"})");
+    CHECK(succeed(run.words("--steps 5 --resume") + Words{"--eval-data", other}).errors.find("before step 1") ==
+          std::string::npos);
 }
 
 TEST_CASE("report: the last lines say where the best weights are, or that they are gone") {
