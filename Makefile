@@ -19,6 +19,7 @@
 # make bench-memory   measures each rank's peak memory against the degree of each parallelism
 # make bench-data     measures how reading data scales, and times tokenizing and images beside transformers
 # make bench-recommender, make parity-recommender   set DLRM's speed and AUC beside TorchRec's (need the network)
+# make bench-dpo, make bench-generate   time DPO beside TRL, and generate --data beside transformers (need the network)
 # make bench-lora     sets the memory and step of LoRA beside those of full training
 # make bench-muon     sets the time in which Muon reaches a loss beside AdamW's
 # make bench-plan   sets plan's estimates beside measurements, and makes the tables and pictures of its pages

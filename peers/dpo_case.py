@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import torch
 import transformers
@@ -22,7 +21,7 @@ CASE = FIXTURES / "dpo-vl"
 FLAGS = {"lr": 0.001, "beta1": 0.9, "beta2": 0.95, "adam-eps": 0.0001, "weight-decay": 0.1, "grad-clip": 0.5}
 FLAGS |= {"batch-size": 6, "steps": 3, "dpo-beta": 0.2}
 TOLERANCE = {"loss": 2e-5, "grad_norm": 4e-5, "update": 2e-4}
-WORDS = "red green blue small large circle square line left right above below two three dark bright".split()
+WORDS = "red green blue small large circle square line left right above below two three dark bright"
 PICTURES = 10
 
 
@@ -30,7 +29,7 @@ def make_pairs(random: Random) -> list[Json]:
     """As TRL keeps them: a part marks each image's place, and a list has the files."""
 
     def turn(role: str, images: int = 0) -> Json:
-        text = " ".join(random.choices(WORDS, k=random.randint(1, 9)))
+        text = " ".join(random.choices(WORDS.split(), k=random.randint(1, 9)))
         parts = [{"type": "image", "text": None}] * images + [{"type": "text", "text": text}]
         return {"role": role, "content": parts}
 
@@ -39,7 +38,9 @@ def make_pairs(random: Random) -> list[Json]:
         counts = [[1], [2], [0], [1, 1], [0, 1]][index % 5]  # in each question
         prompt = [each for count in counts for each in (turn("user", count), turn("assistant"))][:-1]
         images = [f"images/{random.randrange(PICTURES):02}.png" for _ in range(sum(counts))]
-        pairs.append({"prompt": prompt, "chosen": [turn("assistant")], "rejected": [turn("assistant")], "images": images})
+        pairs.append(
+            {"prompt": prompt, "chosen": [turn("assistant")], "rejected": [turn("assistant")], "images": images}
+        )
     return pairs
 
 
@@ -60,7 +61,7 @@ def main() -> None:
         trainer, log = make_trainer(model, reference, processor, loaded, FLAGS, Path(work))
         collate = trainer.data_collator
 
-        def without_last_newline(examples: list[Json]) -> Any:
+        def without_last_newline(examples: list[Json]) -> object:
             """TRL also scores the newline that follows an answer's end marker, which no model is asked to write."""
             batch = collate(examples)
             lengths = batch["attention_mask"].sum(dim=1)
@@ -71,7 +72,10 @@ def main() -> None:
         trainer.data_collator = without_last_newline
         trainer.train()
 
-    steps = [{key: step[key] for key in step if key != "seconds"} | count for step, count in zip(log.steps, counts, strict=True)]
+    steps = [
+        {key: step[key] for key in step if key != "seconds"} | count
+        for step, count in zip(log.steps, counts, strict=True)
+    ]
     made_with = {library.__name__: library.__version__ for library in (torch, transformers, trl)}
     expected = {"flags": FLAGS | {"loss": "dpo"}, "steps": steps, "tolerance": TOLERANCE, "made_with": made_with}
     write_expected(CASE / "expected.json", expected)

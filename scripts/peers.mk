@@ -1,13 +1,13 @@
 # The comparisons and measurements in peers/, and the Python environments that they and their linters run in.
 
-.PHONY: test-chakra parity parity-tuning parity-adapters parity-templates bench bench-data bench-memory bench-checkpoint bench-lora bench-muon bench-plan
+.PHONY: bench-dpo bench-generate test-chakra parity parity-tuning parity-adapters parity-templates bench bench-data bench-memory bench-checkpoint bench-lora bench-muon bench-plan
 test-chakra:
 	@scripts/packages build python $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM) build/chakra-venv/installed
 	build/chakra-venv/bin/python -m peers.read_chakra --binary $(PROGRAM)
 
 PEERS_VENV ?= build/peers-venv
-parity parity-tuning parity-adapters parity-templates bench-data:
+parity parity-tuning parity-adapters parity-templates bench-data bench-dpo bench-generate:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
 	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
