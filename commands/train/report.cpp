@@ -1,5 +1,7 @@
 #include "commands/train/report.h"
 
+#include <fmt/format.h>
+
 #include <fstream>
 
 #include "commands/flags/flags.h"

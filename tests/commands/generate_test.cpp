@@ -23,17 +23,14 @@ TEST_CASE("generate: among other questions, each family's gets transformers' gre
         const Json& asked = reference.expected["generate"];
         const Scratch scratch;
         const std::string own = json_line({{"prompt", asked["prompt"]}, {"images", asked.value("images", Json())}});
-        const fs::path data = scratch.write("data.jsonl", R"({"prompt": "a longer question than some, about nothing"})"
-                                                          "\n" +
-                                                              own +
-                                                              R"({"prompt": "b"})"
-                                                              "\n" +
-                                                              own + own);
+        const std::string longer = json_line({{"prompt", "a longer question than some, about nothing"}});
+        const fs::path data =
+            scratch.write("data.jsonl", fmt::format("{0}{1}{2}{1}{1}", longer, own, json_line({{"prompt", "b"}})));
         const Words answers =
             predictions_of({"generate", "--model", reference.folder / "model", "--data", data, "--media-root",
                             reference.folder, "--batch-size", "3", "--max-new-tokens", asked["max-new-tokens"].dump()});
         REQUIRE(answers.size() == 5);
-        for (const int index : {1, 3, 4}) CHECK(answers[index] == asked["text"]);
+        for (const int index : {1, 3, 4}) CHECK(answers[index] == asked["text"].get<std::string>());
     }
 }
 
