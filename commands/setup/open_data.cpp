@@ -28,18 +28,21 @@ std::vector<double> weights_of(const DataSettings& settings, DataUse use) {
 // An entry whose weight is 0 is not opened.
 Opened open_files(const DataSettings& settings, bool held_out, const std::vector<double>& weights,
                   const Encoder& encoder, Joining joining) {
+    const std::shared_ptr<FeatureRules>& features = encoder.options().features;
+    if (features && held_out) features->criteo.close();
     std::vector<fs::path> paths;
     std::vector<int64_t> ends;
     for (size_t entry = 0; entry < settings.files.size(); entry++) {
         if (!weights.empty() && weights[entry] == 0) continue;
-        std::ranges::copy(list_data_files({settings.files[entry]}, held_out), std::back_inserter(paths));
+        std::ranges::copy(list_data_files({settings.files[entry]}, held_out, features != nullptr),
+                          std::back_inserter(paths));
         ends.push_back(std::ssize(paths));
     }
     const RecordRules rules{{settings.media_roots.begin(), settings.media_roots.end()},
-                            parse_columns(settings.columns, encoder.options().features != nullptr),
+                            parse_columns(settings.columns, features != nullptr),
                             encoder.options().images.has_value(),
                             encoder.options().use,
-                            encoder.options().features};
+                            features};
     joining.seq_len = settings.seq_len.value_or(0);
     joining.encoder = &encoder;
     joining.threads = omp_get_max_threads();

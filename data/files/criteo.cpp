@@ -10,6 +10,7 @@
 namespace titanite {
 namespace {
 
+constexpr int64_t unknown_hash_number = 1;
 constexpr int64_t first_hash_number = 2;
 constexpr size_t hash_digits = 8;
 
@@ -90,6 +91,7 @@ std::optional<std::string> CriteoNumbering::text() const {
 }
 
 void CriteoNumbering::learn(const TextFile& file, const RecordIndex& lines) {
+    if (is_closed_) return;
     constexpr int64_t part_units = 1 << 20;
     const int64_t size = file.size();
     int64_t part_offset = 0;
@@ -117,8 +119,9 @@ Features CriteoNumbering::features_of(std::string_view text, std::span<const int
                     std::vector<int64_t>(hash_columns)};
     for (size_t column = 0; column < places_.size(); column++) {
         const auto found = places_[column].find(line.hashes[column]);
-        if (found == places_[column].end()) throw InputError("the line is too long to be one of Criteo's");
-        sample.ids[column] = (first_hash_number + found->second) % table_rows[column];
+        const bool is_known = found != places_[column].end();
+        if (!is_known && !is_closed_) throw InputError("the line is too long to be one of Criteo's");
+        sample.ids[column] = (is_known ? first_hash_number + found->second : unknown_hash_number) % table_rows[column];
     }
     for (size_t column = 0; column < line.integers.size(); column++) {
         // Later data may have smaller integers than the first had.

@@ -5,7 +5,7 @@
 //     a hash           its number, modulo its table's rows. Each column numbers its hashes from 2, as they first appear
 //
 // The rows of a trained table mean nothing without that numbering, so it is saved with the model, and goes on in any
-// data that the model meets later.
+// data that the model is trained on later. In data that is only scored, a hash that training never met is number 1.
 #pragma once
 
 #include <array>
@@ -31,6 +31,7 @@ public:
     // First give it every file of a data set, and then say so. It passes over bad lines.
     void learn(const TextFile& file, const RecordIndex& lines);
     void finish_data_set() { is_least_fixed_ = least_.has_value(); }
+    void close() { is_closed_ = least_.has_value(); }  // to new hashes, so that a score does not depend on the order
 
     // A bad line is an InputError that gives the cause, but not the place.
     Features features_of(std::string_view line, std::span<const int64_t> table_rows) const;
@@ -38,6 +39,7 @@ public:
 private:
     std::optional<int64_t> least_;
     bool is_least_fixed_ = false;
+    bool is_closed_ = false;
     std::array<std::unordered_map<uint32_t, uint32_t>, hash_columns> places_;  // of each hash, from 0
 };
 

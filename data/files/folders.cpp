@@ -105,7 +105,7 @@ bool holds_a_dataset(const fs::path& folder) {
     });
 }
 
-std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
+std::vector<fs::path> list_folder(const fs::path& folder, bool held_out, bool any_text) {
     std::error_code error;
     std::vector<fs::path> entries;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
@@ -119,7 +119,8 @@ std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
     for (const fs::path& path : entries) {
         if (describes_data(path) || is_backup(path) || fs::is_directory(path, error)) continue;
         const std::optional<FileKind> kind = kind_of(File::open(path));
-        if (is_blank(path) || (!kind && !has_extension(path, {".bin"}))) continue;  // a shard may be damaged
+        if (is_blank(path) || (!kind && !any_text && !has_extension(path, {".bin"})))
+            continue;  // a shard may be damaged
         const bool is_text = kind == FileKind::plain_text || (kind >= FileKind::gzip && is_named_as_text(path));
         (has_extension(path, {".tar"}) ? tars : is_text ? texts : files).push_back(path);
     }
@@ -133,7 +134,7 @@ std::vector<fs::path> list_folder(const fs::path& folder, bool held_out) {
             throw InputError("{}: the folder has no data file; name the files, or one of its subfolders{}",
                              folder.string(), folders.empty() ? "" : ", as in " + folders[0].string());
         }
-        if (files.empty()) return list_data_files(below, held_out);
+        if (files.empty()) return list_data_files(below, held_out, any_text);
     }
     keep_one_split(files, held_out);
     check_one_hub_split(files);
@@ -165,13 +166,13 @@ std::optional<fs::path> find_hub_dataset(const fs::path& entry) {
 
 }  // namespace
 
-std::vector<fs::path> list_data_files(const std::vector<fs::path>& entries, bool held_out) {
+std::vector<fs::path> list_data_files(const std::vector<fs::path>& entries, bool held_out, bool any_text) {
     std::vector<fs::path> files;
     for (const fs::path& entry : entries) {
         const fs::path path = find_hub_dataset(entry).value_or(entry);
         std::error_code absent;
         const std::vector<fs::path> more =
-            fs::is_directory(path, absent) ? list_folder(path, held_out) : std::vector{path};
+            fs::is_directory(path, absent) ? list_folder(path, held_out, any_text) : std::vector{path};
         files.insert(files.end(), more.begin(), more.end());
     }
     return files;

@@ -1,7 +1,11 @@
 // Collectives over any ordered list of ranks. In a group of one they are the identity, and cost nothing.
 //
 // Every member must make the same calls in the same order, whatever data it has, and every member gets the same bits.
-// Unless the link has sums of its own, they are taken in fp32 in the members' order, so that every run does too.
+// Unless the link reduces by itself, terms are added in fp32 in the members' order, so that every run does too.
+//
+// To add a collective, write a method that calls exchange(), which works over MPI, NCCL and the null device alike. Its
+// OpInfo's name must be an Op of parallel/trace/calls.h: all_to_all or send_recv, unless graphs need a new kind. For a
+// library's own version, add a method to Link. Give it a case in check.cpp, which `titanite check` runs.
 #pragma once
 
 #include <functional>

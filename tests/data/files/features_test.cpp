@@ -98,6 +98,26 @@ TEST_CASE("features: a model keeps Criteo's numbering for the data that it meets
         CHECK(later.dense[0] == 0);  // below all that training saw
         CHECK(later.dense[1] == static_cast<float>(std::log(5)));
     }
+
+    // Scoring numbers nothing, so the order of the lines does not matter.
+    const std::string first = criteo_line(0, "1", "aa", "bb"), second = criteo_line(1, "2", "cc", "dd");
+    const auto scores = [&](const std::string& text) {
+        return succeed({"eval", "--json", "--model", scratch / "run/model", "--data", scratch.write("new", text)}).out;
+    };
+    CHECK(scores(first + second) == scores(second + first));
+}
+
+TEST_CASE("features: a folder of Criteo's days is read whole, and the saved numbering is training's on any ranks") {
+    const Scratch scratch;
+    scratch.write("days/day_0", criteo_text);
+    scratch.write("days/day_1", criteo_text);
+    succeed({"new", "--model", "tiny-dlrm", "--out", scratch / "new"});
+    const Words train{"train", "--model", scratch / "new", "--init", "scratch", "--data", scratch / "days", "--out"};
+    succeed(train + Words{scratch / "alone"});
+    CHECK(read_lines(scratch / "alone/metrics.jsonl").at(0)["label_tokens"] == 8);
+    const fs::path held_out = scratch.write("day_2", criteo_line(0, "1", "aa", "bb"));
+    succeed(train + Words{scratch / "placed", "--place", "sparse=0", "--eval-data", held_out}, 2);
+    CHECK(read_file(scratch / "placed/model/criteo.json") == read_file(scratch / "alone/model/criteo.json"));
 }
 
 }  // namespace titanite::test
