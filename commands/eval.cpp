@@ -6,7 +6,7 @@
 #include "commands/commands.h"
 #include "commands/setup/attention_plans.h"
 #include "commands/train/evaluation.h"
-#include "commands/train/history.h"
+#include "commands/train/report/history.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"

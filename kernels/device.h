@@ -54,7 +54,7 @@ public:
     void run(const Op& op) {
         OpInfo info = op.describe();
         info.op = &op;
-        if (info.is_matmul && label.pass != Label::recompute) matmul_flops_ += info.flops;
+        if (info.is_matmul && label.pass != Label::recompute && label.pass != "optimizer") matmul_flops_ += info.flops;
         for (Watcher* watcher : watchers) watcher->before_kernel(info);
         if (is_null()) {
             if (backend_ == Backend::cuda && info.gpu_scratch_bytes > gpu_scratch_outside_arena)

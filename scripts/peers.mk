@@ -6,30 +6,31 @@ test-chakra:
 	@$(MAKE) --silent $(PROGRAM) build/chakra-venv/installed
 	build/chakra-venv/bin/python -m peers.read_chakra --binary $(PROGRAM)
 
+MODULE = peers.$(if $(filter bench%,$@),benchmarks.)$(subst -,_,$@)
 PEERS_VENV ?= build/peers-venv
 parity parity-tuning parity-adapters parity-templates bench-data bench-dpo bench-generate:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/installed
-	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
+	$(PEERS_VENV)/bin/python -m $(MODULE) --binary $(PROGRAM) $(ARGS)
 
 bench:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(BUILD)/onednn_limit $(PEERS_VENV)/installed
-	$(PEERS_VENV)/bin/python -m peers.bench --binary $(PROGRAM) --limit $(BUILD)/onednn_limit $(ARGS)
+	$(PEERS_VENV)/bin/python -m peers.benchmarks.bench --binary $(PROGRAM) --limit $(BUILD)/onednn_limit $(ARGS)
 $(BUILD)/onednn_limit: $(call objects,peers/onednn_limit.cpp)
 	$(call link)
 
 bench-memory bench-checkpoint bench-lora bench-muon bench-plan:
 	@scripts/packages build python $(if $(filter bench-muon,$@),text) $(CUDA_PACKAGES)
 	@$(MAKE) --silent $(PROGRAM)
-	python3 -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
+	python3 -m $(MODULE) --binary $(PROGRAM) $(ARGS)
 
 .PHONY: bench-recommender parity-recommender
 parity-recommender: demo-recommender
 bench-recommender parity-recommender:
 	@scripts/packages build python
 	@$(MAKE) --silent $(PROGRAM) $(PEERS_VENV)/torchrec-installed
-	$(PEERS_VENV)/bin/python -m peers.$(subst -,_,$@) --binary $(PROGRAM) $(ARGS)
+	$(PEERS_VENV)/bin/python -m $(MODULE) --binary $(PROGRAM) $(ARGS)
 $(PEERS_VENV)/torchrec-installed: peers/requirements-torchrec.txt $(PEERS_VENV)/installed
 	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	@touch $@

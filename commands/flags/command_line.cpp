@@ -178,28 +178,27 @@ void apply_config(const std::string& path, Settings& settings, std::set<std::str
 }
 
 // A config file may serve several commands, so some things are mistakes only on the command line.
-void check_generate(const Settings& settings, const std::set<std::string>& given, const std::string& example) {
-    const GenerateSettings& asked = settings.generate;
-    if (!asked.prompt && settings.data.files.empty())
+void check_generate(const GenerateSettings& asked, const DataSettings& data, const std::set<std::string>& given,
+                    const std::string& example) {
+    if (!asked.prompt && data.files.empty())
         throw InputError("generate needs --prompt or --data. For example:\n  {}", example);
     if (given.contains("prompt") && given.contains("data"))
         throw InputError("--prompt and --data both say what to answer; give one");
     if (!asked.prompt && (!asked.images.empty() || !asked.videos.empty()))
         throw InputError("--image and --video go with --prompt; with --data, each record names its own");
-    if (!asked.prompt && settings.data.seq_len)
-        throw InputError("--seq-len joins documents, which leaves --data no questions");
+    if (!asked.prompt && data.seq_len) throw InputError("--seq-len joins documents, which leaves --data no questions");
 }
 
-void check_loss(const Settings& settings, const std::set<std::string>& given) {
-    if (settings.model.loss.kind != LossKind::dpo) {
+void check_loss(const ModelSettings& model, const DataSettings& data, const std::set<std::string>& given) {
+    if (model.loss.kind != LossKind::dpo) {
         for (const char* flag : {"dpo-beta", "reference"}) {
             if (given.contains(flag)) throw InputError("--{} needs --loss dpo", flag);
         }
         return;
     }
-    if (settings.model.encoding.train_on == TrainOn::all)
+    if (model.encoding.train_on == TrainOn::all)
         throw InputError("--loss dpo scores each side's last answer, so it cannot take --train-on all");
-    if (settings.data.seq_len && !settings.data.files.empty())
+    if (data.seq_len && !data.files.empty())
         throw InputError("--seq-len joins documents, and --loss dpo takes pairs; --max-tokens cuts each side");
 }
 
@@ -227,8 +226,8 @@ Settings read_settings(const CLI::App& parser, const CommandInfo& info, const st
         throw InputError("--chat-template and --chat-format both replace the model's template; give one");
     if (settings.evaluation.every && !settings.evaluates())
         throw InputError("--eval-every needs --eval-data or --eval-split");
-    if (info.command == Command::generate) check_generate(settings, given, info.example);
-    check_loss(settings, given);
+    if (info.command == Command::generate) check_generate(settings.generate, settings.data, given, info.example);
+    check_loss(settings.model, settings.data, given);
     return settings;
 }
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "commands/train/report/summary.h"
 #include "commands/train/room.h"
 #include "commands/train/stop.h"
-#include "commands/train/summary.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/publish.h"

@@ -3,7 +3,7 @@
 
 #include "commands/setup/data_feed.h"
 #include "commands/train/reference_scores.h"
-#include "commands/train/report_samples.h"
+#include "commands/train/report/report_samples.h"
 #include "model/step.h"
 
 namespace titanite {

@@ -5,10 +5,10 @@
 #include "commands/setup/choose_tuning.h"
 #include "commands/setup/find_gpu.h"
 #include "commands/setup/training_defaults.h"
+#include "commands/train/report/summary.h"
 #include "commands/train/resume.h"
 #include "commands/train/room.h"
 #include "commands/train/stop.h"
-#include "commands/train/summary.h"
 #include "core/log.h"
 #include "core/text.h"
 

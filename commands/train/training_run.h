@@ -4,7 +4,7 @@
 #include "commands/train/checkpoints.h"
 #include "commands/train/evaluation.h"
 #include "commands/train/model_saver.h"
-#include "commands/train/run_log.h"
+#include "commands/train/report/run_log.h"
 #include "commands/train/step_watch.h"
 #include "parallel/optim/lr_schedule.h"
 

@@ -6,7 +6,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/matmul.h"
-#include "model/layers/fp8.h"
+#include "model/layers/fp8/operands.h"
 #include "model/layers/lora.h"
 
 namespace titanite {

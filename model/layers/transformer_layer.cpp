@@ -2,7 +2,7 @@
 
 #include "model/layers/attention.h"
 #include "model/layers/delta_net.h"
-#include "model/layers/fp8_mlp.h"
+#include "model/layers/fp8/mlp.h"
 #include "model/layers/image_tokens.h"
 #include "model/layers/shared_expert.h"
 

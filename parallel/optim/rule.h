@@ -1,4 +1,4 @@
-// An update rule turns gradients into new weights. Clipping, checkpoints, offloading and `plan` are the same for all.
+// An update rule turns gradients into new weights. Clipping, checkpoints, offloading and dry runs are the same for all.
 //
 // To add one, copy adagrad.cpp, which is the shortest. Declare its function below, name it in options.h and in
 // flags.cpp, and choose it in optimizer.cpp.

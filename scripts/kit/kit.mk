@@ -21,7 +21,7 @@ gpu-kit-rehearsal:
 	@$(MAKE) --silent $(REHEARSAL)/run
 	$(REHEARSAL)/run --report $(BUILD)/rehearsal/report.md --seconds 3600 $(ARGS)
 
-$(REHEARSAL)/run: $(SIMT)/titanite $(BUILD)/judge $(wildcard scripts/kit/* peers/*.py)
+$(REHEARSAL)/run: $(SIMT)/titanite $(BUILD)/judge $(wildcard scripts/kit/* peers/*.py peers/*/*.py)
 	@scripts/kit/pack $(SIMT)/titanite $(BUILD)/judge emulator $(REHEARSAL)
 
 $(BUILD)/scripts/kit/judge.cpp.o: EXTRA := $(UNOPTIMISED)

@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "commands/train/run_log.h"
+#include "commands/train/report/run_log.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/peaks.h"
 #include "tests/cuda/emulated.h"

@@ -1,5 +1,5 @@
 // Every copy of a parameter stays equal to the bit: among replicas, and at both ends of a pipeline with a tied table.
-#include "commands/train/run_log.h"
+#include "commands/train/report/run_log.h"
 #include "model/io/weights.h"
 #include "model/step.h"
 #include "parallel/comm/mpi_link.h"

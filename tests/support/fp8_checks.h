@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/random.h"
-#include "model/layers/fp8_mlp.h"
+#include "model/layers/fp8/mlp.h"
 #include "model/micro_batch.h"
 #include "tests/support/reference_case.h"
 

@@ -3,7 +3,7 @@
 
 #include "kernels/expert_gate_up.h"
 #include "kernels/traffic.h"
-#include "model/layers/fp8.h"
+#include "model/layers/fp8/operands.h"
 #include "parallel/trace/hardware.h"
 
 namespace titanite::test {

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from peers.bench_memory import MIB, WRAPPER, Bench, Workload, decoder, print_row
+from peers.benchmarks.bench_memory import MIB, WRAPPER, Bench, Workload, decoder, print_row
 from peers.program import read_lines, run, train_command
 
 LAYERS = (2, 7, 21)

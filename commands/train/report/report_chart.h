@@ -1,7 +1,7 @@
 // One chart of the report, in SVG, which needs no script.
 #pragma once
 
-#include "commands/train/history.h"
+#include "commands/train/report/history.h"
 
 namespace titanite {
 

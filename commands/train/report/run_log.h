@@ -6,8 +6,8 @@
 
 #include "commands/flags/settings.h"
 #include "commands/train/evaluation.h"
-#include "commands/train/report.h"
-#include "commands/train/tensorboard.h"
+#include "commands/train/report/report.h"
+#include "commands/train/report/tensorboard.h"
 #include "core/stopwatch.h"
 #include "data/loader.h"
 #include "model/step.h"

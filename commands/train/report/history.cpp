@@ -1,4 +1,4 @@
-#include "commands/train/history.h"
+#include "commands/train/report/history.h"
 
 #include <cmath>
 #include <fstream>

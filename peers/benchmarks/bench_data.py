@@ -18,7 +18,7 @@ from pydoc_data.topics import topics
 from random import Random
 from typing import NamedTuple
 
-from peers.bench import processor_fact
+from peers.benchmarks.bench import processor_fact
 from peers.program import Json, exchange, read_lines, run
 
 RECORDS = (100_000, 1_000_000)
@@ -245,7 +245,7 @@ class Bench:
 
 
 def peer(*words: object) -> Json:
-    answer: Json = json.loads(run([sys.executable, "-m", "peers.bench_data_transformers", *map(str, words)]))
+    answer: Json = json.loads(run([sys.executable, "-m", "peers.benchmarks.bench_data_transformers", *map(str, words)]))
     return answer
 
 

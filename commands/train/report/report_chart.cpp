@@ -1,8 +1,8 @@
-#include "commands/train/report_chart.h"
+#include "commands/train/report/report_chart.h"
 
 #include <cmath>
 
-#include "commands/train/html.h"
+#include "commands/train/report/html.h"
 #include "core/extent.h"
 #include "core/text.h"
 

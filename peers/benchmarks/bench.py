@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 from statistics import mean, median
 
-from peers.bench_run import OUT, WORK, Run, timed_run, tokens_per_second
+from peers.benchmarks.bench_run import OUT, WORK, Run, timed_run, tokens_per_second
 from peers.program import Flags, Json, read_json, run, train_command
 
 WORKLOADS = ("dense", "moe", "wide", "long", "hybrid")
@@ -75,7 +75,7 @@ def check_same_work(ours: list[Json], theirs: list[Json], dtype: str) -> None:
 
 def write_workload(workload: str, lengths: tuple[int, ...]) -> None:
     shutil.rmtree(WORK / workload, ignore_errors=True)
-    run([sys.executable, "-m", "peers.bench_workloads", workload, str(WORK / workload), *map(str, lengths)])
+    run([sys.executable, "-m", "peers.benchmarks.bench_workloads", workload, str(WORK / workload), *map(str, lengths)])
 
 
 def flags_for(workload: str, dtype: str, steps: int, options: argparse.Namespace) -> dict[str, object]:
@@ -106,7 +106,7 @@ def beside_peers(options: argparse.Namespace) -> Iterator[Row]:
     """oneDNN, titanite and PyTorch take turns. Both trainers get the same weights and tokens."""
     for workload, dtype in product(options.workloads, options.dtypes):
         flags = flags_for(workload, dtype, WARM_UP_STEPS + options.steps, options)
-        pytorch = [sys.executable, "-m", "peers.bench_pytorch", json.dumps(flags, default=str)]
+        pytorch = [sys.executable, "-m", "peers.benchmarks.bench_pytorch", json.dumps(flags, default=str)]
         limits, ours, theirs = [], [], []
         for _ in range(options.rounds):
             limit_before = limit_of(dtype, options)

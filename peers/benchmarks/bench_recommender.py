@@ -100,7 +100,7 @@ def main() -> None:
         table_bytes = write_workload(options.binary, large, 1_000_000)
         write_workload(options.binary, small, 20_000)
         ours, few_rows = (time_titanite(options.binary, folder, options.steps) for folder in (large, small))
-        words = [sys.executable, "-m", "peers.bench_recommender", "--steps", str(options.steps)]
+        words = [sys.executable, "-m", "peers.benchmarks.bench_recommender", "--steps", str(options.steps)]
         peak, seconds = peak_bytes_of([*words, "--torchrec-on", str(large)])
     theirs = {"seconds": float(seconds.splitlines()[-1]), "peak": peak}
     report("TorchRec", theirs)

@@ -1,4 +1,4 @@
-#include "commands/train/tensorboard.h"
+#include "commands/train/report/tensorboard.h"
 
 #include <fmt/format.h>
 

@@ -1,6 +1,6 @@
-#include "commands/train/report_samples.h"
+#include "commands/train/report/report_samples.h"
 
-#include "commands/train/html.h"
+#include "commands/train/report/html.h"
 #include "core/text.h"
 #include "data/media/video.h"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from peers.bench_pytorch import pack, packed_attention
+from peers.benchmarks.bench_pytorch import pack, packed_attention
 from peers.program import Json, write_lines
 from peers.reference import Encoder, Model, Sample, Trainer, batches
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands/flags/settings.h"
-#include "commands/train/history.h"
+#include "commands/train/report/history.h"
 
 namespace titanite {
 

@@ -11,8 +11,8 @@ from statistics import fmean
 
 from huggingface_hub import snapshot_download
 
-from peers.bench import native_dtypes, pytorch_environment
-from peers.bench_run import OUT, WORK, timed_run
+from peers.benchmarks.bench import native_dtypes, pytorch_environment
+from peers.benchmarks.bench_run import OUT, WORK, timed_run
 from peers.program import Json, train_command, write_lines
 
 LEAST_RATIO = 1.5

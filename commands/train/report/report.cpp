@@ -1,13 +1,13 @@
-#include "commands/train/report.h"
+#include "commands/train/report/report.h"
 
 #include <fmt/format.h>
 
 #include <fstream>
 
 #include "commands/flags/flags.h"
-#include "commands/train/html.h"
-#include "commands/train/report_chart.h"
-#include "commands/train/summary.h"
+#include "commands/train/report/html.h"
+#include "commands/train/report/report_chart.h"
+#include "commands/train/report/summary.h"
 #include "core/publish.h"
 #include "core/text.h"
 

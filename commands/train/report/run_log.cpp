@@ -1,4 +1,4 @@
-#include "commands/train/run_log.h"
+#include "commands/train/report/run_log.h"
 
 #include <fstream>
 #include <numeric>

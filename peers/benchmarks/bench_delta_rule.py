@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import torch
 
-from peers.bench_experts import seconds_of
+from peers.benchmarks.bench_experts import seconds_of
 
 
 def passes_of(sizes: str, device: str) -> tuple[Callable[[], object], Callable[[], object]]:

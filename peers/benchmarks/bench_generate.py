@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from peers.bench import pytorch_environment
-from peers.bench_dpo import parse_options
-from peers.bench_run import WORK
+from peers.benchmarks.bench import pytorch_environment
+from peers.benchmarks.bench_dpo import parse_options
+from peers.benchmarks.bench_run import WORK
 from peers.program import Json, command, write_lines
 
 LEAST_RATIO = 1.5
@@ -34,7 +34,7 @@ def compare(binary: Path, flags: Json) -> float:
     ours = subprocess.run(command(binary, "generate", flags), capture_output=True, check=True)
     seconds = float(re.findall(r"answered .* in (\S+) s", ours.stderr.decode())[0])
     answers = [json.loads(line)["prediction"] for line in ours.stdout.splitlines()]
-    words = [sys.executable, "-m", "peers.bench_generate_transformers", json.dumps(flags)]
+    words = [sys.executable, "-m", "peers.benchmarks.bench_generate_transformers", json.dumps(flags)]
     theirs = json.loads(subprocess.check_output(words, env=os.environ | pytorch_environment()))
     equal = sum(a == b for a, b in zip(answers, theirs["answers"], strict=True))
     ratio = float(theirs["seconds"]) / seconds

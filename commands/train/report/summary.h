@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "commands/train/history.h"
+#include "commands/train/report/history.h"
 
 namespace titanite {
 

@@ -1,4 +1,4 @@
-#include "model/layers/fp8_mlp.h"
+#include "model/layers/fp8/mlp.h"
 
 namespace titanite {
 namespace {

@@ -1,4 +1,4 @@
-#include "commands/train/html.h"
+#include "commands/train/report/html.h"
 
 #include <algorithm>
 

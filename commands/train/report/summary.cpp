@@ -1,10 +1,10 @@
-#include "commands/train/summary.h"
+#include "commands/train/report/summary.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
 
-#include "commands/train/report.h"
+#include "commands/train/report/report.h"
 #include "commands/train/run_folder.h"
 #include "core/json.h"
 #include "core/text.h"
