@@ -20,10 +20,8 @@ std::string describe_weights(const ModelSettings& model) {
 }
 
 // The reference is on the device before the model is, and gone by then.
-void score_reference(ReferenceScores& scores, const Settings& settings, const ModelSource& policy, Mesh& mesh,
-                     const DataFeed& data) {
-    const ReferenceSettings& asked = settings.reference;
-    ModelSettings start = settings.model;
+void score_reference(ReferenceScores& scores, const ReferenceSettings& asked, ModelSettings start, int64_t seed,
+                     const ModelSource& policy, Mesh& mesh, const DataFeed& data) {
     start.tuning.adapter = asked.adapter;
     if (!asked.name.empty()) {
         start.name = asked.name;
@@ -43,7 +41,7 @@ void score_reference(ReferenceScores& scores, const Settings& settings, const Mo
         throw InputError("--reference {}: it must have the architecture and the tokenizer of --model", start.name);
     log::note("reference: " + describe_weights(start));
     reserve_host_memory(mesh, {source.spec, policy.spec});
-    scores.score(*build_model(source, mesh, settings.seed), data.reader, data.loader);
+    scores.score(*build_model(source, mesh, seed), data.reader, data.loader);
 }
 
 // Perplexity and exact match are about tokens, and mean nothing for pairs or clicks.
@@ -68,7 +66,8 @@ void run_eval(const Settings& settings, World& world) {
     prepare_attention(machine, source.spec, settings.batch.size, data.micro_tokens());
     const bool has_pairs = source.spec.loss.kind == LossKind::dpo;
     ReferenceScores reference(world);
-    if (has_pairs) score_reference(reference, settings, source, machine.mesh, data);
+    if (has_pairs)
+        score_reference(reference, settings.reference, settings.model, settings.seed, source, machine.mesh, data);
     const auto model = build_model(source, machine.mesh, settings.seed);
     log::note(fmt::format("scoring {} on {}{}", describe_weights(settings.model),
                           settings.data.eval_split ? "the samples held out of " : "",

@@ -114,18 +114,19 @@ void warn_of_surprises(const BatchSettings& batch, const Planner& planner) {
 
 // Whether a recommender's tables should have ranks of their own is the first question about its layout. So its plan
 // ends with the other answer, in short.
-void print_other_placement(const Settings& settings, const Workload& workload, const Cluster& cluster, int threads) {
+void print_other_placement(bool is_placed, const PlanSettings& settings, const Workload& workload,
+                           const Cluster& cluster, int threads) {
     constexpr int ranks_served = 4;
-    if (settings.layout.place.empty() && cluster.ranks < ranks_served) return;
+    if (!is_placed && cluster.ranks < ranks_served) return;
     LayoutSettings other;
-    if (settings.layout.place.empty()) other.place = {fmt::format("sparse=0-{}:{}", cluster.ranks - 1, ranks_served)};
+    if (!is_placed) other.place = {fmt::format("sparse=0-{}:{}", cluster.ranks - 1, ranks_served)};
     Planner planner(other, workload, cluster, threads);
     const std::vector<int> checked = ranks_to_check(planner, cluster);
     planner.check_memory(checked);
     const DryRuns runs = planner.dry_run(checked);
     fmt::print("\nFor comparison, with {}:\n{}",
                other.place.empty() ? "no layout flags" : "only --place " + other.place[0],
-               PlanReport{settings.plan, workload, cluster, planner, runs, std::nullopt, {}}.brief());
+               PlanReport{settings, workload, cluster, planner, runs, std::nullopt, {}}.brief());
 }
 
 }  // namespace
@@ -173,7 +174,7 @@ void run_plan(const Settings& settings, const World& world) {
     const PlanReport report{settings.plan, workload, cluster, planner, runs, skewed, layouts};
     if (settings.json || !settings.plan.search_layouts) fmt::print("{}", settings.json ? report.json() : report.text());
     if (workload.spec.config.recommender && !settings.json && !settings.plan.search_layouts)
-        print_other_placement(settings, workload, cluster, host.threads);
+        print_other_placement(!settings.layout.place.empty(), settings.plan, workload, cluster, host.threads);
 }
 
 }  // namespace titanite
