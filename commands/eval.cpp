@@ -64,7 +64,7 @@ void run_eval(const Settings& settings, World& world) {
     DataFeed data(settings, source, machine, world);
     data.warn_if_lowered(settings.batch.micro_tokens);
     prepare_attention(machine, source.spec, settings.batch.size, data.micro_tokens());
-    const bool has_pairs = source.spec.loss.kind == LossKind::dpo;
+    const bool has_pairs = source.spec.loss.takes_pairs();
     ReferenceScores reference(world);
     if (has_pairs)
         score_reference(reference, settings.reference, settings.model, settings.seed, source, machine.mesh, data);

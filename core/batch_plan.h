@@ -66,7 +66,7 @@ struct MicroBatchShape {
     bool operator==(const MicroBatchShape&) const = default;
 };
 
-// A micro-batch's counts, whether it is whole or in two halves. It lists no samples.
+// A micro-batch's counts, whether it is whole or in two halves (parallel/interleaving.h). It lists no samples.
 MicroBatchShape totals_of(const std::vector<MicroBatchShape>& micro_batches, Extent halves);
 
 // Activation checkpointing: of nothing, of what is cheap to make again, or of whole blocks.

@@ -70,7 +70,7 @@ public:
     // Waits until all that was run is done.
     virtual void synchronize() {}
 
-    // The matmuls' operations since the last call, but for those that are only repeated.
+    // Matmul FLOPs since the last call, without recomputation's and the optimizer's.
     int64_t take_matmul_flops() { return std::exchange(matmul_flops_, 0); }
 
     // These are told when each kernel, and each call between ranks, starts and ends.

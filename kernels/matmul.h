@@ -22,7 +22,7 @@ struct Matmul {
     Tensor b;
     MatmulForm form;
     Tensor bias;       // optional (N), added to each row; only where all have one type
-    float scale = 1;   // multiplies the matmul
+    float scale = 1;   // scales the result
     bool add = false;  // out += instead
 
     int64_t depth() const { return form == MatmulForm::at_b ? a.rows() : a.columns(); }
@@ -51,7 +51,7 @@ struct GroupedMatmul {
     Tensor offsets;          // (E + 1) int32
     bool add = false;        // out += instead
     int64_t spare_rows = 0;  // how many lie beyond the last offset, as far as the host can tell; only for counting
-    float scale = 1;         // multiplies the matmul; not for at_b
+    float scale = 1;         // scales the result; not for at_b
 
     // LoRA's forms, which have a kernel of their own on a GPU.
     bool is_low_rank() const { return form != MatmulForm::at_b && (add || scale != 1); }

@@ -1,7 +1,8 @@
 // What training lowers. The head gives each label its cross-entropy, and a Loss says what to make of those.
 //
 // To add a loss, name it in LossKind and in the flag --loss, derive a class as dpo.h does, and return that from
-// make_loss(). Layouts, evaluation, metrics.jsonl and the report then take it as it is.
+// make_loss(). A preference loss also goes in takes_pairs(), and weighs its labels by a kernel like kernels/dpo.h.
+// Layouts, evaluation, metrics.jsonl and the report then take it as it is.
 #pragma once
 
 #include <functional>
@@ -20,6 +21,9 @@ enum class LossKind { sft, dpo, click };
 struct LossSettings {
     LossKind kind = LossKind::sft;
     double dpo_beta = 0.1;
+
+    // Then a sample is a chosen and a rejected answer, which the starting model scores before the run.
+    bool takes_pairs() const { return kind == LossKind::dpo; }
 };
 
 // A row of the head's result: see CrossEntropy.
@@ -44,10 +48,10 @@ struct Scores {
     double mean_loss() const { return loss / static_cast<double>(terms); }
 };
 
-// What a run reports, by name: "loss" first.
+// The metrics that a run reports, by name: "loss" first.
 using Figures = std::vector<std::pair<std::string, double>>;
 
-// From a micro-batch's scores, (N, 2), to the slope of its terms in each label's cross-entropy, (N).
+// Maps a micro-batch's scores, (N, 2), to d(summed loss) / d(each label's cross-entropy), (N).
 using WeighLabels = std::function<Tensor(const Tensor& scores)>;
 
 class Loss {

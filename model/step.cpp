@@ -33,7 +33,7 @@ struct Issued {
     int64_t tokens = 0;
 };
 
-// Only a rank with the head looks into them. Any other needs just their number, which is the same for all.
+// Only a rank with the head reads these shapes. Any other needs just their count, which is the same for all.
 const std::vector<MicroBatchShape>& micro_batches_of(const Mesh& mesh, const BatchPlan& plan) {
     return plan.micro_batches[mesh.layout().has_head(mesh.rank()) ? mesh.layout().data_rank_of(mesh.rank()) : 0];
 }

@@ -11,7 +11,7 @@ namespace titanite {
 
 // Of a whole step, and the same on every rank.
 struct RouterMetrics {
-    double balance_loss = 0;  // before its weight; 0 if that is
+    double balance_loss = 0;  // unweighted; 0 if its weight is 0
     double busiest = 0;       // the most choices that any layer's expert had, over an even share
     double idle = 0;          // the share of all layers' experts that had none
 };

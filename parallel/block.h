@@ -33,10 +33,10 @@ struct Pass {
     Recompute recompute;
     const MicroBatch& batch;
     Interleaving& interleaving;
-    Jobs* put_off = nullptr;  // a zero-bubble schedule collects the weights' gradients here
+    Jobs* put_off = nullptr;  // a zero-bubble schedule collects the deferred wgrads here
 
-    Kept* kept =
-        nullptr;  // small tensors that go from forward to backward beside `saved`, by the parameter that made them
+    // Small tensors that go from forward to backward beside `saved`, by the parameter that made them.
+    Kept* kept = nullptr;
     bool skips_dx = false;  // nothing below learns, so a backward may return no gradient for its input
 
     // Starts the gathering of the next block's weights, if the runner has held that back for this block's all-to-alls.

@@ -32,9 +32,8 @@ struct TensorSlice {
     int64_t size() const { return rows.count * columns.count; }
     int64_t whole_size() const;
     int64_t whole_columns() const { return shape.size() == 3 ? shape[2] : whole_size() / shape[0]; }
-    int64_t matrix_size() const {
-        return shape.size() == 3 ? shape[1] * shape[2] : whole_size();
-    }  // in a stack, of one
+    // The elements in one matrix of a stack.
+    int64_t matrix_size() const { return shape.size() == 3 ? shape[1] * shape[2] : whole_size(); }
 
     std::string name;
     std::vector<int64_t> shape;  // as the model computes with it; linear weights are (out, in)
@@ -110,7 +109,7 @@ struct Param {
 
     // The whole shard group must ask for the gradient at the same point, since asking is what gets it reduced.
     Tensor gradient() const;  // to add to
-    // For a kernel that can also overwrite. The first to ask must, which saves clearing the gradient and reading it.
+    // For a kernel that can also overwrite. The first caller must overwrite, which saves clearing the gradient.
     struct Target {
         Tensor tensor;
         bool add;

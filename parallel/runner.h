@@ -46,7 +46,7 @@ private:
         bool has_backward = false;  // it learns, or something before it does
     };
 
-    // An action on one block. A hop moves that block's output, or its gradient.
+    // An action on one block. A hop is the send and receive of that block's output, or of its gradient.
     struct Task {
         Action action;
         int block;

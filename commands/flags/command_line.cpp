@@ -190,7 +190,7 @@ void check_generate(const GenerateSettings& asked, const DataSettings& data, con
 }
 
 void check_loss(const ModelSettings& model, const DataSettings& data, const std::set<std::string>& given) {
-    if (model.loss.kind != LossKind::dpo) {
+    if (!model.loss.takes_pairs()) {
         for (const char* flag : {"dpo-beta", "reference"}) {
             if (given.contains(flag)) throw InputError("--{} needs --loss dpo", flag);
         }

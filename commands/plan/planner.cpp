@@ -94,7 +94,7 @@ Workload::Workload(const Settings& settings) : model(settings.model), batch(sett
         const int64_t tokens = settings.data.seq_len.value_or(most.value_or(usual_tokens));
         const SampleShape sample =
             describe_sample(settings.plan.sample, std::min(tokens, most.value_or(tokens)), batch.size, spec);
-        samples.assign(batch.size, spec.loss.kind == LossKind::dpo ? as_pair(sample) : sample);
+        samples.assign(batch.size, spec.loss.takes_pairs() ? as_pair(sample) : sample);
         return;
     }
     if (settings.plan.sample.images || settings.plan.sample.labels || !settings.plan.sample.image_size.empty())

@@ -53,7 +53,7 @@ void prepare_attention(const Machine& machine, const ModelSpec& spec, int64_t ba
     const Watching watching(run.mesh().device(), calls);
     run.step(plan_batch(std::vector(data_ranks, sample), data_ranks, 1));
 
-    const AttentionBounds decoder{(spec.loss.kind == LossKind::dpo ? 2 : 1) * batch_size, micro_tokens};
+    const AttentionBounds decoder{(spec.loss.takes_pairs() ? 2 : 1) * batch_size, micro_tokens};
     const AttentionBounds vision{images_per_sample * batch_size, merge * merge * micro_tokens};
     std::vector<CudnnShape> shapes;
     for (const CudnnShape& example : calls.examples)

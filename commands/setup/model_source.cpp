@@ -72,7 +72,7 @@ ModelFolder::ModelFolder(const ModelSettings& settings, Command command, bool re
         folder = preset.emplace(usual).path();
     }
     spec = read_spec(settings, command, folder);
-    if (spec.loss.kind == LossKind::dpo) record_use = RecordUse::preference;
+    if (spec.loss.takes_pairs()) record_use = RecordUse::preference;
     if (command == Command::generate) record_use = RecordUse::question;
     if (!settings.tuning.adapter.empty()) adapter = std::make_unique<PeftAdapter>(settings.tuning.adapter, spec);
     spec.tuning = choose_tuning(settings, spec, adapter.get());

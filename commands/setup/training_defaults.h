@@ -13,8 +13,7 @@ namespace titanite {
 // Wider models need lower rates. From scratch this is close to what the GPT-3 paper used from 768 to 4,096.
 inline double usual_lr(const ModelSettings& model, int64_t width) {
     if (model.from_scratch) return std::min(1e-3, 0.5 / static_cast<double>(width));
-    if (model.loss.kind == LossKind::dpo)
-        return model.tuning.has_lora() ? 1e-5 : 1e-6;  // more soon spoils both answers
+    if (model.loss.takes_pairs()) return model.tuning.has_lora() ? 1e-5 : 1e-6;  // more soon spoils both answers
     return model.tuning.has_lora() ? 1e-4 : 1e-5;
 }
 
@@ -45,13 +44,12 @@ inline OptimizerOptions choose_optimizer(const OptimizerSettings& asked, Optimiz
 }
 
 // For config.toml and checkpoints.
-inline void note_optimizer(const OptimizerOptions& chosen, Settings& settings) {
-    settings.model.optimizer = chosen.kind;
-    if (chosen.kind != OptimizerKind::adagrad) settings.optimizer.beta2 = chosen.beta2;
-    settings.optimizer.grad_clip = chosen.clip;
-    settings.optimizer.weight_decay = chosen.weight_decay;
-    if (chosen.kind == OptimizerKind::muon) settings.optimizer.muon_momentum = chosen.muon_momentum;
-    if (chosen.kind == OptimizerKind::adagrad) settings.optimizer.adagrad_eps = chosen.adagrad_eps;
+inline void note_optimizer(const OptimizerOptions& chosen, OptimizerSettings& settings) {
+    if (chosen.kind != OptimizerKind::adagrad) settings.beta2 = chosen.beta2;
+    settings.grad_clip = chosen.clip;
+    settings.weight_decay = chosen.weight_decay;
+    if (chosen.kind == OptimizerKind::muon) settings.muon_momentum = chosen.muon_momentum;
+    if (chosen.kind == OptimizerKind::adagrad) settings.adagrad_eps = chosen.adagrad_eps;
 }
 
 inline std::string describe(const OptimizerOptions& options) {

@@ -72,7 +72,7 @@ void record_flags(Settings& settings, Manifest& run) {
         const bool is_usual_choice = flag.choice() != nullptr && flag.words() == usual[i].words();
         const bool is_off = value.empty() || (flag.is_switch() && value == "false") ||
                             (is_usual_choice && (must_match || value == "auto") && flag.name != "init");
-        if (flag.name == "dpo-beta" && settings.model.loss.kind != LossKind::dpo) continue;
+        if (flag.name == "dpo-beta" && !settings.model.loss.takes_pairs()) continue;
         if (flag.on_resume != OnResume::ignored && !is_off)
             (must_match ? run.fixed : run.free)["--" + flag.name] = value;
     }

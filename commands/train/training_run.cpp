@@ -73,7 +73,8 @@ const Settings& TrainingRun::note_choices() {
     if (!asked_.schedule.steps) chosen_.schedule.epochs = asked_.schedule.epochs.value_or(1);
     chosen_.schedule.lr = schedule_.peak;
     chosen_.schedule.warmup_steps = schedule_.warmup_steps;
-    note_optimizer(optimizer_options_, chosen_);
+    chosen_.model.optimizer = optimizer_options_.kind;
+    note_optimizer(optimizer_options_, chosen_.optimizer);
     if (asked_.evaluates()) chosen_.evaluation.every = evaluation_.every();
     return chosen_;
 }
@@ -81,7 +82,7 @@ const Settings& TrainingRun::note_choices() {
 // A run that is asked to stop meanwhile has its first batch's scores, and so takes that step and saves as usual.
 ReferenceScores TrainingRun::score_reference() {
     ReferenceScores scores(world_);
-    if (source_.spec.loss.kind != LossKind::dpo) return scores;
+    if (!source_.spec.loss.takes_pairs()) return scores;
     saver_.check_room();
     folder_.open();
     scores.keep_in(asked_.run.out, manifest_);
@@ -108,7 +109,7 @@ void TrainingRun::introduce() const {
     if (asked_.optimizer.adagrad_eps && optimizer_options_.kind != OptimizerKind::adagrad &&
         !machine_.layout.with_tables)
         log::warning("--adagrad-eps has no effect without --optimizer adagrad");
-    if (source_.spec.loss.kind == LossKind::dpo)
+    if (source_.spec.loss.takes_pairs())
         log::note(fmt::format("loss: DPO with beta {}, against the starting model", source_.spec.loss.dpo_beta));
     if (const DataFeed* held = evaluation_.data()) {
         log::note(fmt::format("evaluation: {}, every {}", count_of(held->dataset.size(), "sample"),

@@ -10,6 +10,7 @@ namespace titanite {
 
 // Criteo's files have no ending of their own: for a recommender, any text that is not JSON is taken for one.
 // A table is Parquet or Arrow. `compressed` is zstd, xz or bzip2. The last three are read from an unpacked copy.
+// The order matters: text comes before token_shard, and a binary kind that is read in place between it and table.
 enum class FileKind { json_lines, json_values, csv, plain_text, criteo, token_shard, tar, table, gzip, compressed };
 
 // `file` is the one at its path or, if `unpacked`, the copy of it. Token shards go by their magic number, and a file

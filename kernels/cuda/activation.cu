@@ -1,5 +1,5 @@
-// A thread owns one vec. Memory bandwidth is the limit, as long as the exponential and the division are the
-// one-instruction kinds.
+// A thread owns one vec (see vec.cuh). Memory bandwidth is the limit, as long as the exponential and the division are
+// the one-instruction kinds.
 #include "kernels/activation.h"
 #include "kernels/cuda/reduce.cuh"
 

@@ -29,7 +29,7 @@ inline ModelPart part_of(const std::string& tensor) {
     return tensor.starts_with("lm_head.") ? ModelPart::head : ModelPart::decoder;
 }
 
-// A product's module is its matrix's name without ".weight". Its adapter is two tensors, named as in PEFT.
+// A linear layer's module is its matrix's name without ".weight". Its adapter is two tensors, named as in PEFT.
 inline std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 inline std::string lora_a(const std::string& module) { return module + ".lora_A.weight"; }
 inline std::string lora_b(const std::string& module) { return module + ".lora_B.weight"; }

@@ -9,7 +9,7 @@
 // gated attention the first line also makes a gate, and the last takes mixed * sigmoid(gate): see kernels/gate.h.
 //
 // Under tensor parallelism a rank has some of the heads. If the key heads do not divide among the ranks, each makes
-// them all, in a product of their own, and picks those that its queries use. Context parallelism then shares out a
+// them all, in a matmul of their own, and picks those that its queries use. Context parallelism then shares out a
 // rank's heads further, for the third line only: see head_exchange.h.
 #pragma once
 

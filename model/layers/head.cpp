@@ -7,7 +7,7 @@ namespace titanite {
 namespace {
 
 // Each chunk reads the whole matrix twice and rewrites its gradient, so a chunk must have rows enough to pay for that.
-// Chunks are equal, and so have more than half of this.
+// Where there are several chunks, each has at least half this many rows.
 int64_t most_chunk_rows(Backend backend) { return backend == Backend::cuda ? 4096 : 1024; }
 
 struct HeadSaved {

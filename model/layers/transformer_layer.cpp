@@ -79,7 +79,7 @@ Tensor TransformerLayer::forward(const Pass& pass, std::any& saved, const Inputs
 
 Block::Inputs TransformerLayer::backward(const Pass& whole, const std::any& saved, Tensor dy) const {
     const auto& [x, normed1, mixer, middle, normed2, mlp] = std::any_cast<const LayerSaved&>(saved);
-    Pass pass = whole;  // which stops at the lowest trained tensor
+    Pass pass = whole;  // a copy, so that backward can stop at the lowest trained tensor
     const Split& tp = (pass.batch.*context_).tp;
 
     const Tensor dfeatures = sources()[1] != nullptr ? take_image_tokens(pass, dy) : Tensor();

@@ -3,9 +3,10 @@
 // Every member must make the same calls in the same order, whatever data it has, and every member gets the same bits.
 // Unless the link reduces by itself, terms are added in fp32 in the members' order, so that every run does too.
 //
-// To add a collective, write a method that calls exchange(), which works over MPI, NCCL and the null device alike. Its
-// OpInfo's name must be an Op of parallel/trace/calls.h: all_to_all or send_recv, unless graphs need a new kind. For a
-// library's own version, add a method to Link. Give it a case in check.cpp, which `titanite check` runs.
+// To add a collective, write a method that calls exchange(), as send() does; that works over MPI, NCCL and the null
+// device alike. Name it all_to_all or send_recv in its OpInfo, or else add an Op in parallel/trace/calls.* and its
+// Chakra type in graph_files.cpp. A library's own version is a method of Link, which ImitatedNccl needs too. Give it a
+// name and a case in parallel/comm/check.*, which `titanite check` runs.
 #pragma once
 
 #include <functional>

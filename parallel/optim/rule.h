@@ -1,7 +1,8 @@
 // An update rule turns gradients into new weights. Clipping, checkpoints, offloading and dry runs are the same for all.
 //
-// To add one, copy adagrad.cpp, which is the shortest. Declare its function below, name it in options.h and in
-// flags.cpp, and choose it in optimizer.cpp.
+// To add one, copy adagrad.cpp, which is the shortest. Declare its function below and its state's names in state.h,
+// name it in options.h, and choose it in optimizer.cpp. In commands/, flags.cpp has its flags, and
+// setup/training_defaults.h their defaults and the line that describes it.
 #pragma once
 
 #include <memory>
