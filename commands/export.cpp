@@ -102,9 +102,9 @@ void run_export(const ExportSettings& settings) {
         return log::note(fmt::format("the adapter after step {} is in {}", manifest.step, settings.out));
     }
 
-    SaveSource source{files_to_save(manifest), manifest.types,
-                      settings.save_dtype ? name_of(*settings.save_dtype) : ""};
-    if (source.dtype.empty() && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
+    SaveSource source{files_to_save(manifest), manifest.types};
+    if (settings.save_dtype && *settings.save_dtype) source.dtype = name_of(**settings.save_dtype);
+    if (!settings.save_dtype && manifest.free.contains("--save-dtype")) source.dtype = manifest.free.at("--save-dtype");
     if (source.dtype == "auto") source.dtype.clear();
     std::unique_ptr<HfWeights> base;
     try {

@@ -154,7 +154,8 @@ std::vector<Flag> flags_of(Settings& s) {
         {"checkpoint", &s.export_model.checkpoint, "DIR", "OUT/checkpoints/step-N, or a run's OUT for its newest"},
         {"out", &s.export_model.out, "DIR", "The folder to write"},
         {"adapter", &s.export_model.adapter, "", "Write a LoRA run's adapter, instead of the merged model"},
-        {"save-dtype", dtype_or_auto(s.export_model.save_dtype), "", "auto is as the run would save it"},
+        {"save-dtype", one_of(s.export_model.save_dtype, {{"auto", std::optional<DType>()}, {"fp32", DType::fp32}, {"bf16", DType::bf16}}),
+            "", "Default: as the run would save it"},
         {"model", &s.export_model.model, "DIR", "The run's model, if it has moved. Only tensors that were not trained need it"},
     });
     add("Fine-tuning (parts: vision, merger, embedding, decoder, router, head)", {train}, {

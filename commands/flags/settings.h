@@ -253,7 +253,7 @@ struct ExportSettings {
     std::string checkpoint;
     std::string out;
     bool adapter = false;
-    std::optional<DType> save_dtype;
+    std::optional<std::optional<DType>> save_dtype;  // without any, as the run; with an empty one, auto
     std::string model;
 };
 

@@ -131,7 +131,7 @@ TEST_CASE("gpu: uploads survive going round the ring of pinned memory") {
     }
 }
 
-TEST_CASE("gpu: MFU is the products' share of a known peak") {
+TEST_CASE("gpu: MFU is the matmuls' share of a known peak") {
     CHECK(cuda::bf16_peak_of("NVIDIA H100 80GB HBM3") == 989e12);
     CHECK(cuda::bf16_peak_of("NVIDIA H100 PCIe") == 756e12);
     CHECK(cuda::bf16_peak_of("NVIDIA A100-SXM4-80GB") == 312e12);
@@ -145,9 +145,12 @@ TEST_CASE("gpu: MFU is the products' share of a known peak") {
     const Scratch scratch;
     fs::create_directory(scratch / "run");
     RunLog log(scratch / "run", 0, 9, false, false);
-    log.add({.step = 2, .seconds = 2, .ranks = {{.flops = 100, .peak_flops = 100}, {.flops = 50, .peak_flops = 100}}},
+    log.add({.step = 2,
+             .figures = {{"loss", 1}},
+             .seconds = 2,
+             .ranks = {{.flops = 100, .peak_flops = 100}, {.flops = 50, .peak_flops = 100}}},
             {});
-    log.add({.step = 3, .seconds = 2, .ranks = {{.flops = 100}}}, {});
+    log.add({.step = 3, .figures = {{"loss", 1}}, .seconds = 2, .ranks = {{.flops = 100}}}, {});
     const std::vector<Json> lines = read_lines(scratch / "run/metrics.jsonl");
     CHECK(lines[0]["mfu"] == 0.375);
     CHECK(lines[0]["ranks"][1]["mfu"] == 0.25);

@@ -159,13 +159,20 @@ TEST_CASE("check: what does not fit is skipped aloud, and unknown names are refu
 }
 
 TEST_CASE("microbench: a toy run times every kernel, and its figures agree with each other") {
-    const std::vector<Json> lines = succeed({"microbench", "--model", "tiny-qwen3.5", "--micro-tokens", "8", "--dtype",
-                                             "bf16", "--threads", "1", "--max-memory", "0.004", "--json"})
-                                        .json_lines();
-    const Json& peaks = lines.at(0);
+    std::vector<Json> lines;
+    for (const std::string& model : Words{"tiny-qwen3.5", "tiny-dlrm", fixture("dlrm-cross/model")}) {
+        const Words toy =
+            words_of("microbench --micro-tokens 8 --dtype bf16 --threads 1 --max-memory 0.004 --json --model");
+        std::ranges::copy(succeed(toy + Words{model}).json_lines(), std::back_inserter(lines));
+    }
+    Json peaks = lines.at(0);
     CHECK(peaks["device"] == "cpu");
     Names timed;
-    for (const Json& line : std::vector(lines.begin() + 1, lines.end())) {
+    for (const Json& line : lines) {
+        if (!line.contains("kernel")) {
+            peaks = line;
+            continue;
+        }
         INFO(line.dump());
         REQUIRE(line["status"] == "ok");
         const std::string kernel = line["kernel"];

@@ -102,7 +102,8 @@ TEST_CASE("features: a model keeps Criteo's numbering for the data that it meets
     // Scoring numbers nothing, so the order of the lines does not matter.
     const std::string first = criteo_line(0, "1", "aa", "bb"), second = criteo_line(1, "2", "cc", "dd");
     const auto scores = [&](const std::string& text) {
-        return succeed({"eval", "--json", "--model", scratch / "run/model", "--data", scratch.write("new", text)}).out;
+        return succeed({"eval", "--json", "--model", scratch / "run/model", "--data", scratch.write("day_2", text)})
+            .out;
     };
     CHECK(scores(first + second) == scores(second + first));
 }
