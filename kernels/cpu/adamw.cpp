@@ -31,14 +31,21 @@ void AdamW::cpu() const {
         float* square = v.data<float>() + first;
         const float* grad = gradient.data<float>() + first;
         const AdamCoefficients c = coefficients;
-#pragma omp simd
-        for (int64_t i = 0; i < count; i++) {
+        const auto update = [=](int64_t i) {
             const float g = factor * grad[i];
             mean[i] += c.one_minus_beta1 * (g - mean[i]);
             square[i] += c.one_minus_beta2 * (g * g - square[i]);
-            weight[i] = c.decay * weight[i] - c.step_size * mean[i] / (c.correction * std::sqrt(square[i]) + c.eps);
+            return weight[i] =
+                       c.decay * weight[i] - c.step_size * mean[i] / (c.correction * std::sqrt(square[i]) + c.eps);
+        };
+        if (!rounded) {
+#pragma omp simd
+            for (int64_t i = 0; i < count; i++) update(i);
+            return;
         }
-        if (rounded) cpu::convert(rounded.data<Bf16>() + first, weight, count);
+        Bf16* copy = rounded.data<Bf16>() + first;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) copy[i] = narrow<Bf16>(update(i));
     });
 }
 

@@ -14,28 +14,54 @@ constexpr int64_t backward_tiles = 4;
 // A tile of queries, and its running softmax. Each step's scores may raise a query's maximum; what was summed under
 // the old maximum then shrinks by exp(old - new).
 struct ForwardTile : Task::Tile {
-    // Turns the scores of one vector of queries into words of exp(scale (score - top)), in place, and rescales their
-    // output so far.
+    template <class T>
+    void start(const AttentionForward& op, const Workspace<T>& space) {
+        space.pack_by_feature(q_t, op.q, queries);
+        std::fill_n(out_t.data, space.d * tile, 0.0F);
+        std::fill_n(tops, tile, std::numeric_limits<float>::lowest());  // a window can hide all of a first step
+    }
+
+    // Turns the scores of one panel of queries into words of exp(scale (score - top)), in place, and rescales their
+    // output so far. Lanes that have no query are computed too, and never used.
     template <class T>
     void add_scores(int64_t query, Rows scores_t, int64_t words, float scale, int64_t d) {
-        const Vector old_top = load(tops + query);
-        Vector top = old_top;
-        for (int64_t key = 0; key < words * per_word<T>; key++) {
-            const Vector score = load(scores_t[key] + query);
-            top = score > top ? score : top;
-        }
+        const auto each_vector = [&](const auto& body) {
+#pragma GCC unroll 4
+            for (int v = 0; v < block_vectors; v++) body(v, query + v * vector_lanes);
+        };
+        Vector top[block_vectors], shrink[block_vectors], total[block_vectors];
+        each_vector([&](int v, int64_t lane) { top[v] = load(tops + lane); });
+        for (int64_t key = 0; key < words * per_word<T>; key++)
+            each_vector([&](int v, int64_t lane) { top[v] = larger(top[v], load(scores_t[key] + lane)); });
         const float factor = scale * log2_e;
-        const Vector shrink = fast_exp2(factor * (old_top - top));
-        Vector total = {};
+        each_vector([&](int v, int64_t lane) {
+            shrink[v] = fast_exp2(factor * (load(tops + lane) - top[v]));
+            total[v] = shrink[v] * load(totals + lane);
+            store(tops + lane, top[v]);
+        });
         for (int64_t word = 0; word < words; word++) {
-            Vector p[per_word<T>];
-            for (int i = 0; i < per_word<T>; i++)
-                total += p[i] = fast_exp2(factor * (load(scores_t[word * per_word<T> + i] + query) - top));
-            store(scores_t[word] + query, words_down(p));
+            each_vector([&](int v, int64_t lane) {
+                Vector p[per_word<T>];
+                for (int i = 0; i < per_word<T>; i++)
+                    total[v] += p[i] = fast_exp2(factor * (load(scores_t[word * per_word<T> + i] + lane) - top[v]));
+                store(scores_t[word] + lane, words_down(p));
+            });
         }
-        for (int64_t j = 0; j < d; j++) store(out_t[j] + query, shrink * load(out_t[j] + query));
-        store(tops + query, top);
-        store(totals + query, shrink * load(totals + query) + total);
+        each_vector([&](int v, int64_t lane) { store(totals + lane, total[v]); });
+        const Rows out = out_t;
+        for (int64_t j = 0; j < d; j++)
+            each_vector([&](int v, int64_t lane) { store(out[j] + lane, shrink[v] * load(out[j] + lane)); });
+    }
+
+    template <class T>
+    void finish(const AttentionForward& op, const Workspace<T>& space, float scale, Rows spare) const {
+        for (int64_t i = 0; i < queries.lanes(); i += vector_lanes) {
+            const Vector share = 1 / load(totals + i);
+            for (int64_t j = 0; j < space.d; j++) store(out_t[j] + i, share * load(out_t[j] + i));
+        }
+        space.store_t(op.out, queries, out_t, spare);
+        for (int64_t i = 0; i < queries.count; i++)
+            op.lse.row<float>(queries.first + i)[head] = scale * tops[i] + std::log(totals[i]);
     }
 
     Rows q_t, out_t;
@@ -50,49 +76,60 @@ void forward(const AttentionForward& op, const Task& task) {
     const Rows k = space.by_token(key_step), v = space.by_token(key_step), p_t = space.scores();
     thread_local std::vector<ForwardTile> tiles;
     tiles.clear();
-    for (int64_t i = 0; i < task.tiles(); i++) {
-        ForwardTile& own = tiles.emplace_back(ForwardTile{task.tile_at(i), space.by_feature(), space.by_feature()});
-        space.pack_by_feature(own.q_t, op.q, own.queries);
-        std::fill_n(own.out_t.data, d * tile, 0.0F);
-        std::fill_n(own.tops, tile, std::numeric_limits<float>::lowest());  // a window can hide all of a first step
-    }
+    for (int64_t i = 0; i < task.tiles(); i++)
+        tiles.push_back({task.tile_at(i), space.by_feature(), space.by_feature()});
 
     for (int64_t step = task.first_step(); step < task.end_step(); step++) {
+        const bool starts = step == task.first_step(), ends = step + 1 == task.end_step();
         space.pack_by_token(k, op.k, task.keys_of(step));
         space.pack_down(v, op.v, task.keys_of(step));
-        for (ForwardTile& own : tiles) {
+        for (int64_t i = 0; i < task.tiles(); i++) {
+            ForwardTile& own = tiles[i];
+            if (starts) own.start(op, space);
+            Lookahead ahead;
+            if (starts && i + 1 < task.tiles()) ahead.add(space.region(op.q, tiles[i + 1].queries));
+            if (ends) ahead.add(space.region(op.out, own.queries));
+            for (const Tensor* x : {&op.k, &op.v})
+                if (!ends) ahead.add(space.region(*x, task.keys_of(step + 1)).part(i, task.tiles()));
+
             const int64_t keys = task.keys_for(own, step), lanes = own.queries.lanes();
             if (keys == 0) continue;
-            tile_matmul<T>(p_t, plain(k), own.q_t, keys, lanes, words_for<T>(d), false);
+            tile_matmul<T>(p_t, plain(k), own.q_t, keys, lanes, words_for<T>(d), false, &ahead);
             task.mask<T>(p_t, own, step, keys);
-            for (int64_t i = 0; i < lanes; i += vector_lanes)
-                own.add_scores<T>(i, p_t, words_for<T>(keys), task.scale(), d);
-            tile_matmul<T>(own.out_t, transposed(v), p_t, d, lanes, words_for<T>(keys), true);
+            for (int64_t query = 0; query < lanes; query += block_columns)
+                own.add_scores<T>(query, p_t, words_for<T>(keys), task.scale(), d);
+            tile_matmul<T>(own.out_t, transposed(v), p_t, d, lanes, words_for<T>(keys), true, &ahead);
         }
     }
-
-    for (const ForwardTile& own : tiles) {
-        for (int64_t i = 0; i < own.queries.lanes(); i += vector_lanes) {
-            const Vector total = load(own.totals + i);
-            for (int64_t j = 0; j < d; j++) store(own.out_t[j] + i, load(own.out_t[j] + i) / total);
-        }
-        space.store_t(op.out, own.queries, own.out_t, k);
-        for (int64_t i = 0; i < own.queries.count; i++)
-            op.lse.row<float>(own.queries.first + i)[own.head] = task.scale() * own.tops[i] + std::log(own.totals[i]);
-    }
+    for (const ForwardTile& own : tiles) own.finish(op, space, task.scale(), k);
 }
 
 // --- Backward
 
 struct BackwardTile : Task::Tile {
+    template <class T>
+    void start(const AttentionBackward& op, const Workspace<T>& space) {
+        space.pack_by_feature(q_t, op.forward.q, queries);
+        space.pack_down(q, op.forward.q, queries);
+        space.pack_by_feature(dout_t, op.dout, queries);
+        space.pack_down(dout, op.dout, queries);
+        std::fill_n(dq_t.data, space.d * tile, 0.0F);
+        for (int64_t i = 0; i < queries.count; i++) {
+            const auto row = [&](const Tensor& x) { return x.row<T>(queries.first + i) + queries.column; };
+            lse[i] = log2_e * op.forward.lse.row<float>(queries.first + i)[head];
+            expected_dp[i] = dot(row(op.dout), row(op.forward.out), space.d);
+        }
+    }
+
     // Turns the scores into words of p, and dp into words of ds, each in place and paired along its rows. ds_down gets
     // ds paired down its columns; where a word is one number, it is ds_t.
     template <class T>
     void to_gradients(Rows p_t, Rows ds_t, Rows ds_down, int64_t words, float scale) const {
         const float factor = scale * log2_e;
-        for (int64_t i = 0; i < queries.lanes(); i += vector_lanes) {
-            const Vector top = log2_e * load(lse + i), expected = load(expected_dp + i);
-            for (int64_t word = 0; word < words; word++) {
+        const int64_t lanes = queries.lanes();
+        for (int64_t word = 0; word < words; word++) {
+            for (int64_t i = 0; i < lanes; i += vector_lanes) {
+                const Vector top = load(lse + i), expected = load(expected_dp + i);
                 Vector ds[per_word<T>];
                 for (int half = 0; half < per_word<T>; half++) {
                     const int64_t key = word * per_word<T> + half;
@@ -107,7 +144,7 @@ struct BackwardTile : Task::Tile {
     }
 
     Rows q_t, dout_t, q, dout, dq_t;
-    alignas(64) float lse[tile];
+    alignas(64) float lse[tile];          // to base 2
     alignas(64) float expected_dp[tile];  // rowsum(dout * out), the papers' D
 };
 
@@ -131,6 +168,11 @@ public:
     void pass_to(int64_t task, int64_t step) {
         steps_done_[task] = static_cast<int32_t>(step);
         steps_done_[task].notify_all();
+    }
+
+    std::array<Region, 2> regions(Span keys, int64_t d) const {
+        return {Region::of(dk_[keys.first] + keys.column, dk_.stride, keys.count, d),
+                Region::of(dv_[keys.first] + keys.column, dv_.stride, keys.count, d)};
     }
 
     void add(int64_t task, int64_t step, Span keys, int64_t d, Rows dk, Rows dv) {
@@ -162,25 +204,6 @@ private:
 };
 
 template <class T>
-BackwardTile start_backward(const AttentionBackward& op, const Task::Tile& place, Workspace<T>& space) {
-    BackwardTile own{
-        place, space.by_feature(), space.by_feature(), space.by_token(), space.by_token(), space.by_feature()};
-    const Span queries = own.queries;
-    space.pack_by_feature(own.q_t, op.forward.q, queries);
-    space.pack_down(own.q, op.forward.q, queries);
-    space.pack_by_feature(own.dout_t, op.dout, queries);
-    space.pack_down(own.dout, op.dout, queries);
-    std::fill_n(own.dq_t.data, space.d * tile, 0.0F);
-    for (int64_t i = 0; i < queries.count; i++) {
-        const auto row = [&](const Tensor& x) { return x.row<T>(queries.first + i) + queries.column; };
-        prefetch(row(op.forward.out) + 8 * op.forward.out.stride(), space.d);  // too far for the processor to foresee
-        own.lse[i] = op.forward.lse.row<float>(queries.first + i)[own.head];
-        own.expected_dp[i] = dot(row(op.dout), row(op.forward.out), space.d);
-    }
-    return own;
-}
-
-template <class T>
 void backward(const AttentionBackward& op, const Task& task, int64_t number, KeyGradients& sums) {
     constexpr bool in_pairs = per_word < T >> 1;
     const int64_t d = task.d;
@@ -191,25 +214,39 @@ void backward(const AttentionBackward& op, const Task& task, int64_t number, Key
     const Rows p_t = space.scores(), ds_t = space.scores(), ds_down = in_pairs ? space.scores() : ds_t;
     thread_local std::vector<BackwardTile> tiles;
     tiles.clear();
-    for (int64_t i = 0; i < task.tiles(); i++) tiles.push_back(start_backward(op, task.tile_at(i), space));
+    for (int64_t i = 0; i < task.tiles(); i++) {
+        tiles.push_back({task.tile_at(i), space.by_feature(), space.by_feature(), space.by_token(), space.by_token(),
+                         space.by_feature()});
+    }
 
     for (int64_t step = task.first_step(); step < task.end_step(); step++) {
+        const bool starts = step == task.first_step(), ends = step + 1 == task.end_step();
         const Span all_keys = task.keys_of(step);
         space.pack_by_token(k, op.forward.k, all_keys);
         if (in_pairs) space.pack_down(k_down, op.forward.k, all_keys);
         space.pack_by_token(v, op.forward.v, all_keys);
         for (const Rows part : {dk, dv}) std::fill(part[0], part[all_keys.count], 0.0F);
-        for (const BackwardTile& own : tiles) {
+        for (int64_t i = 0; i < task.tiles(); i++) {
+            BackwardTile& own = tiles[i];
+            if (starts) own.start(op, space);
+            Lookahead ahead;
+            for (const Tensor* x : {&op.forward.q, &op.dout, &op.forward.out})
+                if (starts && i + 1 < task.tiles()) ahead.add(space.region(*x, tiles[i + 1].queries));
+            if (ends) ahead.add(space.region(op.dq, own.queries));
+            for (const Region& region : sums.regions(all_keys, d)) ahead.add(region.part(i, task.tiles()));
+            for (const Tensor* x : {&op.forward.k, &op.forward.v})
+                if (!ends) ahead.add(space.region(*x, task.keys_of(step + 1)).part(i, task.tiles()));
+
             const int64_t keys = task.keys_for(own, step), lanes = own.queries.lanes();
             if (keys == 0) continue;
             const int64_t key_words = words_for<T>(keys), query_words = words_for<T>(own.queries.count);
-            tile_matmul<T>(p_t, plain(k), own.q_t, keys, lanes, words_for<T>(d), false);
-            tile_matmul<T>(ds_t, plain(v), own.dout_t, key_words * per_word<T>, lanes, words_for<T>(d), false);
+            tile_matmul<T>(p_t, plain(k), own.q_t, keys, lanes, words_for<T>(d), false, &ahead);
+            tile_matmul<T>(ds_t, plain(v), own.dout_t, key_words * per_word<T>, lanes, words_for<T>(d), false, &ahead);
             task.mask<T>(p_t, own, step, keys);
             own.to_gradients<T>(p_t, ds_t, ds_down, key_words, task.scale());
-            tile_matmul<T>(own.dq_t, transposed(k_down), ds_down, d, lanes, key_words, true);
-            tile_matmul<T>(dk, plain(ds_t), own.q, keys, space.padded, query_words, true);
-            tile_matmul<T>(dv, plain(p_t), own.dout, keys, space.padded, query_words, true);
+            tile_matmul<T>(own.dq_t, transposed(k_down), ds_down, d, lanes, key_words, true, &ahead);
+            tile_matmul<T>(dk, plain(ds_t), own.q, keys, space.padded, query_words, true, &ahead);
+            tile_matmul<T>(dv, plain(p_t), own.dout, keys, space.padded, query_words, true, &ahead);
         }
         sums.add(number, step, all_keys, d, dk, dv);
     }

@@ -1,7 +1,8 @@
 // What attention's forward and backward share on a CPU: how the work is cut, the mask, and the tiles in scratch.
 //
 // A task takes a few tiles of queries, of all the heads that share a key head, and goes through the keys a step at a
-// time. So each step's keys are packed once for all those tiles, and scores exist only for one step and one tile.
+// time. So each step's keys are packed once for all those tiles, and scores exist only for one step and one tile. A
+// head's rows lie too far apart for the processor to foresee, so each tile's matmuls fetch what comes next.
 //
 // Scores are kept transposed, a key to a row. A vector's lanes are then different queries, so the softmax's maximum
 // and sum run down the rows and need no shuffles. Names that end in _t are transposed in that way.
@@ -25,11 +26,14 @@ constexpr int64_t tile = 64;       // queries
 constexpr int64_t key_step = 128;  // keys
 constexpr float log2_e = 1.44269504F;
 
+// A NaN in b wins.
+inline Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+
 // 2^x for x up to about 0, within 2 units in the last place. It is exactly 0 below -127. This is math.h's fast_exp,
 // shortened: the caller's multiplication by log2(e) is free, and the polynomial is fitted to |r| <= 1/2.
 inline Vector fast_exp2(Vector x) {
     constexpr float shift = 12582912.0F + 127;  // leaves a float's exponent in the sum's lowest bits
-    x = x < -127.0F ? -127.0F : x;
+    x = larger(Vector{} - 127, x);
     const Vector shifted = x + shift;
     const Vector r = x - (shifted - shift);
     Vector series = r * 1.32647273e-3F + 9.67151279e-3F;
@@ -161,6 +165,8 @@ public:
     }
     // As the right operand of a matmul over the tokens, whose transpose is also a left one.
     void pack_down(Rows to, const Tensor& x, Span span) const { pack_right(to, operand(x, span), span.count, d); }
+
+    Region region(const Tensor& x, Span span) const { return operand(x, span).region(span.count, d); }
 
     // `spare` is by token, and is overwritten.
     void store_t(const Tensor& to, Span span, Rows from_t, Rows spare) const {

@@ -25,8 +25,16 @@ struct ThinMatmul {
 
 // a is (m, k) and b is (k, n). No size may be 0. Out is In or float. `thin` is added to a b.
 template <class In, class Out = float>
-void gemm(GemmOutput<Out> c, Operand<In> a, Operand<In> b, int64_t m, int64_t n, int64_t k,
-          const ThinMatmul<In>& thin = {});
+struct Gemm {
+    GemmOutput<Out> c;
+    Operand<In> a, b;
+    int64_t m, n, k;
+    ThinMatmul<In> thin;
+};
+
+// If the thread knows its next matmul, this one ends by fetching the start of that.
+template <class In, class Out>
+void gemm(const Gemm<In, Out>& op, const Gemm<In, Out>* next = nullptr);
 
 // Without bf16 instructions, bf16 operands are widened first, so they save memory but no time.
 bool has_bf16_instructions();

@@ -4,6 +4,7 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <cstring>
 #include <span>
 
@@ -27,6 +28,7 @@ struct Tile {
     const Job* op;
     int64_t row, rows;
     int64_t column, columns;
+    bool taken = false;
 
     int64_t work() const { return rows * columns * op->depth(); }
 
@@ -61,14 +63,32 @@ std::pair<cpu::Operand<In>, cpu::Operand<In>> operands_of(const Matmul& op, cons
 }
 
 template <class In, class Out>
-void compute(const Tile& tile) {
+cpu::Gemm<In, Out> gemm_of(const Tile& tile) {
     const Job& op = *tile.op;
     const auto [a, b] = operands_of<In>(op, tile);
     const cpu::GemmOutput<Out> c{op.out.row<Out>(tile.row) + tile.column, op.out.stride(), op.add, op.scale,
                                  op.bias ? op.bias.data<Out>() + tile.column : nullptr};
     cpu::ThinMatmul<In> thin{.k = op.thin.depth(), .scale = op.thin.scale};
     if (thin.k > 0) std::tie(thin.a, thin.b) = operands_of<In>(op.thin, tile);
-    cpu::gemm(c, a, b, tile.rows, tile.columns, op.depth(), thin);
+    return {c, a, b, tile.rows, tile.columns, op.depth(), thin};
+}
+
+// The tiles are dealt out to the threads, so that each knows its next one. A thread that has done its own takes those
+// that the others have not started, from the end.
+template <class In, class Out>
+void compute(std::span<Tile> tiles) {
+    const int64_t count = std::ssize(tiles), hands = std::min<int64_t>(count, omp_get_max_threads());
+    cpu::parallel_for(hands, [&](int64_t hand) {
+        const auto take = [&](int64_t i, int64_t then) {
+            const std::atomic_ref taken(tiles[i].taken);
+            if (taken || taken.exchange(true)) return;
+            if (then >= count) return cpu::gemm(gemm_of<In, Out>(tiles[i]));
+            const auto next = gemm_of<In, Out>(tiles[then]);
+            cpu::gemm(gemm_of<In, Out>(tiles[i]), &next);
+        };
+        for (int64_t i = hand; i < count; i += hands) take(i, i + hands);
+        for (int64_t i = count - 1; i >= hands; i--) take(i, count);
+    });
 }
 
 void compute_all(std::span<const Job> ops, int64_t tiles_a_thread = 1) {
@@ -91,12 +111,10 @@ void compute_all(std::span<const Job> ops, int64_t tiles_a_thread = 1) {
         const int64_t parts = round_up(wanted, divide_up(whole.work(), share));
         cut(whole, std::min(parts, divide_up(whole.work(), least_work)), tiles);
     }
+    if (tiles.empty()) return;
     std::sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.work() > b.work(); });
-    cpu::parallel_for(std::ssize(tiles), [&](int64_t i) {
-        const Matmul& op = *tiles[i].op;
-        with_float_type(op.a.dtype(), [&]<class T>(T) {
-            op.out.dtype() == DType::fp32 ? compute<T, float>(tiles[i]) : compute<T, T>(tiles[i]);
-        });
+    with_float_type(ops[0].a.dtype(), [&]<class T>(T) {
+        ops[0].out.dtype() == DType::fp32 ? compute<T, float>(tiles) : compute<T, T>(tiles);
     });
 }
 

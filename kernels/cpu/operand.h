@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "kernels/cpu/lookahead.h"
 
 namespace titanite::cpu {
 
@@ -15,6 +16,9 @@ struct Operand {
 
     Operand at(int64_t row, int64_t column) const {
         return {data + (transposed ? column * stride + row : row * stride + column), stride, transposed};
+    }
+    Region region(int64_t rows, int64_t columns) const {
+        return transposed ? Region::of(data, stride, columns, rows) : Region::of(data, stride, rows, columns);
     }
     Operand transpose() const { return {data, stride, !transposed}; }
 };

@@ -11,21 +11,17 @@ namespace {
 
 constexpr int lanes = vector_lanes;
 using Bits = VectorBits;
-using Halves [[gnu::vector_size(lanes * 2)]] = uint16_t;
-
-Vector widened(const float* x) { return load(x); }
-Vector widened(const Bf16* x) { return reinterpret_cast<Vector>(__builtin_convertvector(load<Halves>(x), Bits) << 16); }
 
 // A vector of words from the stored rows at x. A pair is two neighbours in a row, or else one from each of two rows.
 template <class T, bool depth_along_rows>
 Vector read_words(const T* x, int64_t stride) {
     if constexpr (per_word<T> == 1) {
-        return widened(x);
+        return load_widened(x);
     } else if constexpr (depth_along_rows) {
         return load(x);
     } else {
-        return reinterpret_cast<Vector>(reinterpret_cast<Bits>(widened(x)) >> 16 |
-                                        reinterpret_cast<Bits>(widened(x + stride)));
+        return reinterpret_cast<Vector>(reinterpret_cast<Bits>(load_widened(x)) >> 16 |
+                                        reinterpret_cast<Bits>(load_widened(x + stride)));
     }
 }
 
@@ -64,8 +60,8 @@ void pack(Rows to, const T* from, int64_t stride, int64_t rows, int64_t columns)
     for (int64_t i = 0; i * tall < rows; i += lanes) {
         for (int64_t j = 0; j * wide < columns; j += lanes) {
             const T* corner = from + i * tall * stride + j * wide;
-            for (int row = 0; row < lanes * tall;
-                 row++)  // the square below, since a new row is a surprise to the cache
+            // The square below, since a new row is a surprise to the cache.
+            for (int row = 0; row < lanes * tall; row++)
                 __builtin_prefetch(corner + (lanes * tall + row) * stride, 0, 2);
             int64_t step = stride;
             const int64_t height = std::min<int64_t>(lanes * tall, rows - i * tall);

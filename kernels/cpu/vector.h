@@ -36,6 +36,27 @@ void store(void* to, V value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// The same for the types of tensors.
+inline Vector load_widened(const float* from) { return load(from); }
+inline Vector load_widened(const Bf16* from) {
+#ifdef __AVX512F__  // g++ 12 would convert each half alone
+    const auto bits = reinterpret_cast<VectorBits>(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)));
+#else
+    using Halves [[gnu::vector_size(sizeof(Vector) / 2)]] = uint16_t;
+    const auto bits = __builtin_convertvector(load<Halves>(from), VectorBits);
+#endif
+    return reinterpret_cast<Vector>(bits << 16);
+}
+inline void store_narrowed(float* to, Vector x) { store(to, x); }
+inline void store_narrowed(Bf16* to, Vector x) {
+#ifdef __AVX512BF16__
+    store(to, _mm512_cvtneps_pbh(x));  // as narrow() does, but for numbers below 2^-126, which become 0
+#else
+#pragma omp simd
+    for (int lane = 0; lane < vector_lanes; lane++) to[lane] = narrow<Bf16>(x[lane]);
+#endif
+}
+
 // Starts to bring `count` elements into the cache. They need not exist.
 template <class T>
 void prefetch(const T* first, int64_t count) {

@@ -1,8 +1,11 @@
 // Matmuls against three plain loops.
 #include "kernels/matmul.h"
 
+#include <omp.h>
+
 #include <cstdlib>
 
+#include "kernels/cpu/lookahead.h"
 #include "tests/support/program.h"
 #include "tests/support/tensors.h"
 
@@ -62,9 +65,10 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: all three matmuls, in both types, at awkw
     }
 }
 
-// Depths of several slabs, odd and even, and outputs of several bands and strips.
+// Depths of several slabs, odd and even, and outputs of several bands, strips and chunks.
 TEST_CASE_FIXTURE(MatmulTest, "matmul: across the edges of slabs and bands") {
-    const std::vector<std::array<int64_t, 3>> sizes{{13, 32, 1026}, {7, 19, 2051}, {20, 500, 512}, {7, 2100, 66}};
+    const std::vector<std::array<int64_t, 3>> sizes{
+        {13, 32, 1026}, {7, 19, 2051}, {20, 500, 512}, {7, 2100, 66}, {199, 16, 1030}};
     for (const DType dtype : {DType::fp32, DType::bf16}) {
         for (const auto& size : sizes) {
             const int64_t m = size[0], n = size[1], k = size[2];
@@ -74,9 +78,45 @@ TEST_CASE_FIXTURE(MatmulTest, "matmul: across the edges of slabs and bands") {
             check({output(m, n), random(m, k, dtype), random(k, n, dtype), MatmulForm::a_b});
             check({random(m, n, dtype), random(m, k, dtype), random(k, n, dtype), MatmulForm::a_b, {}, 0.75F, true});
             check({output(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b});
-            check({random(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b, {}, 1, true});
+            check({random(m, n), random(k, m, dtype), random(k, n, dtype), MatmulForm::at_b, {}, 0.75F, true});
         }
     }
+}
+
+// It adds, so a tile that two threads both took would show too.
+TEST_CASE_FIXTURE(MatmulTest, "matmul: any number of threads gives the same bits") {
+    const int usual = omp_get_max_threads();
+    for (const DType dtype : {DType::fp32, DType::bf16}) {
+        const Tensor a = random(70, 90, dtype), b = random(90, 2100, dtype);
+        std::vector<float> first;
+        for (const int threads : {1, 2, 3, 7}) {
+            omp_set_num_threads(threads);
+            const Tensor out = output(70, 2100);
+            run(Matmul{out, a, b, MatmulForm::a_b});
+            run(Matmul{out, a, b, MatmulForm::a_b, {}, 0.5F, true});
+            if (first.empty()) first = values(out);
+            CHECK(values(out) == first);
+        }
+    }
+    omp_set_num_threads(usual);
+}
+
+TEST_CASE("lookahead: it asks once for each line that a region touches, and a region's parts cover it") {
+    alignas(64) static constexpr std::array<float, 1024> memory{};
+    const auto lines_in = [](const cpu::Region& region) {
+        cpu::Lookahead ahead;
+        ahead.add(region);
+        int lines = 0;
+        while (ahead.fetch_line()) lines++;
+        return lines;
+    };
+    CHECK(lines_in({}) == 0);
+    CHECK(lines_in(cpu::Region::of(memory.data(), 64, 7, 32)) == 14);
+    const auto straddling = cpu::Region::of(&memory[1], 64, 7, 32);
+    CHECK(lines_in(straddling) == 21);
+    std::vector<int> lines;
+    for (int part = -1; part <= 3; part++) lines.push_back(lines_in(straddling.part(part, 3)));
+    CHECK(lines == std::vector{0, 9, 9, 3, 0});
 }
 
 // The same tests, built for AVX2. On a better processor that build leaves large matmuls to oneDNN, unless oneDNN is

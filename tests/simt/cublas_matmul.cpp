@@ -114,7 +114,7 @@ void CublasMatmul::compute() const {
     with_float_type(computed_as(shape.a.type), [&]<class In>(In) {
         const cpu::Operand<In> left{static_cast<const In*>(b_values), shape.b.ld, shape.transpose_b};
         const cpu::Operand<In> right{static_cast<const In*>(a_values), shape.a.ld, shape.transpose_a};
-        cpu::gemm({sums.data(), m, false}, left, right, n, m, shape.depth());
+        cpu::gemm(cpu::Gemm<In>{{sums.data(), m, false}, left, right, n, m, shape.depth()});
     });
     with_float_type(computed_as(shape.d.type), [&]<class Out>(Out) {
         for (int64_t column = 0; column < n; column++) {
