@@ -20,13 +20,13 @@ constexpr int64_t guard_bytes = Arena::alignment;
 constexpr int64_t guard_bytes = 0;
 #endif
 
+constexpr int64_t endless = std::numeric_limits<int64_t>::max();  // where the last gap ends
+
 int64_t padded(int64_t bytes) { return round_up(std::max<int64_t>(bytes, 1), Arena::alignment) + guard_bytes; }
 
 }  // namespace
 
-Arena::Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity) {
-    gaps_[0] = std::numeric_limits<int64_t>::max();
-}
+Arena::Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity) { gaps_[0] = endless; }
 
 Arena::~Arena() { set_addressable(0, peak_, true); }
 
@@ -36,12 +36,19 @@ std::pair<int64_t, int64_t> Arena::first_gap(int64_t size) const {
     return gap != gaps_.end() ? *gap : *gaps_.rbegin();
 }
 
+std::pair<int64_t, int64_t> Arena::last_gap(int64_t size) const {
+    const auto gap = std::find_if(std::next(gaps_.rbegin()), gaps_.rend(),
+                                  [&](auto range) { return range.second - range.first >= size; });
+    return gap != gaps_.rend() ? *gap : *gaps_.rbegin();
+}
+
 bool Arena::has_room(int64_t bytes) const { return padded(bytes) <= capacity_ - first_gap(padded(bytes)).first; }
 
-std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
+std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes, Fit fit) {
     EXPECT(bytes >= 0);
     const int64_t size = padded(bytes);
-    const auto [start, end] = first_gap(size);
+    const auto [gap, end] = fit == Fit::first ? first_gap(size) : last_gap(size);
+    const int64_t start = fit == Fit::last && end != endless ? end - size : gap;
     if (size > capacity_ - start) {
         throw RunError(
             "out of memory: this rank needs {} beyond the {} in use, and has {} in all. Lower --micro-tokens, "
@@ -49,7 +56,8 @@ std::shared_ptr<Arena::Allocation> Arena::allocate(int64_t bytes) {
             "whole batch, where 1f1b does not",
             format_bytes(size), format_bytes(used_), format_bytes(capacity_));
     }
-    gaps_.erase(start);
+    gaps_.erase(gap);
+    if (gap < start) gaps_[gap] = start;
     if (start + size < end) gaps_[start + size] = end;
     used_ += size;
     peak_ = std::max(peak_, start + size);

@@ -1,7 +1,7 @@
 // One range of a device's memory, from which every tensor is cut.
 //
-// An allocation takes the first gap that fits. That depends only on the order of sizes asked for, so a dry run that
-// has no memory behind its arena finds the same peak as a real one.
+// An allocation usually takes the first gap that fits. That depends only on the order of sizes asked for, so a dry run
+// that has no memory behind its arena finds the same peak as a real one.
 #pragma once
 
 #include <cstddef>
@@ -43,7 +43,11 @@ public:
     Arena(const Arena&) = delete;
     ~Arena();
 
-    std::shared_ptr<Allocation> allocate(int64_t bytes);
+    // `last` is the far end of the last gap that fits below what is in use. Tensors that outlive those around them then
+    // gather at the top, and leave one large gap instead of many.
+    enum class Fit { first, last };
+
+    std::shared_ptr<Allocation> allocate(int64_t bytes, Fit fit = Fit::first);
     bool has_room(int64_t bytes) const;
 
     std::byte* base() const { return base_; }
@@ -57,6 +61,7 @@ public:
 
 private:
     std::pair<int64_t, int64_t> first_gap(int64_t size) const;
+    std::pair<int64_t, int64_t> last_gap(int64_t size) const;
     void release(const Allocation& allocation);
     void set_addressable(int64_t offset, int64_t bytes, bool addressable) const;
 

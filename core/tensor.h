@@ -13,8 +13,8 @@ namespace titanite {
 class Tensor {
 public:
     Tensor() = default;  // absent, which differs from having no rows
-    Tensor(Arena& arena, DType dtype, int64_t rows, int64_t columns)
-        : memory_(arena.allocate(rows * columns * size_of(dtype))),
+    Tensor(Arena& arena, DType dtype, int64_t rows, int64_t columns, Arena::Fit fit = Arena::Fit::first)
+        : memory_(arena.allocate(rows * columns * size_of(dtype), fit)),
           dtype_(dtype),
           rows_(rows),
           columns_(columns),

@@ -65,8 +65,8 @@ Tensor Device::zeros(DType dtype, int64_t rows, int64_t columns) {
     return tensor;
 }
 
-Tensor Device::workspace(DType dtype, int64_t rows, int64_t columns) {
-    Tensor tensor = empty(dtype, rows, columns);
+Tensor Device::workspace(DType dtype, int64_t rows, int64_t columns, Arena::Fit fit) {
+    Tensor tensor(*arena_, dtype, rows, columns, fit);
     tensor.allocation().count_as_workspace();
     return tensor;
 }

@@ -47,7 +47,8 @@ public:
     Tensor empty(DType dtype, int64_t rows, int64_t columns = 1) { return {*arena_, dtype, rows, columns}; }
     Tensor empty_like(const Tensor& other) { return empty(other.dtype(), other.rows(), other.columns()); }
     Tensor zeros(DType dtype, int64_t rows, int64_t columns = 1);
-    Tensor workspace(DType dtype, int64_t rows, int64_t columns = 1);  // empty(), but not counted as an activation
+    // As empty(), but not counted as an activation.
+    Tensor workspace(DType dtype, int64_t rows, int64_t columns = 1, Arena::Fit fit = Arena::Fit::first);
 
     // A GPU does the work later, but in this order. So a tensor's memory can be reused as soon as the host lets go.
     template <class Op>
@@ -78,9 +79,12 @@ public:
     Label label;        // see Labelled
     int64_t calls = 0;  // that Groups have started
 
-    // The null device has no routers' choices to count. It supposes that each other rank sends this one's experts so
-    // many times an even share.
-    double supposed_skew = 1;
+    // For counting the experts' work: what other ranks' tokens weigh, beside this rank's own. The host never reads the
+    // routers' choices, so it takes them to be even, unless a dry run supposes that they favour this rank.
+    int64_t expected_of_others(int64_t tokens) const {
+        return static_cast<int64_t>(static_cast<double>(tokens) * supposed_skew);
+    }
+    double supposed_skew = 1;  // more only on the null device
 
     // The only ways between the host and a tensor. The host's memory is free again when they return, and a download
     // waits for all that was run before it. The null device ignores uploads and downloads zeros. Watchers see a

@@ -131,16 +131,16 @@ Tensor Experts::forward(const Pass& pass, const Split& /*tp*/, std::any& kept, c
     return pass.await(std::move(y)).slice_rows(0, tokens);
 }
 
-// There is room for every token to choose as many of this rank's experts as it can, so no routing can overflow it. For
-// counting work, the choices are taken to be even, but for any skew that a dry run supposes.
+// There is room for every token to choose as many of this rank's experts as it can, so no routing can overflow it. What
+// is expected serves only to count the work.
 void Experts::sort(const Pass& pass, Saved& saved, const Tensor& experts) const {
     const std::vector<int64_t>& tokens = pass.batch.ep_tokens;
     const int64_t all = std::accumulate(tokens.begin(), tokens.end(), int64_t{0});
     const int64_t own = tokens[ep_.index()];
     const Extent mine = Cuts::even(count_, ep_.size())[ep_.index()];
-    const double coming = static_cast<double>(own) + static_cast<double>(all - own) * pass.device.supposed_skew;
+    const int64_t coming = own + pass.device.expected_of_others(all - own);
     saved.room = all * std::min(per_token_, mine.count);
-    const int64_t expected = std::min(saved.room, static_cast<int64_t>(coming) * per_token_ / ep_.size());
+    const int64_t expected = std::min(saved.room, coming * per_token_ / ep_.size());
 
     saved.offsets = pass.device.empty(DType::int32, mine.count + 1);
     saved.slots = {pass.device.empty_like(experts), saved.room - expected};

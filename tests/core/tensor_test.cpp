@@ -17,7 +17,7 @@ TEST_CASE("arena: live allocations never overlap, and freed gaps join up again")
         auto& slot = live[random.bits(2 * turn) % live.size()];
         slot.reset();
         const auto bytes = static_cast<int64_t>(random.bits(2 * turn + 1) % 5000);
-        const auto fresh = arena.allocate(bytes);
+        const auto fresh = arena.allocate(bytes, turn % 3 == 0 ? Arena::Fit::last : Arena::Fit::first);
         REQUIRE((fresh->offset % Arena::alignment == 0 && fresh->bytes >= bytes));
         REQUIRE(std::none_of(live.begin(), live.end(), [&](const auto& other) {
             return other && other->offset < fresh->offset + fresh->bytes &&
@@ -28,6 +28,22 @@ TEST_CASE("arena: live allocations never overlap, and freed gaps join up again")
     live.clear();
     CHECK(arena.used() == 0);
     CHECK(arena.allocate(arena.peak())->offset == 0);
+}
+
+TEST_CASE("arena: the last fit is at the end of the highest gap, or else above all") {
+    Arena arena(nullptr, 1 << 20);
+    std::vector<std::shared_ptr<Arena::Allocation>> live;
+    for (const int64_t bytes : {8192, 256, 4096, 256}) live.push_back(arena.allocate(bytes));
+    const int64_t peak = arena.peak();
+    live[0] = live[2] = nullptr;
+    const auto end_of = [&](int64_t bytes) {
+        const auto fresh = arena.allocate(bytes, Arena::Fit::last);
+        return fresh->offset + fresh->bytes;
+    };
+    CHECK(end_of(1024) == live[3]->offset);
+    CHECK(end_of(6144) == live[1]->offset);
+    CHECK(arena.peak() == peak);
+    CHECK(arena.allocate(9000, Arena::Fit::last)->offset == peak);
 }
 
 TEST_CASE("arena: running out names the size and the flags") {
