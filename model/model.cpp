@@ -51,7 +51,7 @@ ImageFeatures add_vision_tower(Builder& model, const ModelConfig& config) {
 // Returns the block and its table. Unless it is placed, it is simply the decoder's first block.
 std::pair<const Block*, const Param*> add_embedding(Builder& model, const ModelConfig& config) {
     Mesh& mesh = model.parameters.mesh();
-    model.tower = mesh.layout().home_of(Tower::embedding);
+    model.tower = mesh.layout().placement_of(Tower::embedding);
     const Scope::Site site = model.site(mesh.table(), config.decoder.init_deviation);
     const std::string name = config.decoder_prefix() + ".embed_tokens";
     const auto with_table = [](const auto* block) { return std::pair(block, &block->table()); };

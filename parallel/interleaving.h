@@ -1,4 +1,5 @@
 // Hides the traffic of tensor, context and expert parallelism, by running a micro-batch as two halves that take turns.
+// DeepSpeed's Domino does the same, and vLLM calls it dual-batch overlap.
 //
 // Unlike FSDP's, those collectives carry what the very next kernel needs. So when one half has started a collective it
 // yields, and the other half's kernels run meanwhile:

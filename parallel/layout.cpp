@@ -30,12 +30,12 @@ int Layout::size_of(Tower tower) const {
 }
 
 int Layout::rank_at(Tower tower, int place) const {
-    const std::vector<int>& list = list_of(home_of(tower));
+    const std::vector<int>& list = list_of(placement_of(tower));
     return list.empty() ? place : list[place];
 }
 
 int Layout::place_of(Tower tower, int rank) const {
-    const std::vector<int>& list = list_of(home_of(tower));
+    const std::vector<int>& list = list_of(placement_of(tower));
     const int place = list.empty() ? rank : static_cast<int>(std::find(list.begin(), list.end(), rank) - list.begin());
     return place < size_of(tower) ? place : -1;
 }

@@ -76,7 +76,7 @@ struct Layout {
     bool is_placed(Tower tower) const { return !list_of(tower).empty(); }
     bool any_placed() const;
     bool exchanges_lookups() const { return is_placed(Tower::embedding) || with_tables; }
-    Tower home_of(Tower tower) const { return is_placed(tower) ? tower : Tower::decoder; }  // whose list it uses
+    Tower placement_of(Tower tower) const { return is_placed(tower) ? tower : Tower::decoder; }  // whose list it uses
     int size_of(Tower tower) const;
     int rank_at(Tower tower, int place) const;
     int place_of(Tower tower, int rank) const;  // -1 if it has none

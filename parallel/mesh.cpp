@@ -67,14 +67,14 @@ double Mesh::take_wait_seconds() {
 }
 
 Group& Mesh::along(Tower tower, int stride, int count) {
-    const Tower home = layout_.home_of(tower);
-    const Key key{home, count == 1 ? 1 : stride, count};
+    const Tower placement = layout_.placement_of(tower);
+    const Key key{placement, count == 1 ? 1 : stride, count};
     if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
-    const int place = std::max(layout_.place_of(home, rank_), 0);
+    const int place = std::max(layout_.place_of(placement, rank_), 0);
     std::vector<int> ranks(count);
     const int my_index = place / stride % count;
     for (int member = 0; member < count; member++)
-        ranks[member] = layout_.rank_at(home, place + (member - my_index) * stride);
+        ranks[member] = layout_.rank_at(placement, place + (member - my_index) * stride);
     return add(key, std::move(ranks));
 }
 

@@ -113,17 +113,17 @@ void ParamBuffer::allocate() {
     } else {
         weights_shard_ = {device, on_host, kind_.dtype, shard_size_};
     }
-    own_.weights = weights_shard_.home();
+    own_.weights = weights_shard_.stored();
     if (kind_.trained) own_.master = kind_.dtype == DType::fp32 ? own_.weights : make_state();
     if (!kind_.learns() || kind_.sparse || lends_gradient()) return;
     // With room to be cut into equal parts among the replicas.
     gradient_ = {device, on_host, DType::fp32, round_up(shard_size_, groups_.replicas.size())};
-    own_.gradient = gradient_.home().slice_rows(0, shard_size_);
+    own_.gradient = gradient_.stored().slice_rows(0, shard_size_);
 }
 
 void ParamBuffer::hold_gradient() {
     if (!kind_.learns() || kind_.sparse || own_.gradient) return;
-    own_.gradient = mesh_.device().workspace(DType::fp32, shard_size_);
+    own_.gradient = mesh_.device().workspace(DType::fp32, shard_size_, 1, Arena::Fit::last);  // outlives activations
     gradient_ = Offloadable(own_.gradient);
 }
 
@@ -134,7 +134,7 @@ void ParamBuffer::release_gradient() {
 }
 
 Tensor ParamBuffer::make_state() const {
-    return Offloadable(mesh_.device(), mesh_.offload() != Offload::none, DType::fp32, shard_size_).home();
+    return Offloadable(mesh_.device(), mesh_.offload() != Offload::none, DType::fp32, shard_size_).stored();
 }
 
 Tensor ParamBuffer::stacked_rows() const {

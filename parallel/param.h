@@ -186,7 +186,7 @@ public:
     void finish_replica_sum();
     bool was_idle() const { return was_idle_; }  // no block gave it a gradient in the last step
 
-    // This rank's shard, at home.
+    // This rank's shard, where it is stored.
     struct Shard {
         Tensor weights;  // in the kernels' type; in fp32 this is the master
         Tensor master;

@@ -32,11 +32,11 @@ bool Runner::is_here(Tower tower, int chunk) const {
 
 // Every output that is made before a cut and read after it crosses, or its gradient does. So DeepStack's features go
 // to the first stage, and then along with the hidden states as far as their layer.
-bool Runner::crosses(const Node& node, const Action& hop) const {
+bool Runner::crosses(const Node& node, const Action& p2p) const {
     if (node.last_reader < 0) return false;
     const Node& reader = nodes_[node.last_reader];
-    if (hop.tower != Tower::decoder) return node.tower == hop.tower && reader.tower != hop.tower;
-    const int before_cut = std::min(hop.chunk, hop.destination());
+    if (p2p.tower != Tower::decoder) return node.tower == p2p.tower && reader.tower != p2p.tower;
+    const int before_cut = std::min(p2p.chunk, p2p.destination());
     return node.chunk <= before_cut && reader.chunk > before_cut;
 }
 
@@ -45,14 +45,14 @@ std::vector<Runner::Task> Runner::my_tasks(std::span<const Outline> micro_batche
     const int count = static_cast<int>(nodes_.size());
     for (const Action& action : order_with_towers(mesh_.layout(), static_cast<int>(micro_batches.size()), training)) {
         const int other_end = action.tower == Tower::decoder ? action.destination() : 0;
-        if (!is_here(action.tower, action.chunk) && !(action.is_hop() && is_here(Tower::decoder, other_end))) continue;
+        if (!is_here(action.tower, action.chunk) && !(action.is_p2p() && is_here(Tower::decoder, other_end))) continue;
         for (int i = 0; i < count; i++) {
-            const int block = action.work == Work::forward || action.is_hop() ? i : count - 1 - i;
+            const int block = action.work == Work::forward || action.is_p2p() ? i : count - 1 - i;
             const Node& node = nodes_[block];
             if (node.tower == Tower::vision && !micro_batches[action.micro_batch].has_images) continue;
-            if (!node.has_backward && action.work != Work::forward && action.work != Work::pass_on) continue;
+            if (!node.has_backward && action.work != Work::forward && action.work != Work::send_forward) continue;
             const bool reads = action.work == Work::forward || (action.work == Work::backward && node.sources[0] >= 0);
-            if (action.is_hop() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
+            if (action.is_p2p() ? crosses(node, action) : node.tower == action.tower && node.chunk == action.chunk)
                 tasks.push_back({action, block, reads && !node.block->buffers().empty()});
         }
     }
@@ -66,7 +66,7 @@ void Runner::link(std::vector<Task>& tasks) const {
     std::map<Tower, Task*> next;
     std::set<const ParamBuffer*> seen;
     for (Task& task : std::views::reverse(tasks)) {
-        Task*& of_its_ranks = next[mesh_.layout().home_of(task.action.tower)];
+        Task*& of_its_ranks = next[mesh_.layout().placement_of(task.action.tower)];
         task.next = of_its_ranks;
         if (task.needs_weights) of_its_ranks = &task;
         if (task.action.work != Work::backward && task.action.work != Work::weights) continue;
@@ -78,7 +78,7 @@ void Runner::link(std::vector<Task>& tasks) const {
 
 Label Runner::label_of(const Task& task) const {
     const Work work = task.action.work;
-    const bool onward = work == Work::forward || work == Work::pass_on;
+    const bool onward = work == Work::forward || work == Work::send_forward;
     return {nodes_[task.block].block->name(),
             onward                  ? "forward"
             : work == Work::weights ? "weights"
@@ -110,7 +110,7 @@ void Runner::run(std::span<const Outline> micro_batches, bool training, const Fe
                 const bool has_backward = training && nodes_[task.block].has_backward;
                 const Pass pass{mesh_.device(),           parameters_.dtype(), has_backward,
                                 mesh_.layout().recompute, *flight[half].batch, interleaving_};
-                action.is_hop() ? hop(pass, task, flight[half].blocks[task.block])
+                action.is_p2p() ? send_recv(pass, task, flight[half].blocks[task.block])
                                 : compute(pass, task, flight[half], halves);
                 interleaving_.keep_in_step();
             }
@@ -212,9 +212,9 @@ void Runner::backward(const Pass& pass, int index, Flight& flight) {
 }
 
 // Nothing waits here: what arrives is waited for where it is used.
-void Runner::hop(const Pass& pass, const Task& task, Progress& progress) {
+void Runner::send_recv(const Pass& pass, const Task& task, Progress& progress) {
     const Action& action = task.action;
-    const bool onward = action.work == Work::pass_on;
+    const bool onward = action.work == Work::send_forward;
     const auto [rows, columns, route] = nodes_[task.block].block->crossing(pass.batch);
     Tensor& tensor = onward ? progress.output : progress.doutput;
     progress.arriving.wait();
@@ -243,7 +243,7 @@ void Runner::hop(const Pass& pass, const Task& task, Progress& progress) {
 // complete are then summed over their replicas, under the rest of the backward pass.
 void Runner::release(const Task& task) {
     finish_transfers();
-    std::vector<ParamBuffer*>& completed = completed_[mesh_.layout().home_of(task.action.tower)];
+    std::vector<ParamBuffer*>& completed = completed_[mesh_.layout().placement_of(task.action.tower)];
     for (ParamBuffer* buffer : std::exchange(completed, task.completed)) buffer->start_replica_sum();
 
     for (ParamBuffer* buffer : nodes_[task.block].block->buffers()) {

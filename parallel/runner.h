@@ -46,7 +46,7 @@ private:
         bool has_backward = false;  // it learns, or something before it does
     };
 
-    // An action on one block. A hop is the send and receive of that block's output, or of its gradient.
+    // An action on one block. A P2P transfer is the send and receive of that block's output, or of its gradient.
     struct Task {
         Action action;
         int block;
@@ -75,7 +75,7 @@ private:
     };
 
     bool is_here(Tower tower, int chunk) const;
-    bool crosses(const Node& node, const Action& hop) const;
+    bool crosses(const Node& node, const Action& p2p) const;
     std::vector<Task> my_tasks(std::span<const Outline> micro_batches, bool training) const;
     void link(std::vector<Task>& tasks) const;
 
@@ -84,7 +84,7 @@ private:
     void compute(Pass pass, Task& task, Flight& flight, int halves);
     void forward(const Pass& pass, int index, Flight& flight);
     void backward(const Pass& pass, int index, Flight& flight);
-    void hop(const Pass& pass, const Task& task, Progress& progress);
+    void send_recv(const Pass& pass, const Task& task, Progress& progress);
     void fetch(Task* task);
     void release(const Task& task);
     void finish_transfers();
@@ -95,7 +95,7 @@ private:
     std::vector<Node> nodes_;
     std::map<const ParamBuffer*, int> users_;  // the tasks that have fetched its weights, and are not done
     std::vector<ParamBuffer*> reducing_;
-    std::vector<ParamBuffer*> storing_;                     // offloaded gradients go home a block later
+    std::vector<ParamBuffer*> storing_;                     // offloaded gradients go to the host a block later
     std::map<Tower, std::vector<ParamBuffer*>> completed_;  // and not yet summed over their replicas
     std::vector<Pending> sending_;
 };

@@ -73,7 +73,7 @@ void zero_bubble_v(List& list, const Pipeline& pipeline, int stage, int micro_ba
     repeat(stage, {{weights, back}, {weights, out}});
 }
 
-// Plays the stages' lists against a clock, and notes when each action starts and each hop can.
+// Plays the stages' lists against a clock, and notes when each action starts and each P2P transfer can.
 class Simulation {
 public:
     explicit Simulation(const Pipeline& pipeline) : pipeline_(pipeline), free_at_(pipeline.stages) {}
@@ -81,7 +81,7 @@ public:
     // False if what it needs has not been played yet.
     bool play(const Action& action) {
         const int stage = pipeline_.stage_of(action.chunk);
-        const Action hop{action.work == forward ? pass_on : pass_back, action.chunk, action.micro_batch};
+        const Action p2p{action.work == forward ? send_forward : send_backward, action.chunk, action.micro_batch};
         const int source = action.work == forward ? action.chunk - 1 : action.chunk + 1;
         int start = free_at_[stage];
         if (action.work != weights && exists(source)) {
@@ -93,8 +93,8 @@ public:
         const int end = start + (whole_backward ? 2 : 1);
         free_at_[stage] = ends_[{action.work, action.chunk, action.micro_batch}] = end;
         timeline_.emplace(std::pair(start, 1), action);
-        if (action.work != weights && exists(hop.destination()) && pipeline_.stage_of(hop.destination()) != stage)
-            timeline_.emplace(std::pair(end, 0), hop);  // before whatever starts at that time
+        if (action.work != weights && exists(p2p.destination()) && pipeline_.stage_of(p2p.destination()) != stage)
+            timeline_.emplace(std::pair(end, 0), p2p);  // before whatever starts at that time
         return true;
     }
 
@@ -142,7 +142,7 @@ std::vector<Action> order_with_towers(const Layout& layout, int micro_batches, b
     const auto feed = [&](int micro_batch, bool only_ahead) {
         for (size_t i = 0; i < feeders.size(); i++) {
             if (fed[i] != micro_batch || micro_batch == micro_batches || (only_ahead && !ahead[i])) continue;
-            for (const Work work : {forward, pass_on}) actions.push_back({work, 0, micro_batch, feeders[i]});
+            for (const Work work : {forward, send_forward}) actions.push_back({work, 0, micro_batch, feeders[i]});
             fed[i]++;
         }
     };
@@ -152,7 +152,7 @@ std::vector<Action> order_with_towers(const Layout& layout, int micro_batches, b
         actions.push_back(action);
         if (is_first(forward)) feed(action.micro_batch + 1, true);
         if (!is_first(backward)) continue;
-        for (const Work work : {pass_back, backward}) {
+        for (const Work work : {send_backward, backward}) {
             for (const Tower tower : feeders) actions.push_back({work, 0, action.micro_batch, tower});
         }
     }

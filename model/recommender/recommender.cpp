@@ -20,7 +20,7 @@ public:
           mesh_(parameters.mesh()),
           server_of_(mesh_.layout().source_ranks(Tower::embedding)),
           sharding_(config_, mesh_.table().size()) {
-        const Tower sparse = mesh_.layout().home_of(Tower::embedding);
+        const Tower sparse = mesh_.layout().placement_of(Tower::embedding);
         tables_ = add<SparseTower>(sparse, parameters, sparse, config_, sharding_);
         const Scope::Site site{parameters, spec.tuning, Tower::decoder, mesh_.tp(), 0};
         const Block* features = add<DenseInput>(Tower::decoder);

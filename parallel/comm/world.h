@@ -49,10 +49,17 @@ public:
 
     template <class Plain>
     std::vector<Plain> all_gather_values(const Plain& mine) const {
+        return all_gather_lists(std::span(&mine, 1));
+    }
+
+    // The lists may differ in length, and are joined.
+    template <class Plain>
+    std::vector<Plain> all_gather_lists(std::span<const Plain> mine) const {
         static_assert(std::is_trivially_copyable_v<Plain>);
         std::vector<Plain> values;
-        for (const std::string& bytes : all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
-            std::memcpy(&values.emplace_back(), bytes.data(), sizeof mine);
+        for (const std::string& bytes : all_gather({reinterpret_cast<const char*>(mine.data()), mine.size_bytes()})) {
+            for (size_t at = 0; at < bytes.size(); at += sizeof(Plain))
+                std::memcpy(&values.emplace_back(), &bytes[at], sizeof(Plain));
         }
         return values;
     }

@@ -28,7 +28,7 @@ public:
             const Labelled in_block(update.device, round.first_buffer().name());
             const Tensor u = update.device.workspace(round.first_buffer().kind().dtype, round.elements());
             for (const MuonRound::Segment& segment : round.segments()) add_momentum(update, segment, u);
-            update.conveyor.finish();
+            update.swapper.finish();
 
             Tensor mine = round.gather(u);
             for (const MuonRound::Stack& stack : round.stacks()) {
@@ -46,12 +46,12 @@ private:
         const ParamBuffer& buffer = *segment.state->buffer;
         const Labelled in_block(update.device, buffer.name());
         const auto rest = static_cast<float>(1 - options_.muon_momentum);
-        update.conveyor.carry({{segment.of_round(u), false, true},
-                               {segment.of_shard((*segment.state)[momentum_buffer]), true, true},
-                               {segment.of_shard(buffer.own().gradient), true, false}},
-                              [&update, rest](Extent, const std::vector<Tensor>& x) {
-                                  update.device.run(MuonMomentum{x[0], x[1], x[2], update.clip, rest});
-                              });
+        update.swapper.run({{segment.of_round(u), false, true},
+                            {segment.of_shard((*segment.state)[momentum_buffer]), true, true},
+                            {segment.of_shard(buffer.own().gradient), true, false}},
+                           [&update, rest](Extent, const std::vector<Tensor>& x) {
+                               update.device.run(MuonMomentum{x[0], x[1], x[2], update.clip, rest});
+                           });
     }
 
     void take_step(const Update& update, const MuonRound::Segment& segment, const Tensor& o) const {
@@ -60,14 +60,14 @@ private:
         const double lr = update.lr * segment.param->lr_scale;
         const auto step_size = static_cast<float>(0.2 * std::sqrt(segment.longer_side) * lr);
         const auto decay = static_cast<float>(1 - lr * options_.weight_decay);
-        update.conveyor.carry({{segment.of_shard(buffer.own().master), true, true},
-                               {segment.of_shard(Update::rounded_weights(buffer)), false, true},
-                               {segment.of_round(o), true, false}},
-                              [&update, &buffer, step_size, decay](Extent, const std::vector<Tensor>& x) {
-                                  Update::with_rounding(buffer, x[0], x[1], [&](const Tensor& rounded) {
-                                      update.device.run(MuonStep{x[0], rounded, x[2], update.clip, step_size, decay});
-                                  });
-                              });
+        update.swapper.run({{segment.of_shard(buffer.own().master), true, true},
+                            {segment.of_shard(Update::rounded_weights(buffer)), false, true},
+                            {segment.of_round(o), true, false}},
+                           [&update, &buffer, step_size, decay](Extent, const std::vector<Tensor>& x) {
+                               Update::with_rounding(buffer, x[0], x[1], [&](const Tensor& rounded) {
+                                   update.device.run(MuonStep{x[0], rounded, x[2], update.clip, step_size, decay});
+                               });
+                           });
     }
 
     OptimizerOptions options_;

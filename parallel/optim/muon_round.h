@@ -4,7 +4,7 @@
 //     a rank's shard ---> its TP rank's parts ---> whole matrices ---> parts ---> shard ---> every replica's shard
 //                    fsdp                      tp                  tp       fsdp         dp
 //
-// A rank's experts are whole as far as TP and EP go, so they skip the second hop and the third.
+// A rank's experts are whole as far as TP and EP go, so they skip the second exchange and the third.
 //
 // The owner sets TP's parts side by side in the order of the ranks. That may not be the checkpoint's order of rows,
 // which does no harm: permuting a matrix's rows permutes those of the result.

@@ -82,10 +82,10 @@ Tensor Optimizer::update(int64_t step, double lr, const Tensor& losses) {
     device.run(ClipFactor{clip, squares, clip_});
 
     latest_step_ = step;
-    Conveyor conveyor(device, window());
-    const Update update{device, conveyor, step, lr, clip};
+    Swapper swapper(device, window());
+    const Update update{device, swapper, step, lr, clip};
     for (const auto& [kind, assigned] : rules_) assigned.rule->apply(update, assigned.shards);
-    conveyor.finish();
+    swapper.finish();
     for (SparseUpdate& rows : sparse) rows.apply(lr, adagrad_eps_, clip);
     parameters_.gather_replicated(false);
     return squares;

@@ -19,12 +19,12 @@ void Update::with_rounding(const ParamBuffer& buffer, const Tensor& master, cons
 void Update::for_elements(const ShardState& state, const std::function<void(const Elements&)>& work) const {
     const ParamBuffer& buffer = *state.buffer;
     const Labelled in_block(device, buffer.name());
-    std::vector<Conveyor::Operand> operands;
+    std::vector<Swapper::Operand> operands;
     for (const NamedState& plane : state.named) operands.push_back({plane.values, true, true});
     operands.push_back({buffer.own().gradient, true, false});
     operands.push_back({rounded_weights(buffer), false, true});
 
-    conveyor.carry(operands, [&buffer, work](Extent window, const std::vector<Tensor>& on_device) {
+    swapper.run(operands, [&buffer, work](Extent window, const std::vector<Tensor>& on_device) {
         const size_t planes = on_device.size() - 2;
         with_rounding(buffer, on_device[0], on_device.back(), [&](const Tensor& rounded) {
             for (const Param& param : buffer.params()) {

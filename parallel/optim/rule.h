@@ -24,12 +24,12 @@ struct Elements {
 // One step's update.
 struct Update {
     Device& device;
-    Conveyor& conveyor;  // brings offloaded tensors to the device
-    int64_t step;        // from 1
+    Swapper& swapper;  // brings offloaded tensors to the device
+    int64_t step;      // from 1
     double lr;
     Tensor clip;  // multiplies the gradients. If it is NaN, nothing may change
 
-    // Calls `work` for all of a shard, a part at a time. It may be put off until the conveyor is finished.
+    // Calls `work` for all of a shard, a part at a time. It may be put off until the swapper is finished.
     void for_elements(const ShardState& state, const std::function<void(const Elements&)>& work) const;
 
     // The shard's weights in bf16, if it has them.

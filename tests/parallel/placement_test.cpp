@@ -170,7 +170,7 @@ TEST_CASE("placement: a tower of its own works a micro-batch ahead of the decode
     const auto order = [](const Layout& layout) {
         std::string text;
         for (const Action& action : order_with_towers(layout, 3, true)) {
-            if (action.is_hop() || action.tower == Tower::embedding) continue;
+            if (action.is_p2p() || action.tower == Tower::embedding) continue;
             const char* letters = action.tower == Tower::vision ? "FB" : "fb";
             text += fmt::format("{}{} ", letters[action.work == Work::forward ? 0 : 1], action.micro_batch);
         }

@@ -24,17 +24,17 @@ int check_order(const Pipeline& pipeline, int micro_batches, bool training) {
     bool sound = true;
     for (const Action& action : order_step(pipeline, micro_batches, training)) {
         const auto is_done = [&](Work work, int chunk) { return done.contains({work, chunk, action.micro_batch}); };
-        const auto has_come = [&](Work work, Work hop, int from) {
+        const auto has_come = [&](Work work, Work p2p, int from) {
             if (from < 0 || from == pipeline.chunks()) return true;
-            return is_done(pipeline.stage_of(from) == pipeline.stage_of(action.chunk) ? work : hop, from);
+            return is_done(pipeline.stage_of(from) == pipeline.stage_of(action.chunk) ? work : p2p, from);
         };
-        if (action.work == forward) sound &= has_come(forward, pass_on, action.chunk - 1);
+        if (action.work == forward) sound &= has_come(forward, send_forward, action.chunk - 1);
         if (action.work == backward)
-            sound &= is_done(forward, action.chunk) && has_come(backward, pass_back, action.chunk + 1);
-        if (action.work == pass_on) sound &= is_done(forward, action.chunk);
-        if (action.work == pass_back || action.work == weights) sound &= is_done(backward, action.chunk);
+            sound &= is_done(forward, action.chunk) && has_come(backward, send_backward, action.chunk + 1);
+        if (action.work == send_forward) sound &= is_done(forward, action.chunk);
+        if (action.work == send_backward || action.work == weights) sound &= is_done(backward, action.chunk);
         sound &= done.insert({action.work, action.chunk, action.micro_batch}).second;
-        computed += action.is_hop() ? 0 : 1;
+        computed += action.is_p2p() ? 0 : 1;
         int& count = held[pipeline.stage_of(action.chunk)];
         count += action.work == forward ? 1 : action.work == (defers ? weights : backward) ? -1 : 0;
         most = std::max(most, count);
