@@ -29,7 +29,7 @@ void complete_question(Json& object) {
     const auto has_any = [&](record_fields::Keys keys) {
         return std::ranges::any_of(keys, [&](const char* key) { return record_fields::field(object, key) != nullptr; });
     };
-    if (has_any({"messages", "conversations", "conversation", "completion", "text"})) return;
+    if (has_any(record_fields::chat_keys) || has_any({"completion", "text"})) return;
     if (has_any({"prompt"}) && !has_any({"instruction", "query"})) {
         Json prompt = object["prompt"];
         const bool is_chat = prompt.is_array();

@@ -298,7 +298,7 @@ Record read_any_form(const Json& object, const RecordRules& rules) {
     refuse_weights(object);
 
     const Json* text = field(object, "text");
-    const Json* messages = any_field(object, {"messages", "conversations", "conversation"});
+    const Json* messages = any_field(object, chat_keys);
     if (messages != nullptr && !messages->empty()) return read_messages(object, *messages, rules);
     const auto has = [&](const char* key) { return field(object, key) != nullptr; };
     const bool asks = has("instruction") || has("query") || (has("input") && !has("completion"));
@@ -337,11 +337,24 @@ const char* role_name(Role role) {
 }
 
 bool is_record_key(std::string_view key) {
-    constexpr std::array keys{"messages",   "conversations", "conversation", "instruction",   "query",
-                              "input",      "output",        "response",     "history",       "prompt",
-                              "completion", "text",          "system",       "system_prompt", "images",
-                              "image",      "videos",        "video",        "tools",         "chat_template_kwargs"};
-    return std::ranges::count(keys, key) + std::ranges::count(pair_keys, key) > 0;
+    constexpr std::array keys{"instruction",
+                              "query",
+                              "input",
+                              "output",
+                              "response",
+                              "history",
+                              "prompt",
+                              "completion",
+                              "text",
+                              "system",
+                              "system_prompt",
+                              "images",
+                              "image",
+                              "videos",
+                              "video",
+                              "tools",
+                              "chat_template_kwargs"};
+    return std::ranges::count(chat_keys, key) + std::ranges::count(keys, key) + std::ranges::count(pair_keys, key) > 0;
 }
 
 void rename_columns(Json& record, const RecordRules& rules) {

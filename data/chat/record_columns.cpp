@@ -23,11 +23,13 @@ bool holds_a_file(const Json& cell) {
 }  // namespace
 
 void normalise_columns(Json& object, const RecordRules& rules) {
-    for (const char* key : {"messages", "conversations", "conversation", "history", "images", "videos"}) {
+    const auto unwrap_list = [&](const char* key) {
         const Json* cell = field(object, key);
         const std::string_view text = cell != nullptr && cell->is_string() ? text_of(*cell, key) : std::string_view();
         if (text.starts_with('[') && text.ends_with(']')) object[key] = unwrap(*cell, excerpt(key));
-    }
+    };
+    std::ranges::for_each(chat_keys, unwrap_list);
+    std::ranges::for_each(Keys{"history", "images", "videos"}, unwrap_list);
     for (const char* key : {"output", "response"}) {
         if (const Json* cell = field(object, key); cell != nullptr && cell->is_number_integer())
             object[key] = cell->dump();
@@ -40,9 +42,7 @@ void normalise_columns(Json& object, const RecordRules& rules) {
         const std::string name = object["file_name"];
         object[is_named_as_video(name) ? "video" : "image"] = name;
     }
-    if (!has_any(media) ||
-        has_any({"messages", "conversations", "conversation", "instruction", "query", "input", "prompt"}))
-        return;
+    if (!has_any(media) || has_any(chat_keys) || has_any({"instruction", "query", "input", "prompt"})) return;
     const Json* text = field(object, "text");
     if (text != nullptr && !has_any({"output", "response"}) &&
         text_of(*text, "\"text\"").find("<image>") == std::string::npos) {

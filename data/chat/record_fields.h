@@ -11,6 +11,9 @@ namespace titanite::record_fields {
 
 using Keys = std::initializer_list<const char*>;
 
+// The spellings of a record's list of turns.
+inline const Keys chat_keys{"messages", "conversations", "conversation"};
+
 // Tables that are exported to JSON give every record all the keys, so null counts as missing.
 inline const Json* field(const Json& object, const char* key) {
     const auto found = object.find(key);

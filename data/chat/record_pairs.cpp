@@ -8,8 +8,6 @@ namespace {
 
 using namespace record_fields;
 
-constexpr std::array chat_keys{"messages", "conversations", "conversation"};
-
 bool is_answer_message(const Json& message) {
     const Json* role = any_field(message, {"role", "from"});
     return role != nullptr &&
@@ -49,7 +47,7 @@ bool is_whole_chat(const Json& side, const Json* prompt) {
 // Without a side, as for ms-swift's chosen one, that answer stays.
 Json with_answer(Json object, const Json& side) {
     if (side.is_null()) return object;
-    const Json* chat = any_field(object, {"messages", "conversations", "conversation"});
+    const Json* chat = any_field(object, chat_keys);
     const Json* prompt = field(object, "prompt");
     Json messages;
     if (is_whole_chat(side, prompt)) {

@@ -66,8 +66,10 @@ Json read_tool_calls(const Json& calls, std::string_view what) {
 
 void drop_padding_nulls(Json& record) {
     std::vector<Json*> chats;
-    for (const char* key : {"messages", "conversations", "conversation", "prompt", "completion"}) {
-        if (record.contains(key) && record[key].is_array()) chats.push_back(&record[key]);
+    for (const Keys keys : {chat_keys, {"prompt", "completion"}}) {
+        for (const char* key : keys) {
+            if (record.contains(key) && record[key].is_array()) chats.push_back(&record[key]);
+        }
     }
     const bool has_tools = record.contains("tools");
     const auto is_padded = [](const Json* chat) { return std::ranges::any_of(*chat, is_padded_question); };

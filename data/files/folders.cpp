@@ -29,22 +29,27 @@ bool describes_data(const fs::path& path) {
 
 bool is_backup(const fs::path& path) { return path.string().ends_with('~') || has_extension(path, {".bak"}); }
 
-// Whether one of the words in the file's name is among these.
-bool name_has(const fs::path& path, std::initializer_list<std::string_view> words) {
+bool name_has(const fs::path& path, std::string_view word) {
     std::string name = " " + lower_case(path.filename().string()) + " ";
     std::replace_if(
         name.begin(), name.end(), [](uint8_t letter) { return std::isalpha(letter) == 0; }, ' ');
-    return std::any_of(words.begin(), words.end(),
-                       [&](std::string_view word) { return name.find(fmt::format(" {} ", word)) != name.npos; });
+    return name.find(fmt::format(" {} ", word)) != name.npos;
 }
 
 enum class Split { train, validation, test };
 
-// By the words that the Hugging Face hub goes by.
+// The words that the Hugging Face hub goes by. Of several in one name, the first here counts.
+constexpr std::pair<std::string_view, Split> split_words[] = {
+    {"train", Split::train},      {"training", Split::train}, {"validation", Split::validation},
+    {"valid", Split::validation}, {"val", Split::validation}, {"dev", Split::validation},
+    {"test", Split::test},        {"testing", Split::test},   {"eval", Split::test},
+    {"evaluation", Split::test}};
+
 Split split_of(const fs::path& path) {
-    if (name_has(path, {"train", "training"})) return Split::train;
-    if (name_has(path, {"validation", "valid", "val", "dev"})) return Split::validation;
-    return name_has(path, {"test", "testing", "eval", "evaluation"}) ? Split::test : Split::train;
+    for (const auto& [word, split] : split_words) {
+        if (name_has(path, word)) return split;
+    }
+    return Split::train;
 }
 
 // llm.c and the datasets library put all the splits into one folder. One that has no training split is taken to have
@@ -73,9 +78,8 @@ std::vector<fs::path> data_folders_among(std::vector<fs::path> folders, bool hel
     }
     const size_t count = folders.size();
     std::erase_if(folders, [](const fs::path& path) {
-        constexpr std::array splits{"train", "training", "validation", "valid", "val",
-                                    "dev",   "test",     "testing",    "eval",  "evaluation"};
-        return std::ranges::count(splits, lower_case(path.filename().string())) == 0;
+        const std::string name = lower_case(path.filename().string());
+        return std::ranges::none_of(split_words, [&](const auto& entry) { return entry.first == name; });
     });
     if (folders.size() < count && std::ranges::count(folders, Split::train, split_of) == 0) return {};
     keep_one_split(folders, held_out);

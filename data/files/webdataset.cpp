@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "data/chat/record.h"
+#include "data/chat/record_fields.h"
 #include "data/files/archive_reader.h"
 #include "data/files/file_kinds.h"
 #include "data/files/json_text.h"
@@ -120,9 +121,8 @@ Json parse_tar_sample(std::string_view members) {
 
 void use_caption(Json& record) {
     const auto has = [&](const char* key) { return record.contains(key); };
-    if (!has("txt") ||
-        std::ranges::any_of(
-            std::array{"messages", "conversations", "conversation", "instruction", "query", "completion"}, has))
+    if (!has("txt") || std::ranges::any_of(record_fields::chat_keys, has) || has("instruction") || has("query") ||
+        has("completion"))
         return;
     Json sample{{"text", record["txt"]}};
     for (const auto& [key, value] : record.items()) {
