@@ -9,7 +9,6 @@
 #include "commands/setup/open_data.h"
 #include "core/json.h"
 #include "core/log.h"
-#include "core/stopwatch.h"
 #include "core/text.h"
 #include "data/loader.h"
 #include "data/media/video.h"
@@ -107,7 +106,7 @@ void run_inspect(const Settings& settings) {
     DataSummary summary(settings.batch, settings.seed, skip, dataset, source.encoder);
     int64_t bad = 0;
     std::set<std::string> warned;
-    Stopwatch shown;
+    log::Pace pace;
     for (int64_t first = 0; first < dataset.size(); first += threads * samples_per_thread) {
         const auto round = map_on_threads(std::min(threads * samples_per_thread, dataset.size() - first), threads,
                                           [&](int64_t index) { return read_sample(reader, first + index); });
@@ -129,9 +128,7 @@ void run_inspect(const Settings& settings) {
             }
             summary.add(report.index, sample);
         }
-        if (shown.seconds() < 2 || !log::on_terminal()) continue;
-        log::progress(fmt::format("sample {}/{}", first, dataset.size()));
-        shown = {};
+        if (log::on_terminal() && pace.is_due()) log::progress(fmt::format("sample {}/{}", first, dataset.size()));
     }
     log::end_progress();
     if (summary.samples() == 0) throw InputError("every sample is bad; correct them as listed above");

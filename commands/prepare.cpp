@@ -9,7 +9,6 @@
 #include "commands/setup/open_data.h"
 #include "commands/train/run_folder.h"
 #include "core/log.h"
-#include "core/stopwatch.h"
 #include "core/text.h"
 #include "data/loader.h"
 #include "data/workers.h"
@@ -51,7 +50,7 @@ std::vector<std::string> write_tokens(bool skip_bad_samples, const DataFiles& fi
     const int64_t threads = omp_get_max_threads();
     std::vector<std::string> skipped;
     std::set<std::string> warned;
-    Stopwatch shown;
+    log::Pace pace;
     for (int64_t entry = 0; entry < files.size();) {
         const int64_t count = std::min(threads * entries_per_thread, files.size() - entry);
         std::vector<int32_t> tokens;
@@ -68,9 +67,8 @@ std::vector<std::string> write_tokens(bool skip_bad_samples, const DataFiles& fi
             entry++;
         }
         writer.append(tokens);
-        if (shown.seconds() < (log::on_terminal() ? 2 : 60)) continue;
-        log::progress(fmt::format("{}%, {}", 100 * entry / files.size(), count_of(writer.tokens(), "token")));
-        shown = {};
+        if (pace.is_due())
+            log::progress(fmt::format("{}%, {}", 100 * entry / files.size(), count_of(writer.tokens(), "token")));
     }
     return skipped;
 }

@@ -50,4 +50,10 @@ void end_progress() {
 
 bool on_terminal() { return isatty(STDERR_FILENO) != 0; }
 
+bool Pace::is_due() {
+    if (since_last_.seconds() < (on_terminal() ? 1 : 30)) return false;
+    since_last_ = {};
+    return true;
+}
+
 }  // namespace titanite::log

@@ -3,6 +3,8 @@
 
 #include <string_view>
 
+#include "core/stopwatch.h"
+
 namespace titanite::log {
 
 void silence();
@@ -15,5 +17,14 @@ void error(std::string_view text);  // is never silenced
 void progress(std::string_view text);
 void end_progress();  // so that other output starts on a fresh line
 bool on_terminal();
+
+// Says when the next line of progress is due: each second on a terminal, and seldom in a log.
+class Pace {
+public:
+    bool is_due();
+
+private:
+    Stopwatch since_last_;
+};
 
 }  // namespace titanite::log

@@ -303,9 +303,9 @@ std::string what_would_fit(const LayoutSettings& given, const Workload& workload
 }
 
 // The speeds only put the layouts that fit in order, so usual ones will do.
-std::string what_would_fit(const Settings& run, const Machine& machine) {
+std::string what_would_fit(Settings run, DType dtype, const Machine& machine) {
+    run.model.dtype = dtype;
     const Workload workload(run);
-    const DType dtype = workload.spec.dtype;
     const bool on_gpu = machine.device->backend() == Backend::cuda;
     Hardware hardware = on_gpu ? usual_gpu.hardware(dtype) : usual_cpu(dtype, machine.share.threads);
     hardware.memory_bytes = machine.device->arena().capacity();

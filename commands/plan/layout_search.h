@@ -31,6 +31,6 @@ std::vector<Candidate> search_savings(const Candidate& best, const Workload& wor
 // For a run that does not fit, sentences that name flags that do: a layout on this cluster if there is one, and else on
 // a larger; then any savings. Empty if none is found.
 std::string what_would_fit(const LayoutSettings& given, const Workload& workload, Cluster cluster, int threads);
-std::string what_would_fit(const Settings& run, const Machine& machine);
+std::string what_would_fit(Settings run, DType dtype, const Machine& machine);
 
 }  // namespace titanite

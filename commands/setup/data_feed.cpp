@@ -106,7 +106,7 @@ DataFeed::DataFeed(const Settings& settings, ModelSource& source, const Machine&
     : dataset(open_dataset(settings.data, trains(settings.command) ? DataUse::training : DataUse::scoring,
                            source.encoder, world, machine.layout.reads_data(world.rank()))),
       memory{source.adapt_to(dataset, settings.batch.size), machine, world,
-             [&settings, &machine] { return what_would_fit(settings, machine); }},
+             [&settings, &source, &machine] { return what_would_fit(settings, source.spec.dtype, machine); }},
       limits(memory.agree_on_limits(settings.layout.recompute, settings.batch)),
       reader(dataset, source.encoder, limits),
       loader(reader, loader_options(order_of_samples(settings), settings.batch, memory, limits)) {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "commands/train/report/summary.h"
+#include "commands/train/report/history.h"
 #include "commands/train/room.h"
 #include "commands/train/stop.h"
 #include "core/json.h"
@@ -55,7 +55,10 @@ Checkpoints::Checkpoints(const RunSettings& settings, const World& world, const 
     state.loader.resume(resumed->step, resumed->data);
     saved_step_ = resumed->step;
     note_step(resumed->step);
-    if (world.rank() == 0) eval_losses_ = read_eval_losses(settings.out);
+    const History history = world.rank() == 0 ? History::read(fs::path(settings.out) / metrics_file) : History();
+    for (const auto& [step, loss] : history.curve(eval_prefix + "loss")) eval_losses_[step] = loss;
+    if (const Curve& held_out = history.curve(held_out_key); !held_out.empty())
+        held_out_ = static_cast<uint32_t>(held_out.back().value);
     std::erase_if(eval_losses_, [&](const auto& entry) {
         return entry.first > step_ || is_absent(checkpoint_path(settings.out, entry.first));
     });
@@ -71,6 +74,13 @@ Checkpoints::~Checkpoints() {
 void Checkpoints::note_step(int64_t step) {
     if (std::exchange(step_, step) != step) eval_loss_.reset();
     position_ = state_.loader.position();
+}
+
+// Losses on other data say nothing about which weights are best on these.
+void Checkpoints::note_eval_loss(double loss, uint32_t held_out) {
+    if (held_out_.value_or(held_out) != held_out) eval_losses_.clear();
+    held_out_ = held_out;
+    eval_loss_ = loss;
 }
 
 bool Checkpoints::after_step() {

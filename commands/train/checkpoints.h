@@ -34,7 +34,7 @@ public:
 
     // The state is now that after this step, which is the one that the calls below save.
     void note_step(int64_t step);
-    void note_eval_loss(double loss) { eval_loss_ = loss; }
+    void note_eval_loss(double loss, uint32_t held_out);  // with EvaluationResult's checksum
     int64_t step() const { return step_; }
     double unsaved_seconds() const { return since_whole_.seconds(); }
 
@@ -74,6 +74,7 @@ private:
     int64_t step_ = 0;
     DataPosition position_;
     std::optional<double> eval_loss_;
+    std::optional<uint32_t> held_out_;
     EvalLosses eval_losses_;  // of the steps that were saved; on rank 0
     int64_t saved_step_ = 0;  // the latest whose save was started
     std::string failure_;     // of the latest save that has ended; on rank 0

@@ -5,7 +5,6 @@
 #include "commands/setup/open_data.h"
 #include "core/checksum.h"
 #include "core/log.h"
-#include "core/stopwatch.h"
 
 namespace titanite {
 
@@ -20,7 +19,7 @@ AllScores score_all(Model& model, DataFeed& data, const ReferenceScores& referen
     Scores mine;
     std::string kept;
     int64_t done = 0;
-    Stopwatch shown;
+    log::Pace pace;
     while (std::optional<Batch> batch = data.loader.next()) {
         reference.attach(batch->plan);
         const BatchResult result = run_batch(model, batch->plan, batch->micro_batches, /*only_forward=*/true);
@@ -28,9 +27,7 @@ AllScores score_all(Model& model, DataFeed& data, const ReferenceScores& referen
         model.loss().keep(kept, result.labels, batch->micro_batches);
         if (each_batch) each_batch(batch->plan, result);
         done += std::ssize(batch->plan.samples);
-        if (shown.seconds() < (log::on_terminal() ? 2 : 30)) continue;
-        log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
-        shown = {};
+        if (pace.is_due()) log::progress(fmt::format("sample {}/{}", done, data.dataset.size()));
     }
     AllScores all{sum_over_ranks(mine, world)};
     all.figures = model.loss().figures(all);
@@ -88,9 +85,6 @@ EvaluationResult Evaluation::after(int64_t step, bool is_last, Model& model, con
         data_.emplace(Dataset(data_->dataset), source_, training_);  // it may be back by the next time
     }
     if (samples_) result.samples = samples_->take_html();
-    // None of this belongs to the next step.
-    model.device().take_matmul_flops();
-    model.mesh().take_wait_seconds();
     return result;
 }
 

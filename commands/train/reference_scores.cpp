@@ -56,13 +56,8 @@ std::vector<ReferenceScores::Entry> ReferenceScores::read_entries(const fs::path
 
 std::vector<ReferenceScores::Entry> ReferenceScores::share(const std::vector<Entry>& mine) {
     std::vector<Entry> added;
-    for (const std::string& bytes :
-         world_->all_gather({reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(Entry)})) {
-        for (size_t at = 0; at < bytes.size(); at += sizeof(Entry)) {
-            Entry entry{};
-            std::memcpy(&entry, &bytes[at], sizeof entry);
-            if (table_.emplace(entry.content, entry.score).second) added.push_back(entry);
-        }
+    for (const Entry& entry : world_->all_gather_lists<Entry>(mine)) {
+        if (table_.emplace(entry.content, entry.score).second) added.push_back(entry);
     }
     return added;
 }
@@ -92,7 +87,7 @@ void ReferenceScores::score(Model& reference, const SampleReader& reader, const 
                                             : *options.epochs * reader.dataset().size() - first;
 
     const Stopwatch clock;
-    Stopwatch shown;
+    log::Pace pace;
     int64_t scored = 0;
     for (int64_t done = 0; done < enough;) {
         const std::optional<Batch> batch = ahead.next();
@@ -100,15 +95,11 @@ void ReferenceScores::score(Model& reference, const SampleReader& reader, const 
         if (!has_all(table_, batch->plan)) scored += score_batch(reference, *batch);
         if (must_stop && std::ranges::max(world_->all_gather_values(must_stop() ? 1 : 0)) == 1) break;
         done = ahead.position().place - first;
-        if (shown.seconds() < (log::on_terminal() ? 1 : 30)) continue;
-        log::progress(fmt::format("reference: pair {}/{}", done, std::max(done, std::min(enough, to_come))));
-        shown = {};
+        if (pace.is_due())
+            log::progress(fmt::format("reference: pair {}/{}", done, std::max(done, std::min(enough, to_come))));
     }
     if (scored > 0)
         log::note(fmt::format("reference: scored {} in {:.3f} s", count_of(scored, "pair"), clock.seconds()));
-    // None of this belongs to a step.
-    reference.device().take_matmul_flops();
-    reference.mesh().take_wait_seconds();
 }
 
 int64_t ReferenceScores::score_batch(Model& reference, const Batch& batch) {

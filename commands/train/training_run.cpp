@@ -31,21 +31,21 @@ static RunFiles files_of(const ModelSettings& model, const DataSettings& data, c
 
 TrainingRun::TrainingRun(const Settings& settings, World& world)
     : asked_(settings),
-      chosen_(settings),
       world_(world),
       folder_(settings.run, files_of(settings.model, settings.data, settings.evaluation), world),
       resumed_(folder_.find_checkpoint()),
       source_(choose_dtype(), Command::train, resumed_ ? resumed_->folder : fs::path()),
       machine_(settings.machine, settings.layout, world, source_.spec),
       watch_(settings.watch, machine_, world),
-      data_(chosen_, source_, machine_, world),
+      data_(settings, source_, machine_, world),
       schedule_(choose_length()),
       evaluation_(settings.evaluation, settings.data, source_, data_, schedule_.steps),
       optimizer_options_(
           choose_optimizer(settings.optimizer, source_.spec.tuning.optimizer, settings.model.from_scratch)),
+      chosen_(with_choices()),
       saver_(settings.run, source_, settings.seed, resumed_, folder_, world),
       seen_(data_.dataset, data_.loader.options().shuffle_seed, world),
-      manifest_(describe_run(note_choices(), source_, data_, seen_, world, resumed_)),
+      manifest_(describe_run(chosen_, source_, data_, seen_, world, resumed_)),
       model_(build_model(source_, machine_.mesh, settings.seed)),
       optimizer_(model_->parameters(), optimizer_options_),
       reference_(score_reference()),
@@ -55,11 +55,11 @@ TrainingRun::TrainingRun(const Settings& settings, World& world)
     introduce();
 }
 
-const ModelSettings& TrainingRun::choose_dtype() {
-    std::optional<DType>& dtype = chosen_.model.dtype;
-    if (!dtype && resumed_) dtype = dtype_of(*resumed_);
-    if (!dtype) dtype = usual_dtype(asked_.machine, Command::train, world_);
-    return chosen_.model;
+ModelSettings TrainingRun::choose_dtype() const {
+    ModelSettings model = asked_.model;
+    if (!model.dtype && resumed_) model.dtype = dtype_of(*resumed_);
+    if (!model.dtype) model.dtype = usual_dtype(asked_.machine, Command::train, world_);
+    return model;
 }
 
 LrSchedule TrainingRun::choose_length() const {
@@ -69,14 +69,16 @@ LrSchedule TrainingRun::choose_length() const {
     return resumed_ ? resume_schedule(schedule, asked_.schedule, *resumed_, samples, asked_.batch.size) : schedule;
 }
 
-const Settings& TrainingRun::note_choices() {
-    if (!asked_.schedule.steps) chosen_.schedule.epochs = asked_.schedule.epochs.value_or(1);
-    chosen_.schedule.lr = schedule_.peak;
-    chosen_.schedule.warmup_steps = schedule_.warmup_steps;
-    chosen_.model.optimizer = optimizer_options_.kind;
-    note_optimizer(optimizer_options_, chosen_.optimizer);
-    if (asked_.evaluates()) chosen_.evaluation.every = evaluation_.every();
-    return chosen_;
+Settings TrainingRun::with_choices() const {
+    Settings chosen = asked_;
+    chosen.model.dtype = source_.spec.dtype;
+    if (!asked_.schedule.steps) chosen.schedule.epochs = asked_.schedule.epochs.value_or(1);
+    chosen.schedule.lr = schedule_.peak;
+    chosen.schedule.warmup_steps = schedule_.warmup_steps;
+    chosen.model.optimizer = optimizer_options_.kind;
+    note_optimizer(optimizer_options_, chosen.optimizer);
+    if (asked_.evaluates()) chosen.evaluation.every = evaluation_.every();
+    return chosen;
 }
 
 // A run that is asked to stop meanwhile has its first batch's scores, and so takes that step and saves as usual.
@@ -148,7 +150,10 @@ std::optional<Batch> TrainingRun::next_batch(int64_t step) {
     std::optional<Batch> batch = load_batch();
     data_seconds_ = waiting.seconds();
     if (step == first_step()) start();
+    // Scoring, by the reference or for an evaluation, is no part of a step.
     step_clock_ = {};
+    machine_.device->take_matmul_flops();
+    machine_.mesh.take_wait_seconds();
     if (batch) set_recompute(batch->plan.recompute, step);
     if (batch) watch_.before_step(step);
     return batch;
@@ -214,7 +219,7 @@ EvaluationResult TrainingRun::evaluate_if_due(int64_t step) {
 
 void TrainingRun::report(const StepMetrics& metrics) {
     if (const Figures& held_out = metrics.evaluation.figures; !held_out.empty())
-        checkpoints_.note_eval_loss(held_out[0].second);
+        checkpoints_.note_eval_loss(held_out[0].second, metrics.evaluation.checksum);
     if (log_) log_->add(metrics, data_.loader.tally(), evaluation_.tally());
 }
 

@@ -39,9 +39,9 @@ public:
     [[noreturn]] void keep_steps_and_fail(const std::exception& error);
 
 private:
-    const ModelSettings& choose_dtype();
+    ModelSettings choose_dtype() const;
     LrSchedule choose_length() const;
-    const Settings& note_choices();
+    Settings with_choices() const;
     ReferenceScores score_reference();
     void introduce() const;
     void start();
@@ -52,7 +52,6 @@ private:
 
     // In the order of setting up.
     const Settings& asked_;
-    Settings chosen_;  // the same, with what the run chose where the user left it open: this is config.toml
     World& world_;
     RunFolder folder_;
     std::optional<Manifest> resumed_;
@@ -63,6 +62,7 @@ private:
     LrSchedule schedule_;
     Evaluation evaluation_;
     OptimizerOptions optimizer_options_;
+    Settings chosen_;  // asked_, with what the run chose where the user left it open: this is config.toml
     ModelSaver saver_;
     SeenSamples seen_;
     Manifest manifest_;

@@ -105,13 +105,6 @@ std::string summarize_evaluation(const fs::path& out, const History& history) {
 
 }  // namespace
 
-std::map<int64_t, double> read_eval_losses(const fs::path& out) {
-    const History history = History::read(out / metrics_file);
-    std::map<int64_t, double> losses;
-    for (const auto& [step, loss] : history.curve("eval_loss")) losses[step] = loss;
-    return losses;
-}
-
 std::string locate_best_weights(const fs::path& out, const History& history) {
     Curve losses = history.curve("eval_loss");
     if (losses.empty()) return "";

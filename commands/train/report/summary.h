@@ -9,9 +9,6 @@
 
 namespace titanite {
 
-// By step, from a run's metrics.
-std::map<int64_t, double> read_eval_losses(const fs::path& out);
-
 // A line that says where the weights with the lowest eval loss are, once the run has ended. Empty without evaluation.
 std::string locate_best_weights(const fs::path& out, const History& history);
 

@@ -81,6 +81,21 @@ TEST_CASE_FIXTURE(SmallRun, "overwrite: the weights with the lowest eval loss ou
     CHECK(loss_of({"--model", scratch / "best", "--data", scratch / "held.jsonl"}) == doctest::Approx(best.first));
 }
 
+TEST_CASE_FIXTURE(SmallRun, "overwrite: after a change of --eval-data, --keep has the best weights on the new data") {
+    const std::string flags = " --lr 0.03 --lr-schedule constant --eval-every 3 --keep 1 --resume --eval-data";
+    succeed(words("--steps 9" + flags) + Words{kept / "data.jsonl"});
+    succeed(words("--steps 30" + flags) + Words{scratch.write("other.jsonl", "{\"text\": \"QZX#@ 7719 ~~\"}")});
+    std::array<std::pair<double, int64_t>, 2> best;  // before the change, and after
+    best.fill({HUGE_VAL, 0});
+    for (const Json& line : read_lines(out / "metrics.jsonl")) {
+        auto& lowest = best[line["step"] > 9 ? 1 : 0];
+        lowest = std::min(lowest, {line.value("eval_loss", HUGE_VAL), line["step"]});
+    }
+    REQUIRE(best[0].first < best[1].first);
+    REQUIRE(best[1].second < 30);
+    CHECK(checkpoint_steps(out) == std::vector<int64_t>{30, best[1].second});
+}
+
 TEST_CASE_FIXTURE(SmallRun, "overwrite: --graph replaces only a graph's files, and prepare no list") {
     const Words plan{"plan", "--model", "tiny-text", "--seq-len", "8", "--graph", scratch / "graph"};
     for (const char* ranks : {"1", "2", "1"}) succeed(plan + Words{"--ranks", ranks});
