@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,7 @@ class Measure(NamedTuple):
 
 
 def measure(binary: Path, out: Path, flags: Flags) -> Measure:
+    shutil.rmtree(out, ignore_errors=True)
     words = train_command(binary, {**flags, "out": out, "dtype": "bf16", "steps": STEPS, "save-dtype": "bf16"})
     _, status, usage = os.wait4(subprocess.Popen(words, stderr=subprocess.DEVNULL).pid, 0)
     if status != 0:
@@ -49,13 +51,13 @@ def new_model(binary: Path, preset: str, folder: Path) -> Path:
     return folder
 
 
-def compare(binary: Path, work: Path) -> None:
+def compare(binary: Path, work: Path, rounds: int) -> None:
     model = new_model(binary, "tiny-text", work / "model")
     (model / "config.json").write_text(json.dumps(read_json(model / "config.json") | LAYERS))
     write_lines(work / "data.jsonl", [{"text": "titanite" * 16}])
     flags = {"model": model, "init": "scratch", "data": work / "data.jsonl", "batch-size": 8, "micro-tokens": 256}
-    full = measure(binary, work / "full", flags)
-    lora = measure(binary, work / "lora", {**flags, "lora-rank": 16})
+    turns = [[measure(binary, work / "run", flags | more) for more in ({}, {"lora-rank": 16})] for _ in range(rounds)]
+    full, lora = (sorted(runs)[(rounds - 1) // 2] for runs in zip(*turns, strict=True))  # each one's median run
     print(f"{full.parameters:,} parameters, {full.tokens} tokens a step; bytes are for each of those parameters\n")
     print("| training | seconds a step | bytes of tensors | bytes resident |\n|---|---|---|---|")
     for name, each in (("full", full), ("LoRA of rank 16", lora)):
@@ -95,6 +97,7 @@ def try_qlora(binary: Path, work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=Path("titanite"))
+    parser.add_argument("--rounds", type=int, default=3, help="runs of full training and of LoRA, which take turns")
     parser.add_argument("--photos", type=Path, nargs="+", help="train Qwen3-VL-2B's adapters on these instead")
     parser.add_argument("--model", type=Path, help="with --photos: its folder, instead of random weights")
     parser.add_argument("--qlora", action="store_true", help="or train them on text, with the decoder in NF4")
@@ -105,7 +108,7 @@ def main() -> None:
         elif options.qlora:
             try_qlora(options.binary, Path(work))
         else:
-            compare(options.binary, Path(work))
+            compare(options.binary, Path(work), max(options.rounds, 1))
 
 
 if __name__ == "__main__":
