@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/vector.h"
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/vector.h"
 

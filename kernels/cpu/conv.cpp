@@ -3,6 +3,7 @@
 #include "kernels/conv.h"
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/vector.h"
 

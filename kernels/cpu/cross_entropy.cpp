@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
@@ -32,6 +33,7 @@ double exponentiate(float* exps, const T* x, int64_t count, float top) {
     double total = 0;
     for (int64_t first = 0; first < count; first += 1024) {
         const int64_t end = std::min(count, first + 1024);
+        cpu::prefetch(x + count + first, end - first);  // the next row, which would otherwise wait for memory
 #pragma omp simd
         for (int64_t i = first; i < end; i++) exps[i] = cpu::fast_exp(widen(x[i]) - top);
         total += cpu::sum(end - first, [=](int64_t i) { return exps[first + i]; });

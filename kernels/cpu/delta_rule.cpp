@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/math.h"
 #include "kernels/cpu/pack.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/tile_matmul.h"
 

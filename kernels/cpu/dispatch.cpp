@@ -2,6 +2,7 @@
 #include "kernels/dispatch.h"
 
 #include "kernels/cpu/math.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
@@ -13,6 +14,13 @@ void for_slots_of(const Slots& slots, int64_t token, const Body& body) {
     for (int64_t j = 0; j < slots.of.columns(); j++) {
         if (const int32_t slot = slots.of.row<int32_t>(token)[j]; slot >= 0) body(j, slot);
     }
+}
+
+// The slots lie anywhere, so the processor could not foresee them.
+template <class... Tensors>
+void prefetch_slots_of(const Slots& slots, int64_t token, const Tensors&... sorted) {
+    if (token < slots.of.rows())
+        for_slots_of(slots, token, [&](int64_t, int32_t slot) { cpu::prefetch_row(slot, sorted...); });
 }
 
 }  // namespace
@@ -37,6 +45,7 @@ void SortByExpert::cpu() const {
 void Dispatch::cpu() const {
     with_float_type(x.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(x.rows(), slots.of.columns() * x.columns(), [&](int64_t t) {
+            prefetch_slots_of(slots, t + 1, sorted);
             for_slots_of(slots, t,
                          [&](int64_t, int32_t slot) { std::copy_n(x.row<T>(t), x.columns(), sorted.row<T>(slot)); });
         });
@@ -47,6 +56,7 @@ void Combine::cpu() const {
     const int64_t width = out.columns();
     with_float_type(out.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(out.rows(), slots.of.columns() * width, [&](int64_t t) {
+            prefetch_slots_of(slots, t + 1, sorted);
             thread_local cpu::Scratch scratch;
             float* sum = scratch.get(width);
             std::fill_n(sum, width, 0.0F);
@@ -60,6 +70,7 @@ void ExpertSwiglu::cpu() const {
     const int64_t width = hidden.columns();
     with_float_type(hidden.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(weights.rows(), weights.columns() * 2 * width, [&](int64_t t) {
+            prefetch_slots_of(slots, t + 1, gate_up, hidden);
             for_slots_of(slots, t, [&](int64_t j, int32_t slot) {
                 const float weight = weights.row<float>(t)[j];
                 const T* gate = gate_up.row<T>(slot);
@@ -77,6 +88,7 @@ void ExpertSwigluBackward::cpu() const {
     const int64_t width = dhidden.columns();
     with_float_type(dhidden.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(dweights.rows(), dweights.columns() * 2 * width, [&](int64_t t) {
+            prefetch_slots_of(forward.slots, t + 1, forward.gate_up, dhidden, dgate_up);
             thread_local cpu::Scratch scratch;
             float* terms = scratch.get(width);
             std::fill_n(dweights.row<float>(t), dweights.columns(), 0.0F);

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t largest_tile = 1 << 20;  // elements
 constexpr int64_t least_work = 1 << 19;    // multiply-adds that are worth a thread
-constexpr int64_t band = 256;              // columns enough to pay for reading a once more
+constexpr int64_t band = 512;              // columns enough to pay for reading a once more
 
 // A matmul, and perhaps a thin one that adds to the same numbers.
 struct Job : Matmul {

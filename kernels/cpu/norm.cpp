@@ -2,6 +2,7 @@
 #include "kernels/norm.h"
 
 #include "kernels/cpu/norm_row.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
@@ -10,6 +11,7 @@ void NormForward::cpu() const {
     const int64_t width = x.columns();
     with_float_type(x.dtype(), [&]<class T>(T) {
         cpu::parallel_rows(x.rows(), width, [&](int64_t t) {
+            cpu::prefetch_row(t + 1, x, residual, out);
             T* in = x.row<T>(t);
             if (residual) cpu::add_scaled(in, residual.row<T>(t), 1, width);
             const cpu::RowStatistics row = cpu::row_statistics(in, width, eps, bool(bias));
@@ -35,6 +37,7 @@ void NormBackward::cpu() const {
     with_float_type(x.dtype(), [&]<class T>(T) {
         // The sums are dweight, then dbias.
         const float* totals = cpu::parallel_row_sums(x.rows(), width, 2 * width, [&](int64_t t, float* sums) {
+            cpu::prefetch_row(t + 1, x, dy, dskip, dx);
             thread_local cpu::Scratch scratch;
             float* row = scratch.get(width);
             cpu::norm_row_backward(row, sums, dy.row<T>(t), x.row<T>(t), weight.data<T>(), width, eps, bool(dbias),

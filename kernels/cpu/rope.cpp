@@ -2,6 +2,7 @@
 #include "kernels/rope.h"
 
 #include "kernels/cpu/norm_row.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/threads.h"
 
 namespace titanite {
@@ -47,6 +48,8 @@ void RopeForward::cpu() const {
             const T* x = qk.row<T>(t);
             T* y = out.row<T>(t);
             for (int64_t head = 0; head * d < qk.columns(); head++, x += d, y += d) {
+                cpu::prefetch(x + qk.stride(), d);
+                cpu::prefetch(y + out.stride(), d);
                 if (!q_weight) {
                     rotate(y, x, angles, half, d, 1);
                     continue;
@@ -72,6 +75,8 @@ void RopeBackward::cpu() const {
             const T* x = qk.row<T>(t);
             T* gradient = dqk.row<T>(t);
             for (int64_t head = 0; head * d < qk.columns(); head++, x += d, gradient += d) {
+                if (q_weight) cpu::prefetch(x + qk.stride(), d);
+                cpu::prefetch(gradient + dqk.stride(), d);
                 if (!q_weight) {
                     rotate(gradient, gradient, angles, half, d, -1);
                     continue;

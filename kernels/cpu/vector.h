@@ -57,12 +57,6 @@ inline void store_narrowed(Bf16* to, Vector x) {
 #endif
 }
 
-// Starts to bring `count` elements into the cache. They need not exist.
-template <class T>
-void prefetch(const T* first, int64_t count) {
-    for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
-}
-
 // How many T are in a word. Without the instruction, a bf16 is widened to a float when it is packed.
 template <class T>
 constexpr int per_word = 1;
