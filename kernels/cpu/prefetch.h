@@ -10,6 +10,7 @@ namespace titanite::cpu {
 template <class T>
 void prefetch(const T* first, int64_t count) {
     for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+    asm volatile("");  // or g++ finds that the function has no effect, and drops the calls
 }
 
 // That row of each tensor that has it.
