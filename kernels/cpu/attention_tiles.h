@@ -22,8 +22,8 @@
 
 namespace titanite::cpu::attention {
 
-constexpr int64_t tile = 64;       // queries
-constexpr int64_t key_step = 128;  // keys
+constexpr int64_t tile = 64;      // queries
+constexpr int64_t key_step = 96;  // keys: whole blocks of rows, and few enough for the second-level cache
 constexpr float log2_e = 1.44269504F;
 
 // A NaN in b wins.
