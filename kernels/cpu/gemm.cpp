@@ -127,7 +127,7 @@ void by_tiles(const Gemm<In, Out>& op, const Gemm<In, Out>* next, std::optional<
                 if (finishes) ahead.add(Region::of(c.data + i * c.stride + j, c.stride, rows, columns));
                 const float* next_sums = i + rows < m ? strip_sums[rows] : sums[0] + j + columns;
                 if (!one_strip) ahead.add(Region::of(next_sums, sums.stride, rows, columns));
-                ahead.add(left.after(i));
+                for (const Region& region : left.after(i)) ahead.add(region);
                 for (const Region& region : coming)
                     ahead.add(region.part(i / block_rows + fetching - strips, fetching));
 

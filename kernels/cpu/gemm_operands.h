@@ -35,18 +35,19 @@ public:
         return words_.from_row(row);
     }
 
-    // What to fetch during that strip: a part of the next chunk, or else the next strip.
-    Region after(int64_t row) const {
-        if (ready_rows_ < m_) {
-            const Region chunk = a_.at(ready_rows_, 0).region(std::min(chunk_rows, m_ - ready_rows_), depth_);
-            return chunk.part(row / block_rows % chunk_strips, chunk_strips);
-        }
-        const int64_t next = row + block_rows < m_ ? row + block_rows : 0;
-        return Region::of(words_.from_row(next).data, words_.row_step, std::min<int64_t>(block_rows, m_ - next),
-                          words_for<T>(depth_));
+    // What to fetch during that strip: a part of the next chunk and of its packed place, or else the next strip.
+    std::array<Region, 2> after(int64_t row) const {
+        if (ready_rows_ == m_) return {words_of(row + block_rows < m_ ? row + block_rows : 0, block_rows)};
+        const Region chunk = a_.at(ready_rows_, 0).region(std::min(chunk_rows, m_ - ready_rows_), depth_);
+        const int64_t part = row / block_rows % chunk_strips;
+        return {chunk.part(part, chunk_strips), words_of(ready_rows_, chunk_rows).part(part, chunk_strips)};
     }
 
 private:
+    Region words_of(int64_t row, int64_t rows) const {
+        return Region::of(words_.from_row(row).data, words_.row_step, std::min(rows, m_ - row), words_for<T>(depth_));
+    }
+
     Operand<T> a_;
     int64_t m_, depth_;
     int64_t ready_rows_ = 0;

@@ -2,6 +2,7 @@
 // asks for one cache line at a time, between its multiply-adds.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -30,28 +31,48 @@ struct Region {
     }
 };
 
-// Up to 8 regions that will be wanted soon, the most urgent first.
+// Up to 8 regions that will be wanted soon, the most urgent first. They are fetched into the second-level cache, since
+// a matmul soon sweeps the first.
 class Lookahead {
 public:
-    void add(const Region& region) {
-        if (region.rows > 0) regions_.at(count_++) = region;
+    // `count` groups of neighbouring cache lines.
+    struct Run {
+        const std::byte* group;
+        int64_t group_bytes;
+        int64_t count;
+
+        [[gnu::always_inline]] void fetch(int64_t line) const { __builtin_prefetch(group + line * 64, 0, 2); }
+        bool advance() {
+            group += group_bytes;
+            return --count > 0;
+        }
+    };
+
+    // Asks again and again for lines that are there already, which is cheaper than a test in the loop.
+    static Run idle(int64_t count) {
+        alignas(64) static const std::array<std::byte, 128> at_hand{};
+        return {at_hand.data(), 0, count};
     }
 
-    // Asks for the next line, and says whether there was one.
-    [[gnu::always_inline]] bool fetch_line() {
-        if (line_ >= row_end_ && !start_row()) return false;
-        __builtin_prefetch(line_);
-        line_ += 64;
-        return true;
+    void add(const Region& region) {
+        if (region.rows > 0 && region.row_bytes > 0) regions_.at(count_++) = region;
+    }
+
+    // From 1 to `most` groups of so many lines: the rest of a row, or else an idle run.
+    [[gnu::always_inline]] Run take(int64_t most, int64_t lines) {
+        if (!has_more()) return idle(most);
+        const Run run{line_, 64 * lines, std::min(most, divide_up(row_end_ - line_, 64 * lines))};
+        line_ += run.count * run.group_bytes;
+        return run;
     }
 
     void fetch_rest() {
-        while (fetch_line()) {
-        }
+        for (; has_more(); line_ += 64) __builtin_prefetch(line_, 0, 2);
     }
 
 private:
-    [[gnu::always_inline]] bool start_row() {
+    [[gnu::always_inline]] bool has_more() {
+        if (line_ < row_end_) return true;
         if (current_ == count_) return false;
         Region& region = regions_[current_];
         line_ = region.first - reinterpret_cast<uintptr_t>(region.first) % 64;

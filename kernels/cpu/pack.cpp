@@ -60,9 +60,6 @@ void pack(Rows to, const T* from, int64_t stride, int64_t rows, int64_t columns)
     for (int64_t i = 0; i * tall < rows; i += lanes) {
         for (int64_t j = 0; j * wide < columns; j += lanes) {
             const T* corner = from + i * tall * stride + j * wide;
-            // The square below, since a new row is a surprise to the cache.
-            for (int row = 0; row < lanes * tall; row++)
-                __builtin_prefetch(corner + (lanes * tall + row) * stride, 0, 2);
             int64_t step = stride;
             const int64_t height = std::min<int64_t>(lanes * tall, rows - i * tall);
             const int64_t width = std::min<int64_t>(lanes * wide, columns - j * wide);

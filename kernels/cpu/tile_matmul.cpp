@@ -7,30 +7,49 @@
 namespace titanite::cpu {
 namespace {
 
-// A line is fetched in about 24 cycles, which is near the pace of one core's reading from memory.
-constexpr int64_t steps_a_line = 32 / vector_lanes;
+// A round takes 48 cycles with AVX-512 and 24 with AVX2. A line in 24 is near the pace of one core's reading from
+// memory.
+constexpr int round_steps = 4;
+constexpr int round_lines = vector_lanes / 8;
+
+// Makes g++ keep x in a register and count it up as written. Left alone, it works out each address of an unrolled loop
+// afresh, and on Intel's cores that arithmetic takes the multipliers' turns.
+template <class X>
+[[gnu::always_inline]] inline void pin(X& x) {
+    asm volatile("" : "+r"(x));
+}
 
 // Each step loads `vectors` vectors of b and `rows` words of a, and makes rows * vectors multiply-adds of them.
 template <class T, int rows, int vectors>
 [[gnu::always_inline]] inline void block(const TileMatmul& op, int64_t row, int64_t column) {
     Vector sums[rows][vectors] = {};
-    const float* left = op.a.from_row(row).data;
+    const float* left[rows];
+    for (int i = 0; i < rows; i++) pin(left[i] = op.a.from_row(row + i).data);
     const float* right = op.b.data + column / block_columns * op.b.panel_step;
-    const int64_t row_step = op.a.row_step, column_step = op.a.column_step, stride = op.b.stride;
-    for (int64_t k = op.k; k > 0;) {
-        int64_t steps = op.ahead != nullptr && op.ahead->fetch_line() ? std::min(k, steps_a_line) : k;
-        k -= steps;
-        do {
+    const int64_t column_step = op.a.column_step, stride = op.b.stride;
+    int64_t along = 0;
+    const auto step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
-            for (int i = 0; i < rows; i++) {
-                const auto word = load<float>(left + i * row_step);
+        for (int i = 0; i < rows; i++) {
+            const auto word = load<float>(left[i] + along);
 #pragma GCC unroll 4
-                for (int j = 0; j < vectors; j++)
-                    sums[i][j] = multiply_add<T>(sums[i][j], word, load(right + j * vector_lanes));
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] = multiply_add<T>(sums[i][j], word, load(right + j * vector_lanes));
+        }
+        pin(along += column_step);
+        pin(right += stride);
+    };
+    for (int64_t k = op.k % round_steps; k > 0; k--) step();
+    for (int64_t rounds = op.k / round_steps; rounds > 0;) {
+        Lookahead::Run run = op.ahead != nullptr ? op.ahead->take(rounds, round_lines) : Lookahead::idle(rounds);
+        rounds -= run.count;
+        do {
+#pragma GCC unroll 4
+            for (int k = 0; k < round_steps; k++) {
+                if (k * round_lines % round_steps == 0) run.fetch(k * round_lines / round_steps);
+                step();
             }
-            left += column_step;
-            right += stride;
-        } while (--steps > 0);
+        } while (run.advance());
     }
     float* out = op.c[row] + column;
     const bool accumulate = op.accumulate;  // copies, since for all that the compiler knows a store might change op

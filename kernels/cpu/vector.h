@@ -66,10 +66,16 @@ constexpr int64_t words_for(int64_t depth) {
     return divide_up(depth, per_word<T>);
 }
 
-// sum + a * b, for one word of a and a vector of words of b.
+// sum + a * b, for one word of a and a vector of words of b. Written any other way, g++ 12 moves the sums of an
+// unrolled loop from register to register, and some to the stack.
 template <class T>
 Vector multiply_add(Vector sum, float a, Vector b) {
+#ifdef __FMA__
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a - Vector{}), "v"(b));
+    return sum;
+#else
     return sum + a * b;
+#endif
 }
 
 // Results that are to be operands in their turn. The first makes words of the same lanes of consecutive rows.
@@ -85,7 +91,6 @@ void store_words_along(float* row, int64_t first, Vector x) {
 template <>
 inline constexpr int per_word<Bf16> = 2;
 
-// With the intrinsic, g++ 12 also writes every sum to the stack in every step.
 template <>
 inline Vector multiply_add<Bf16>(Vector sum, float a, Vector b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(a)), "v"(b));

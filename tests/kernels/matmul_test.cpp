@@ -106,17 +106,17 @@ TEST_CASE("lookahead: it asks once for each line that a region touches, and a re
     const auto lines_in = [](const cpu::Region& region) {
         cpu::Lookahead ahead;
         ahead.add(region);
-        int lines = 0;
-        while (ahead.fetch_line()) lines++;
+        int64_t lines = 0;
+        for (auto run = ahead.take(2, 1); run.group_bytes > 0; run = ahead.take(2, 1)) lines += run.count;
         return lines;
     };
     CHECK(lines_in({}) == 0);
     CHECK(lines_in(cpu::Region::of(memory.data(), 64, 7, 32)) == 14);
     const auto straddling = cpu::Region::of(&memory[1], 64, 7, 32);
     CHECK(lines_in(straddling) == 21);
-    std::vector<int> lines;
+    std::vector<int64_t> lines;
     for (int part = -1; part <= 3; part++) lines.push_back(lines_in(straddling.part(part, 3)));
-    CHECK(lines == std::vector{0, 9, 9, 3, 0});
+    CHECK(lines == std::vector<int64_t>{0, 9, 9, 3, 0});
 }
 
 // The same tests, built for AVX2. On a better processor that build leaves large matmuls to oneDNN, unless oneDNN is
